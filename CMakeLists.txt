@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(neuraltypes LANGUAGES CXX)
+
+option(NEURALTYPES_WERROR "Treat compiler warnings as errors" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# torch is neither included nor linked: checking/shim.py finds what the core needs at import.
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+pybind11_add_module(_native ${sources})
+target_compile_features(_native PRIVATE cxx_std_17)
+
+if(NOT MSVC)
+  target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow $<$<PLATFORM_ID:Linux>:-fno-plt>)
+endif()
+set_target_properties(_native PROPERTIES COMPILE_WARNING_AS_ERROR ${NEURALTYPES_WERROR})
+
+install(TARGETS _native DESTINATION neuraltypes)

@@ -1,0 +1,45 @@
+// `isinstance`, without its cost for the classes that nearly every value has.
+#pragma once
+
+#include <vector>
+
+#include "cpython.h"
+#include "tensors.h"
+
+namespace neuraltypes {
+
+class Classes {
+ public:
+  // Borrows a class or a tuple of them. `None` gives an object that tests false.
+  explicit Classes(py::handle classes = Py_None) : classes_(classes) {
+    if (classes.is_none()) return;
+    for (py::handle cls : PyTuple_Check(classes.ptr()) ? held(classes.ptr()) : py::make_tuple(classes)) {
+      if (PyType_Check(cls.ptr())) types_.push_back(as_type(cls));
+      ordinary_ = ordinary_ && PyType_CheckExact(cls.ptr());
+    }
+  }
+
+  explicit operator bool() const { return !classes_.is_none(); }
+
+  bool has(PyObject* value) const {
+    PyTypeObject* type = Py_TYPE(value);
+    if (type == passed_) return true;
+    for (PyTypeObject* cls : types_) {
+      if (type == cls || PyType_IsSubtype(type, cls)) return true;
+    }
+    // These cannot pose as another class, and once an abstract class has taken one, that is for good.
+    const bool builtin = type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type;
+    if (ordinary_ && (builtin || value == Py_None || is_exact_tensor(value))) return false;
+    const bool passes = checked(PyObject_IsInstance(value, classes_.ptr()));
+    if (passes && builtin) passed_ = type;
+    return passes;
+  }
+
+ private:
+  py::handle classes_;
+  std::vector<PyTypeObject*> types_;
+  bool ordinary_ = true;  // No metaclass has a say.
+  mutable PyTypeObject* passed_ = nullptr;
+};
+
+}  // namespace neuraltypes

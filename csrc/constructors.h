@@ -1,0 +1,14 @@
+// Makes building a type that was built before a table lookup, as properties do at every call.
+#pragma once
+
+#include "cpython.h"
+
+namespace neuraltypes {
+
+// Instances of these classes never change, so as arguments they are compared by identity.
+void set_immutable_classes(const py::tuple& classes);
+
+// Has calls of `cls` remembered. Equal arguments must always build the same immutable object.
+void memoize_constructor(const py::type& cls);
+
+}  // namespace neuraltypes

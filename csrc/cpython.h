@@ -1,0 +1,128 @@
+// Every use of CPython beyond its documented API, and shorthands for the documented calls.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <structmember.h>
+
+namespace neuraltypes {
+
+namespace py = pybind11;
+
+// Takes over a new reference, and throws if the call that should have made it failed.
+inline py::object owned(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline py::object held(PyObject* borrowed) { return py::reinterpret_borrow<py::object>(borrowed); }
+
+// Throws if `status` is the negative number with which a call reports an exception.
+template <typename Number>
+Number checked(Number status) {
+  if (status < 0) throw py::error_already_set();
+  return status;
+}
+
+inline py::object interned(const char* text) { return owned(PyUnicode_InternFromString(text)); }
+
+inline PyTypeObject* as_type(py::handle cls) { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
+
+inline bool same_text(PyObject* first, PyObject* second) {
+  return first == second || PyUnicode_Compare(first, second) == 0;
+}
+
+// Returns the attribute, or a null object if there is none.
+inline py::object optional_attribute(PyObject* object, PyObject* name) {
+  PyObject* found = nullptr;
+#if PY_VERSION_HEX >= 0x030D0000
+  checked(PyObject_GetOptionalAttr(object, name, &found));
+#else
+  checked(_PyObject_LookupAttr(object, name, &found));  // The same function, before it was made public.
+#endif
+  return py::reinterpret_steal<py::object>(found);
+}
+
+// Borrows what a class or its bases hold under `name`, or returns null. No descriptor and no Python
+// code runs, and the answer comes from the interpreter's own cache.
+inline PyObject* class_attribute(PyTypeObject* cls, PyObject* name) { return _PyType_Lookup(cls, name); }
+
+// Borrows `object.__dict__`, or returns null. The documented getter would create the dict, which costs
+// more than all the rest of checking an untagged tensor.
+inline PyObject* existing_dict(PyObject* object) {
+  PyObject** place = _PyObject_GetDictPtr(object);
+  return place ? *place : nullptr;
+}
+
+// Reads one of the `__slots__` of a class, as its descriptor would.
+class Slot {
+ public:
+  Slot(py::handle cls, const char* name) {
+    py::object descriptor = cls.attr(name);
+    if (!Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type)) throw py::type_error("not a slot");
+    offset_ = reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member->offset;
+  }
+
+  // Borrows the value, which is null if the slot is empty. `object` must be an instance of the class.
+  PyObject* of(py::handle object) const {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  }
+
+ private:
+  Py_ssize_t offset_;
+};
+
+// The arguments of a vectorcall. The caller keeps them alive.
+struct Arguments {
+  PyObject* const* values;
+  Py_ssize_t positional;
+  PyObject* names;  // A tuple, or null.
+
+  Py_ssize_t keywords() const { return names ? PyTuple_GET_SIZE(names) : 0; }
+  PyObject* name(Py_ssize_t index) const { return PyTuple_GET_ITEM(names, index); }
+  PyObject* keyword(Py_ssize_t index) const { return values[positional + index]; }
+
+  // Borrows the argument at `position`, or else the one called `wanted`, or else returns null.
+  PyObject* find(Py_ssize_t position, PyObject* wanted) const {
+    if (position < positional) return values[position];
+    for (Py_ssize_t index = 0; index < keywords(); ++index) {
+      if (name(index) == wanted) return keyword(index);
+    }
+    for (Py_ssize_t index = 0; index < keywords(); ++index) {
+      if (same_text(name(index), wanted)) return keyword(index);
+    }
+    return nullptr;
+  }
+
+  PyObject* pass_to(py::handle function) const {
+    return PyObject_Vectorcall(function.ptr(), values, static_cast<size_t>(positional), names);
+  }
+
+  py::tuple args() const {
+    py::tuple result(positional);
+    for (Py_ssize_t index = 0; index < positional; ++index) result[index] = held(values[index]);
+    return result;
+  }
+
+  py::dict kwargs() const {
+    py::dict result;
+    for (Py_ssize_t index = 0; index < keywords(); ++index) result[name(index)] = held(keyword(index));
+    return result;
+  }
+};
+
+// Runs the body of a function that CPython calls directly, turning C++ exceptions into Python's.
+template <typename Body>
+PyObject* from_python(Body body) {
+  try {
+    return body();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+}  // namespace neuraltypes

@@ -1,0 +1,114 @@
+#include "entry.h"
+
+#include "plans.h"
+#include "walk.h"
+
+namespace neuraltypes {
+namespace {
+
+// What the first call reads from the site. An entry that is being unpickled has no whole site yet.
+struct Target {
+  py::object function;
+  Plans plans;
+};
+
+// Neither member is cleared before the entry dies, so a running call needs no reference of its own.
+// Any cycle through an entry passes through a dict or a cell, which the collector clears.
+struct Entry {
+  PyObject base;
+  PyObject* site;
+  Target* target;
+};
+
+Entry& as_entry(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
+
+Target& read_site(Entry& entry) {
+  const py::handle site = entry.site;
+  const auto [inputs, outputs] = site.attr("reads").cast<std::pair<bool, bool>>();
+  py::object function = site.attr("function");
+  // Another thread may have got here while Python code ran.
+  if (entry.target == nullptr) entry.target = new Target{std::move(function), Plans(site, inputs, outputs)};
+  return *entry.target;
+}
+
+py::object finish_in_python(py::handle site, const Plan& plan, const Arguments& arguments, const Walk& walk,
+                            const py::object& result) {
+  const py::object resumed = site.attr("resume")(plan.source, arguments.args(), arguments.kwargs(),
+                                                 walk.sizes().to_python(), walk.seen().to_python());
+  return site.attr("leave")(resumed, result);
+}
+
+PyObject* checked_call(py::handle site, Target& target, const Arguments& arguments) {
+  const HeldPlan held_plan = target.plans.find(arguments);
+  const Plan& plan = *held_plan.plan;
+  Walk walk(plan, arguments);
+  if (!walk.inputs_pass()) return arguments.pass_to(py::object(site.attr("call")));
+  auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
+  if (result && plan.checks_outputs && !walk.outputs_pass(result.ptr())) {
+    result = finish_in_python(site, plan, arguments, walk, result);
+  }
+  return result.release().ptr();
+}
+
+PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+  return from_python([&] {
+    Entry& entry = as_entry(self);
+    const Arguments arguments{values, count, names};
+    if (!runtime->is_on(runtime->checks)) {
+      if (entry.target) return arguments.pass_to(entry.target->function);
+      return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
+    }
+    return checked_call(entry.site, entry.target ? *entry.target : read_site(entry), arguments);
+  });
+}
+
+PyObject* reduce(PyObject* self, PyObject*) {
+  return Py_BuildValue("O(O)", runtime->entry_of.ptr(), as_entry(self).site);
+}
+
+PyObject* create(PyTypeObject* cls, PyObject* args, PyObject*) {
+  PyObject* site = nullptr;
+  if (!PyArg_ParseTuple(args, "O:Entry", &site)) return nullptr;
+  PyObject* self = cls->tp_alloc(cls, 0);
+  if (self != nullptr) as_entry(self).site = Py_NewRef(site);
+  return self;
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  const Entry& entry = as_entry(self);
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(entry.site);
+  if (entry.target == nullptr) return 0;
+  Py_VISIT(entry.target->function.ptr());
+  return entry.target->plans.traverse(visit, arg);
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* cls = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
+  delete as_entry(self).target;
+  Py_XDECREF(as_entry(self).site);
+  cls->tp_free(self);
+  Py_DECREF(cls);
+}
+
+PyMethodDef methods[] = {
+    {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL | METH_KEYWORDS,
+     "call($self, /, *args, **kwargs)\n--\n\nCheck a call of the site's function, and make it."},
+    {"__reduce__", reduce, METH_NOARGS, nullptr},
+    {}};
+
+PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                       {Py_tp_methods, methods},
+                       {}};
+
+PyType_Spec spec = {"neuraltypes._native.Entry", sizeof(Entry), 0,
+                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE, slots};
+
+}  // namespace
+
+py::object make_entry_class() { return owned(PyType_FromSpec(&spec)); }
+
+}  // namespace neuraltypes

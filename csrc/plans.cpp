@@ -1,0 +1,112 @@
+#include "plans.h"
+
+#include "runtime.h"
+
+namespace neuraltypes {
+namespace {
+
+bool is_getter(PyObject* value) { return Py_IS_TYPE(value, as_type(runtime->getter)); }
+
+// Tells whether what `getter` proves about `function` still holds.
+bool is_current(PyObject* getter, PyObject* function) {
+  if (runtime->getter_code.of(getter) != PyFunction_GET_CODE(function)) return false;
+  PyObject* globals = runtime->getter_globals.of(getter);
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(globals); ++index) {
+    PyObject* pair = PyTuple_GET_ITEM(globals, index);
+    PyObject* now = PyDict_GetItemWithError(PyFunction_GET_GLOBALS(function), PyTuple_GET_ITEM(pair, 0));
+    if (now != PyTuple_GET_ITEM(pair, 1)) return false;
+  }
+  return true;
+}
+
+// The twin of `constant_getter` in `checking/declarations.py`. A null object means that there is none.
+py::object constant_getter(PyObject* instance, PyObject* name) {
+  PyObject* descriptor = class_attribute(Py_TYPE(instance), name);
+  if (descriptor == nullptr || !Py_IS_TYPE(descriptor, &PyProperty_Type)) return {};
+  PyObject* function = runtime->property_function.of(descriptor);
+  if (function == nullptr || !PyFunction_Check(function)) return {};
+  PyObject* attributes = existing_dict(function);
+  py::object getter =
+      held(attributes ? PyDict_GetItemWithError(attributes, runtime->getter_key.ptr()) : nullptr);
+  if (!getter || !is_getter(getter.ptr()) || !is_current(getter.ptr(), function)) {
+    getter = runtime->examine(held(function), held(instance));
+  }
+  return runtime->getter_constant.of(getter) == Py_True ? getter : py::object();
+}
+
+py::object declaration(PyObject* instance, const py::object& name) {
+  if (py::object getter = constant_getter(instance, name.ptr())) return getter;
+  py::object types = owned(PyObject_GetAttr(instance, name.ptr()));
+  // An OrderedDict, for one, may iterate in another order than the dict underneath it.
+  const bool other_mapping =
+      !PyDict_CheckExact(types.ptr()) && !types.is_none() && runtime->mapping.has(types.ptr());
+  return other_mapping ? py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types) : types;
+}
+
+// Whatever is not a valid declaration goes in by identity: no plan is built for it, so none is found.
+bool flatten(PyObject* types, Key& key) {
+  if (!PyDict_CheckExact(types)) {
+    key.push_back(Atom::of_identity(types));
+    return true;
+  }
+  key.push_back(Atom::of_length(Atom::dict, PyDict_GET_SIZE(types)));
+  Py_ssize_t position = 0;
+  for (PyObject *name, *type; PyDict_Next(types, &position, &name, &type);) {
+    key.push_back(PyUnicode_CheckExact(name) ? Atom::of_text(name) : Atom::of_identity(name));
+    for (int depth = 0; PyList_Check(type) || PyTuple_Check(type); ++depth) {
+      if (Py_SIZE(type) != 1 || depth == runtime->max_depth) return false;
+      key.push_back(Atom::of_length(Atom::list, 1));
+      type = PySequence_Fast_GET_ITEM(type, 0);
+    }
+    key.push_back(Atom::of_identity(type));
+  }
+  return true;
+}
+
+}  // namespace
+
+HeldPlan Plans::find(const Arguments& arguments) {
+  PyObject* instance =
+      (reads_inputs_ || reads_outputs_) && arguments.positional ? arguments.values[0] : nullptr;
+  if (instance == nullptr || !PyObject_TypeCheck(instance, as_type(runtime->typing))) {
+    if (without_instance_.owner) return without_instance_;
+    HeldPlan built = build(runtime->unset, runtime->unset);
+    std::swap(without_instance_, built);  // Another thread may have put one there meanwhile.
+    return without_instance_;
+  }
+  const py::object inputs = reads_inputs_ ? declaration(instance, runtime->input_types) : runtime->unset;
+  const py::object outputs = reads_outputs_ ? declaration(instance, runtime->output_types) : runtime->unset;
+  return look_up(inputs, outputs);
+}
+
+HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
+  Key key;
+  const auto make_key = [&] {
+    key.truncate(0);
+    return flatten(inputs.ptr(), key) && flatten(outputs.ptr(), key);
+  };
+  if (!make_key()) return build(inputs, outputs);
+  if (const HeldPlan* found = by_declaration_.find(key)) return *found;
+  const StoredKey before(key);
+  HeldPlan built = build(inputs, outputs);
+  if (make_key() && before == key)
+    by_declaration_.store(key, built);  // Unless another thread changed a dict.
+  return built;
+}
+
+HeldPlan Plans::build(const py::object& inputs, const py::object& outputs) const {
+  auto plan = std::make_unique<Plan>(site_.attr("plan_from")(inputs, outputs));
+  const Plan* address = plan.get();
+  return {py::cast(std::move(plan)), address};
+}
+
+int Plans::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(without_instance_.owner.ptr());
+  for (const auto& [hash, row] : by_declaration_.rows()) {
+    Py_VISIT(row.value.owner.ptr());
+    for (const py::object& object : row.key.objects()) Py_VISIT(object.ptr());
+  }
+  return 0;
+}
+
+}  // namespace neuraltypes

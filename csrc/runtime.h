@@ -1,0 +1,53 @@
+// The Python objects that the core works with. `checking/bridge.py` hands them over, once.
+#pragma once
+
+#include "classes.h"
+#include "cpython.h"
+
+namespace neuraltypes {
+
+struct Runtime {
+  explicit Runtime(py::kwargs objects) : given(std::move(objects)) {}
+
+  const py::kwargs given;
+
+  const py::object typing = given["Typing"];
+  const py::object unset = given["unset"];
+  const py::object entry_of = given["entry_of"];
+
+  const py::object getter = given["Getter"];
+  const py::object getter_key = interned(given["getter_key"].cast<std::string>().c_str());
+  const py::object examine = given["examine"];
+  const Slot getter_code{getter, "code"};
+  const Slot getter_constant{getter, "constant"};
+  const Slot getter_globals{getter, "globals"};
+  const Slot property_function{reinterpret_cast<PyObject*>(&PyProperty_Type), "fget"};
+
+  const py::object tag = given["Tag"];
+  const py::object tag_key = interned(given["tag_key"].cast<std::string>().c_str());
+  const py::object accepts = given["accepts"];
+
+  const py::object checks = given["checks"];
+  const py::object semantic_checks = given["semantic_checks"];
+  const Slot switch_on{py::type::of(checks), "on"};
+
+  const py::object sym_int = given["SymInt"];
+  const py::object holds_array = given["holds_array"];
+  const Classes mapping{given["Mapping"]};
+  const Classes collections{given["collections"]};
+  const int max_depth = given["max_depth"].cast<int>();
+  const Py_ssize_t max_values = given["max_values"].cast<Py_ssize_t>();
+
+  const py::object input_types = interned("input_types");
+  const py::object output_types = interned("output_types");
+  const py::object class_name = interned("__class__");
+  const py::object function_name = interned("function");
+  const py::object dataclass_fields = interned("__dataclass_fields__");
+
+  bool is_on(const py::object& which) const { return switch_on.of(which) == Py_True; }
+};
+
+// Never destroyed: static destructors run after the interpreter has gone.
+inline const Runtime* runtime = nullptr;
+
+}  // namespace neuraltypes

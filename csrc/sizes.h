@@ -1,0 +1,57 @@
+// Binds and compares the named sizes of one call. Its twin is `checking/sizes.py`.
+#pragma once
+
+#include "plan.h"
+#include "small_vector.h"
+#include "tensors.h"
+#include "verdict.h"
+
+namespace neuraltypes {
+
+class Sizes {
+ public:
+  Sizes(const Plan& plan, const Arguments& arguments) : plan_(plan), arguments_(arguments) {
+    for (size_t slot = 0; slot < plan.size_names.size(); ++slot) bound_.push_back({});
+  }
+
+  // Compares a shape of the right rank with `leaf`, binding the names that are new.
+  Verdict match(const Leaf& leaf, const Shape& shape, const Port& port);
+
+  // `undo` takes back every binding that was made after `mark`.
+  size_t mark() const { return trail_.size(); }
+  void undo(size_t mark);
+
+  // Returns the bindings as `Site.resume` takes them.
+  py::dict to_python() const;
+
+  // Whether a formula was passed over because one of its names was not bound yet.
+  bool postponed = false;
+
+ private:
+  struct Bound {
+    const Port* port;  // The port that bound the name. Null until one has.
+    int64_t size;      // For a variadic name, where its sizes start in `runs_`.
+    uint32_t length;   // For a variadic name, how many they are.
+    bool variadic, broadcast;
+  };
+  struct Change {
+    size_t slot;
+    Bound before;
+  };
+  enum class Outcome { known, unbound, unsure };
+
+  void bind(size_t slot, const Bound& bound);
+  void bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast);
+  Verdict match_formula(const Formula& formula, int64_t size);
+  bool match_run(const Run& run, const Shape& shape, const Port& port);
+  Outcome evaluate(const Formula& formula, double& result) const;
+  double look_up(const Formula& formula) const;
+
+  const Plan& plan_;
+  const Arguments& arguments_;
+  SmallVector<Bound, 8> bound_;
+  SmallVector<Change, 8> trail_;
+  Shape runs_;
+};
+
+}  // namespace neuraltypes

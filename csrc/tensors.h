@@ -1,0 +1,121 @@
+// Reads a tensor: every use of torch's internals. `checking/shim.py` finds the addresses and offsets
+// that make a direct read possible, and proves them on probe tensors.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "cpython.h"
+#include "small_vector.h"
+
+namespace neuraltypes {
+
+using Shape = SmallVector<int64_t, 8>;
+
+// The stamp of a tensor whose changes cannot be seen.
+constexpr int64_t kUnknownStamp = -1;
+
+// The functions of torch's stable C shim, which return 0 on success, and the layout of a tensor.
+struct Shim {
+  explicit Shim(const py::dict& found);
+
+  int32_t (*get_dim)(const void*, int64_t*);
+  int32_t (*get_sizes)(const void*, int64_t**);
+  int32_t (*get_strides)(const void*, int64_t**);
+  int32_t (*get_dtype)(const void*, int32_t*);
+  int32_t (*get_device_type)(const void*, int32_t*);
+  int32_t (*get_data_ptr)(const void*, void**);
+  int32_t (*get_storage_offset)(const void*, int64_t*);
+  int32_t (*get_storage_size)(const void*, int64_t*);
+  size_t (*dtype_element_size)(int32_t);
+  size_t handle_offset;    // In the Python object: the word that points to the TensorImpl.
+  size_t counter_offset;   // In the TensorImpl: the word that points to the version counter.
+  size_t version_offset;   // In the counter: the version.
+  uintptr_t plain_vtable;  // That of TensorImpl itself. Sparse, nested and vmap tensors have others.
+  int32_t cpu;
+};
+
+// Never destroyed: static destructors run after the interpreter has gone.
+struct Torch {
+  PyTypeObject* tensor;
+  PyTypeObject* parameter;
+  PyObject* slow_stamp;  // The Python function for the tensors that cannot be read directly.
+  const Shim* shim;      // Null if every read goes through the public getters.
+};
+inline Torch torch{};
+
+void use_torch(const py::type& tensor, const py::type& parameter, const py::function& slow_stamp);
+void use_shim(const std::optional<py::dict>& found);
+
+inline bool is_exact_tensor(PyObject* value) { return Py_IS_TYPE(value, torch.tensor); }
+
+inline bool is_tensor(PyObject* value) {
+  // Every tensor class has a metaclass, which rules most other values out in one step.
+  return is_exact_tensor(value) ||
+         (!PyType_CheckExact(Py_TYPE(value)) && PyType_IsSubtype(Py_TYPE(value), torch.tensor));
+}
+
+bool is_parameter(PyObject* tensor);
+
+// A tensor that is read through the shim. It tests false if the tensor must use the public getters.
+class DirectTensor {
+ public:
+  explicit DirectTensor(PyObject* tensor) {
+    if (torch.shim == nullptr) return;
+    const char* handle = reinterpret_cast<const char*>(tensor) + torch.shim->handle_offset;
+    const char* impl = word<const char*>(handle);
+    if (impl == nullptr || word<uintptr_t>(impl) != torch.shim->plain_vtable) return;
+    counter_ = word<const char*>(impl + torch.shim->counter_offset);
+    if (is_exact_tensor(tensor) || overrides_nothing(Py_TYPE(tensor))) handle_ = handle;
+  }
+
+  explicit operator bool() const { return handle_ != nullptr; }
+
+  // Each of these returns a negative number, or false, if torch refuses.
+  int64_t rank() const {
+    int64_t rank = 0;
+    return torch.shim->get_dim(handle_, &rank) ? -1 : rank;
+  }
+  int32_t dtype() const {
+    int32_t code = 0;
+    return torch.shim->get_dtype(handle_, &code) ? -1 : code;
+  }
+  // Copies, because Python code that runs during a check could resize the tensor.
+  bool copy_sizes(int64_t rank, Shape& shape) const {
+    int64_t* sizes = nullptr;
+    if (torch.shim->get_sizes(handle_, &sizes)) return false;
+    for (int64_t axis = 0; axis < rank; ++axis) shape.push_back(sizes[axis]);
+    return true;
+  }
+
+  friend int64_t stamp_of(PyObject* tensor);
+
+ private:
+  template <typename T>
+  static T word(const char* address) {
+    return *reinterpret_cast<const T*>(address);
+  }
+
+  static bool overrides_nothing(PyTypeObject* cls);
+  int64_t stamp_without_counter(PyObject* tensor) const;
+  int64_t fingerprint() const;
+
+  const char* handle_ = nullptr;
+  const char* counter_ = nullptr;  // Null for an inference tensor.
+};
+
+// Returns a number that changes when the tensor is changed in place.
+inline int64_t stamp_of(PyObject* tensor) {
+  const DirectTensor direct(tensor);
+  if (direct.counter_ == nullptr) return direct.stamp_without_counter(tensor);
+  return DirectTensor::word<uint32_t>(direct.counter_ + torch.shim->version_offset);
+}
+
+// Reads `array.shape`, for any class of array.
+enum class ShapeRead { read, absent, not_plain_numbers };
+ShapeRead read_shape(PyObject* array, Shape& shape);
+
+// Returns `array.dtype`, or a null object if there is none.
+py::object dtype_of(PyObject* array);
+
+}  // namespace neuraltypes

@@ -1,0 +1,78 @@
+// The native walk. It only ever says whether a call passes: its twin, `checking/walk.py`, is the
+// reference, explains a failure, and decides whatever this one is unsure of.
+#pragma once
+
+#include "plan.h"
+#include "sizes.h"
+#include "tags.h"
+#include "verdict.h"
+
+namespace neuraltypes {
+
+// The check of one call. Python code can run in the middle of it and change anything, so it holds every
+// value that it is looking at.
+class Walk {
+ public:
+  Walk(const Plan& plan, const Arguments& arguments)
+      : plan_(plan), arguments_(arguments), sizes_(plan, arguments) {}
+
+  bool inputs_pass();
+
+  // Also tags the outputs, if all of them pass. If not, the walk is as the inputs left it.
+  bool outputs_pass(PyObject* result);
+
+  const Sizes& sizes() const { return sizes_; }
+  const Seen& seen() const { return seen_; }
+
+ private:
+  struct Output {
+    py::object tensor;
+    const Leaf* leaf;
+  };
+
+  template <typename Side>
+  bool passes(Side side);
+
+  // Ports: walk.cpp
+  bool inputs();
+  bool more_inputs();
+  bool outputs(PyObject* result);
+  bool outputs_by_name(PyObject* result);
+  bool outputs_in_order(PyObject* const* values, size_t count);
+  bool port(const Port& port, PyObject* value);
+
+  // Arrays: walk_arrays.cpp
+  Verdict leaf(const Node& node, PyObject* value, int depth, int level);
+  Verdict tensor(const Leaf& leaf, PyObject* value);
+  Verdict direct_shape(const Leaf& leaf, PyObject* value, const DirectTensor& direct);
+  Verdict public_shape(const Leaf& leaf, PyObject* value);
+
+  // Containers: walk_containers.cpp. `depth` counts the containers around a value.
+  Verdict check(const Node* node, PyObject* value, int depth);
+  bool enter(Py_ssize_t length, int depth);
+  template <typename Check>
+  Verdict each(PyObject* collection, int depth, Check check_item);
+  Verdict lists(const Node& node, PyObject* value, int depth, int level);
+  Verdict repeated(const Node& node, PyObject* value, int depth);
+  Verdict mapping(const Node* item, PyObject* value, int depth);
+  Verdict positional(const Node& node, PyObject* value, int depth);
+  Verdict record(const Node& node, PyObject* value, int depth);
+  Verdict choice(const Node& node, PyObject* value, int depth);
+
+  const Plan& plan_;
+  const Arguments& arguments_;
+  const Port* port_ = nullptr;
+  bool on_outputs_ = false;
+  Py_ssize_t budget_ = 0;
+  Sizes sizes_;
+  Seen seen_;
+  SmallVector<Output, 8> passed_;
+};
+
+// Returns the entry of a mapping or the field of a dataclass, or a null object.
+py::object named_part(PyObject* value, bool is_mapping, PyObject* name);
+
+// Tells whether `isinstance` would take the value for something that it is not, as it does a proxy.
+bool poses(PyObject* value);
+
+}  // namespace neuraltypes

@@ -1,0 +1,187 @@
+"""A runtime type checker for PyTorch that is cheap enough to leave on."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from neuraltypes.checking.decorator import typecheck
+from neuraltypes.checking.switches import is_typecheck_enabled
+from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.extension import backend
+from neuraltypes.models.neural_module import NeuralModule
+from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
+from neuraltypes.types.comparison import NeuralTypeComparisonResult
+from neuraltypes.types.elements import (
+    AcousticEncodedRepresentation,
+    AudioSignal,
+    BoolType,
+    CategoricalValuesType,
+    ChannelType,
+    ClassificationTarget,
+    ElementType,
+    EmbeddedTextType,
+    EncodedRepresentation,
+    FloatType,
+    HypothesisType,
+    ImageFeatureValue,
+    ImageValue,
+    Index,
+    IntType,
+    LabelsType,
+    Length,
+    LengthsType,
+    LogDeterminantType,
+    LogitsType,
+    LogprobsType,
+    LossType,
+    MaskType,
+    MelSpectrogramType,
+    MFCCSpectrogramType,
+    NormalDistributionLogVarianceType,
+    NormalDistributionMeanType,
+    NormalDistributionSamplesType,
+    NormalizedImageValue,
+    PredictionsType,
+    ProbabilityDistributionSamplesType,
+    ProbsType,
+    RegressionValuesType,
+    SequenceToSequenceAlignmentType,
+    SpectrogramType,
+    StringLabel,
+    StringType,
+    Target,
+    TokenDurationType,
+    TokenIndex,
+    TokenLogDurationType,
+    VideoSignal,
+    VoidType,
+)
+from neuraltypes.types.errors import (
+    NeuralPortNameMismatchError,
+    NeuralPortNmTensorMismatchError,
+    NeuralTypeError,
+)
+from neuraltypes.types.neural_type import NeuralType
+from neuraltypes.types.strict import spec
+
+_LAZY = {
+    "Model": "models.model",
+    "PretrainedModelInfo": "models.pretrained",
+    "SaveRestoreConnector": "models.connector",
+    "Serialization": "models.serialization",
+    "FileIO": "models.file_io",
+    "example_inputs": "graph.examples",
+    "export": "graph.exporting",
+    "export_onnx": "graph.exporting",
+    "InputDesc": "graph.input_desc",
+    "ModelDesc": "graph.model_desc",
+    "ModelDescBase": "graph.model_desc",
+    "trace": "graph.flow.tracing",
+    "verify": "verification.verifying",
+    "VerificationBase": "verification.base",
+    "BatchGradientVerification": "verification.batch_gradient",
+    "patch_nemo": "integrations.nemo.patching",
+}
+"""The module of each name that is imported only when it is first used."""
+
+if TYPE_CHECKING:
+    from neuraltypes.graph.examples import example_inputs
+    from neuraltypes.graph.exporting import export, export_onnx
+    from neuraltypes.graph.flow.tracing import trace
+    from neuraltypes.graph.input_desc import InputDesc
+    from neuraltypes.graph.model_desc import ModelDesc, ModelDescBase
+    from neuraltypes.integrations.nemo.patching import patch_nemo
+    from neuraltypes.models.connector import SaveRestoreConnector
+    from neuraltypes.models.file_io import FileIO
+    from neuraltypes.models.model import Model
+    from neuraltypes.models.pretrained import PretrainedModelInfo
+    from neuraltypes.models.serialization import Serialization
+    from neuraltypes.verification.base import VerificationBase
+    from neuraltypes.verification.batch_gradient import BatchGradientVerification
+    from neuraltypes.verification.verifying import verify
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "AcousticEncodedRepresentation",
+    "AudioSignal",
+    "AxisKind",
+    "AxisKindAbstract",
+    "AxisType",
+    "BatchGradientVerification",
+    "BoolType",
+    "CategoricalValuesType",
+    "ChannelType",
+    "ClassificationTarget",
+    "ElementType",
+    "EmbeddedTextType",
+    "EncodedRepresentation",
+    "FileIO",
+    "FloatType",
+    "HypothesisType",
+    "ImageFeatureValue",
+    "ImageValue",
+    "Index",
+    "InputDesc",
+    "IntType",
+    "LabelsType",
+    "Length",
+    "LengthsType",
+    "LogDeterminantType",
+    "LogitsType",
+    "LogprobsType",
+    "LossType",
+    "MFCCSpectrogramType",
+    "MaskType",
+    "MelSpectrogramType",
+    "Model",
+    "ModelDesc",
+    "ModelDescBase",
+    "NeuralModule",
+    "NeuralPortNameMismatchError",
+    "NeuralPortNmTensorMismatchError",
+    "NeuralType",
+    "NeuralTypeComparisonResult",
+    "NeuralTypeError",
+    "NormalDistributionLogVarianceType",
+    "NormalDistributionMeanType",
+    "NormalDistributionSamplesType",
+    "NormalizedImageValue",
+    "PredictionsType",
+    "PretrainedModelInfo",
+    "ProbabilityDistributionSamplesType",
+    "ProbsType",
+    "RegressionValuesType",
+    "SaveRestoreConnector",
+    "SequenceToSequenceAlignmentType",
+    "Serialization",
+    "SpectrogramType",
+    "StringLabel",
+    "StringType",
+    "Target",
+    "TokenDurationType",
+    "TokenIndex",
+    "TokenLogDurationType",
+    "Typing",
+    "VerificationBase",
+    "VideoSignal",
+    "VoidType",
+    "backend",
+    "example_inputs",
+    "export",
+    "export_onnx",
+    "is_typecheck_enabled",
+    "patch_nemo",
+    "spec",
+    "trace",
+    "typecheck",
+    "verify",
+]

@@ -1,0 +1,36 @@
+from collections.abc import Callable
+from typing import Any, final
+
+import torch
+from typing_extensions import Self
+
+from neuraltypes.checking.site import Site
+
+@final
+class Entry:
+    """The calls of one checked function."""
+
+    def __new__(cls, site: Site, /) -> Self: ...
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Check a call of the site's function, and make it."""
+
+def set_immutable_classes(classes: tuple[type, ...]) -> None:
+    """Let remembered constructors compare arguments of these classes by identity."""
+
+def memoize_constructor(cls: type) -> None:
+    """Have calls of `cls` remembered. Equal arguments must always build the same immutable object."""
+
+def use_torch(tensor: type, parameter: type, slow_stamp: Callable[[torch.Tensor], int]) -> None:
+    """Name torch's classes, and the function that stamps a tensor which cannot be read directly."""
+
+def use_shim(found: dict[str, int] | None) -> None:
+    """Read tensors through these addresses and offsets or, given `None`, through the public getters."""
+
+def direct_sizes(tensor: torch.Tensor) -> list[int] | None:
+    """Return the sizes as the shim gives them, or `None` if it does not read this tensor."""
+
+def stamp(tensor: torch.Tensor) -> int:
+    """Return a number that changes when `tensor` is changed in place."""
+
+def configure(**objects: Any) -> None:
+    """Hand over the objects that `csrc/runtime.h` lists."""

@@ -1,0 +1,1 @@
+"""The checker: declarations become a plan, and a walk compares each call with it."""

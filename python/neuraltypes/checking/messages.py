@@ -1,0 +1,176 @@
+"""Turns a fault into the error that the user reads."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from neuraltypes.checking import plan as nodes
+from neuraltypes.checking.arrays import field_names, named_part, shape_of
+from neuraltypes.checking.faults import Fault, Problem
+from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan
+from neuraltypes.checking.tags import live_type
+from neuraltypes.types.dtypes import dtype_name
+from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.types.mismatches import explain_mismatch
+
+Side = Literal["input", "output"]
+
+_MAX_PATH = 80
+
+
+def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralTypeError:
+    """Return the error for `fault`. It describes the value, and neither shows nor keeps it."""
+    path = fault.port and fault.port.name + fault.path
+    if path and len(path) > _MAX_PATH:
+        path = path[:_MAX_PATH] + "..."
+    problem, hint = _diagnose(fault, plan, path or "")
+    sizes = {name: _concrete(bound.size) for name, bound in fault.sizes.items()}
+    facts = {
+        "expected": _expected(fault, plan),
+        "got": None if fault.value is ABSENT else describe_value(fault.value),
+        "sizes": ", ".join(f"{name}={size}" for name, size in sizes.items()),
+        "hint": hint,
+    }
+    subject = f"{side} {path!r} " if path else ""
+    lines = [
+        f"{function}: {subject}{problem}",
+        *(f"  {key:<10}{text}" for key, text in facts.items() if text),
+    ]
+    error = NeuralTypeError("\n".join(lines))
+    port = fault.port and fault.port.name
+    vars(error).update(
+        facts, function=function, side=side, port=port, path=path, problem=problem, sizes=sizes
+    )
+    return error
+
+
+def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
+    """Return what is wrong, and the usual cure if there is one."""
+    node: Any = fault.node
+    match fault.problem:
+        case Problem.MISSING:
+            return "is missing", None
+        case Problem.UNDECLARED:
+            return "has no declared type", "add it to input_types; NeuralType() takes anything"
+        case Problem.UNRESOLVED:
+            cure = "make its names visible at run time, not only under TYPE_CHECKING"
+            return f"has an annotation that cannot be evaluated ({node.reason})", cure
+        case Problem.OUTPUT_COUNT:
+            return _diagnose_outputs(fault, plan)
+        case Problem.CLASS if fault.value is None:
+            return "is None, but is not optional", None
+        case Problem.CLASS:
+            wanted = (
+                "a tensor or array" if isinstance(node, Leaf) and node.cls is None else "of the right class"
+            )
+            return f"is not {wanted}", None
+        case Problem.LENGTH:
+            return f"has {_count(len(fault.value), 'item')}, not {len(node.fields)}", None
+        case Problem.NO_ARM:
+            return "fits no arm of its union", None
+        case Problem.DEPTH:
+            cure = f"to take it as it is, declare the port as {_bracket('T', fault.detail)}"
+            return f"is at nesting depth {fault.detail}, not {node.depth}", cure
+        case Problem.TOO_DEEP:
+            return f"is nested more than {MAX_DEPTH} levels deep, or contains itself", None
+        case Problem.TOO_MANY:
+            return f"takes the call past the limit of {MAX_VALUES:,} values", None
+        case Problem.RANK:
+            wanted = f"at least {len(node.axes)}" if node.variadic else node.rank
+            return f"has {_count(len(shape_of(fault.value) or ()), 'axis', 'axes')}, not {wanted}", None
+        case Problem.DTYPE:
+            return f"has dtype {dtype_name(fault.value.dtype)}, not {node.type.dtypes.text}", None
+        case Problem.SIZE:
+            return _diagnose_size(fault), None
+        case Problem.FORMULA:
+            dim, error = fault.detail
+            return f"has an axis {dim.text} that cannot be evaluated: {error[:200]}", None
+        case Problem.TAG:
+            return explain_mismatch(node.type, fault.detail, path)
+
+
+def _diagnose_size(fault: Fault) -> str:
+    dim, size, wanted = fault.detail
+    size, wanted = _concrete(size), _concrete(wanted)
+    if dim.name is not None:
+        return f"has {dim.name}={size}, but {fault.sizes[dim.name].port!r} has {dim.name}={wanted}"
+    if isinstance(dim.formula, int):
+        return f"has size {size} on an axis that is fixed at {wanted}"
+    return f"has size {size} where {dim.text} is {wanted}"
+
+
+def _diagnose_outputs(fault: Fault, plan: Plan) -> tuple[str, str | None]:
+    ports = plan.outputs or ()
+    if isinstance(fault.value, Mapping) or field_names(fault.value):
+        missing = [p.name for p in ports if p.required and named_part(fault.value, p.name) is ABSENT]
+        return f"the returned {fault.value.__class__.__name__} lacks {', '.join(map(repr, missing))}", None
+    problem = f"returned {_count(fault.detail, 'value')} for {_count(len(ports), 'output port')}"
+    if len(ports) == 1 and fault.detail > 1:
+        return (
+            problem,
+            f"to return a list or tuple, declare a container: {{{ports[0].name!r}: [NeuralType(...)]}}",
+        )
+    return problem, None
+
+
+def _expected(fault: Fault, plan: Plan) -> str:
+    if fault.problem is Problem.OUTPUT_COUNT:
+        return ", ".join(port.name + ("" if port.required else " (optional)") for port in plan.outputs or ())
+    if fault.problem is Problem.UNDECLARED:
+        return "only " + (
+            ", ".join(p.name for p in plan.inputs if isinstance(p.node, Leaf)) or "no arguments"
+        )
+    if isinstance(fault.node, Leaf) and fault.problem not in (Problem.DEPTH, Problem.MISSING, Problem.CLASS):
+        return str(fault.node.type)
+    return describe_node(fault.node)
+
+
+def describe_node(node: nodes.Node | None) -> str:
+    """Return a short text for what a node takes."""
+    match node:
+        case Leaf(type=declared, depth=depth, cls=cls):
+            return _bracket(f"{cls.__name__} {declared}" if isinstance(cls, type) else str(declared), depth)
+        case nodes.Repeated(cls=cls, item=item):
+            return f"{cls.__name__}[{describe_node(item)}]"
+        case nodes.Positional(cls=cls, fields=fields) if cls is tuple:
+            return f"tuple[{', '.join(describe_node(field.node) for field in fields)}]"
+        case nodes.Positional(cls=cls) | nodes.Record(cls=cls):
+            return str(cls.__name__)
+        case nodes.Choice(arms=arms):
+            return " | ".join(map(describe_node, arms))
+        case nodes.Instance(classes=classes):
+            return "None" if classes[0] is type(None) else classes[0].__name__
+        case nodes.Unresolved(text=text):
+            return text
+    return "..."
+
+
+def describe_value(value: Any) -> str:
+    """Return a short text for a value, without its contents."""
+    shape = shape_of(value)
+    if shape is not None:
+        dtype = dtype_name(value.dtype) if hasattr(value, "dtype") else value.__class__.__name__
+        text = f"{dtype}[{', '.join('?' if size is None else str(_concrete(size)) for size in shape[:32])}]"
+        tag = live_type(value) if isinstance(value, torch.Tensor) else None
+        return text if tag is None else f"{tag.meaning}, {text}"
+    if isinstance(value, list | tuple | dict):
+        return f"{value.__class__.__name__} of {_count(len(value), 'item')}"
+    return "None" if value is None else value.__class__.__name__
+
+
+def _concrete(size: Any) -> Any:
+    """Show a symbolic size as the size that it has in the call being traced."""
+    if isinstance(size, tuple):
+        return tuple(map(_concrete, size))
+    if isinstance(size, torch.SymInt | torch.SymFloat):
+        return size.node.hint if size.node.has_hint() else str(size)
+    return size
+
+
+def _bracket(text: str, depth: int) -> str:
+    return "[" * depth + text + "]" * depth
+
+
+def _count(number: int, one: str, many: str | None = None) -> str:
+    return f"{number} {one if number == 1 else many or one + 's'}"

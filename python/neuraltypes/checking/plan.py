@@ -1,0 +1,209 @@
+"""The plan: what every way of declaring types comes down to.
+
+A plan has a port for each argument and output, and each port has a tree of nodes. The C++ walk copies
+these classes field by field in `csrc/plan.cpp`.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from neuraltypes.types.neural_type import NeuralType
+from neuraltypes.types.shapes import Dim
+
+MAX_DEPTH = 64
+"""How deep containers may nest."""
+MAX_VALUES = 4_000_000
+"""How many values the containers of a call's inputs, or of its outputs, may hold. Shared ones count again."""
+
+ABSENT: Any = object()
+"""Stands for an argument or field that is not there."""
+KEYWORD_ONLY = sys.maxsize
+"""The position of a port that has none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A tensor or array, inside `depth` lists or tuples."""
+
+    type: NeuralType
+    depth: int = 0
+    any_depth: bool = False
+    cls: Any = None
+    """The class that the array must have, if any."""
+    tags: bool = True
+    """Whether tags are read and set."""
+
+    @cached_property
+    def rank(self) -> int | None:
+        """The exact rank, if there is one."""
+        return None if self.type.dims is None or self.variadic else len(self.type.dims)
+
+    @cached_property
+    def variadic(self) -> tuple[Dim, int, int] | None:
+        """The dim that covers a run of axes, with the numbers of axes before and after it."""
+        dims = self.type.dims or ()
+        return next(((dim, at, len(dims) - at - 1) for at, dim in enumerate(dims) if dim.variadic), None)
+
+    @cached_property
+    def axes(self) -> tuple[tuple[Dim, int], ...]:
+        """Every other dim with its axis, which counts from the end if the dim follows a variadic one."""
+        dims = self.type.dims or ()
+        run = self.variadic[1] if self.variadic else len(dims)
+        return tuple((dim, at if at < run else at - len(dims)) for at, dim in enumerate(dims) if at != run)
+
+    @cached_property
+    def sized(self) -> tuple[tuple[Dim, int], ...]:
+        """Those of `axes` whose size matters."""
+        return tuple((dim, at) for dim, at in self.axes if dim.name is not None or dim.formula is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated:
+    """A collection, or with `keyed` a mapping, whose items are all alike."""
+
+    cls: Any
+    item: "Node | None"
+    keyed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    name: str
+    node: "Node | None"
+    required: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Positional:
+    """A tuple of a fixed length. The fields have names if it is a `NamedTuple`."""
+
+    cls: Any
+    fields: tuple[Field, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A dataclass, or with `keyed` a `TypedDict`. Only the fields that declare something are listed."""
+
+    cls: Any
+    fields: tuple[Field, ...]
+    keyed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A union. The first arm that passes is taken."""
+
+    arms: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """An arm of a union that is no tensor, such as `None` or `int`."""
+
+    classes: tuple[type, ...]
+
+
+@dataclass(eq=False)
+class Recursion:
+    """The place where a record or alias contains itself. `target` is set as soon as that is complete."""
+
+    target: "Node | None" = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Unresolved:
+    """An annotation that could not be evaluated. It is an error only for a value that holds an array."""
+
+    text: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Undeclared:
+    """An argument that NeMo-spelled `input_types` do not list, and that therefore may not be passed."""
+
+
+Node: TypeAlias = (
+    Leaf | Repeated | Positional | Record | Choice | Instance | Recursion | Unresolved | Undeclared
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """One argument or output."""
+
+    name: str
+    node: Node | None
+    """`None` leaves the value alone."""
+    position: int = KEYWORD_ONLY
+    required: bool = False
+    default: Any = ABSENT
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that is declared about one call."""
+
+    inputs: tuple[Port, ...]
+    """Every named parameter, `self` included, then any declared port that the signature does not name."""
+    outputs: tuple[Port, ...] | None
+    """`None` if nothing is declared about the result."""
+    unpack: bool = False
+    """Whether the result is shared out among the output ports. An annotation has one port, `return`."""
+    more_positional: Port | None = None
+    """Applies to each of `*args` from its position on."""
+    more_keywords: Port | None = None
+    """Applies to each of `**kwargs` that no other port names."""
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Port]:
+        return {port.name: port for port in self.inputs}
+
+    @cached_property
+    def every_input(self) -> tuple[Port, ...]:
+        """`inputs`, and the ports for `*args` and `**kwargs`."""
+        return (*self.inputs, *filter(None, (self.more_positional, self.more_keywords)))
+
+    @cached_property
+    def output_tags(self) -> int:
+        """How many different tags the outputs can get."""
+        return len({leaf.type for port in self.outputs or () for leaf in leaves(port.node) if leaf.tags})
+
+    @cached_property
+    def required_outputs(self) -> int:
+        return sum(port.required for port in self.outputs or ())
+
+    @cached_property
+    def lone_container(self) -> bool:
+        """Whether a returned list or tuple belongs, whole, to the only output port."""
+        match self.outputs:
+            case [Port(node=Leaf() as leaf)]:
+                return leaf.depth > 0 or leaf.type.is_void
+        return False
+
+
+def descendants(node: Node | None) -> Iterator[Node]:
+    """Yield `node` and each node below it, once."""
+    waiting, seen = [node], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        yield node
+        match node:
+            case Repeated(item=child) | Recursion(target=child):
+                waiting.append(child)
+            case Positional(fields=fields) | Record(fields=fields):
+                waiting.extend(part.node for part in reversed(fields))
+            case Choice(arms=arms):
+                waiting.extend(reversed(arms))
+
+
+def leaves(node: Node | None) -> list[Leaf]:
+    """Return the leaves below `node`, in the order of their declaration."""
+    return [below for below in descendants(node) if isinstance(below, Leaf)]

@@ -1,0 +1,234 @@
+"""A checked function: where its types come from, and the plans that they have given."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from neuraltypes.checking import switches, tracing
+from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
+from neuraltypes.checking.declarations import Getter, constant_getter, freeze
+from neuraltypes.checking.faults import Fault
+from neuraltypes.checking.messages import Side, error_for
+from neuraltypes.checking.plan import Node, Plan, leaves
+from neuraltypes.checking.planning import build_plan
+from neuraltypes.checking.sizes import Bound
+from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.checking.walk import Walk
+from neuraltypes.dynamo.frames import at_trace_time, never_compiled
+from neuraltypes.types.errors import NeuralTypeError
+
+SITE = "_neuraltypes_site"
+"""The attribute of a checked function that holds its `Site`."""
+_MAX_PLANS = 256
+
+
+class TypeState(Enum):
+    UNINITIALIZED = 0
+    """The default for the types in `@typecheck(...)`. Unlike `None`, it lets that side be declared elsewhere."""
+
+
+UNSET = TypeState.UNINITIALIZED
+
+
+@dataclass(eq=False)
+class Site:
+    """One use of `@typecheck`. Nothing is read until the first call."""
+
+    function: Callable[..., Any]
+    input_types: Any = UNSET
+    output_types: Any = UNSET
+    ignore_collections: bool = False
+    local_names: Mapping[str, Any] = field(default_factory=dict)
+    """What postponed annotations may refer to, besides globals."""
+    record: type | None = None
+    """The dataclass that `function` initialises."""
+    static: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {part.name: getattr(self, part.name) for part in fields(self)}
+
+    # What the function itself says
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def is_method(self) -> bool:
+        """Whether the first argument is the instance or class."""
+        first = next(iter(self.signature.parameters.values()), None)
+        if first is None or first.kind > first.POSITIONAL_OR_KEYWORD or self.static:
+            return False
+        owner = getattr(self.function, "__qualname__", "").split(".")[-2:-1]
+        in_class = owner not in ([], ["<locals>"]) and not inspect.ismethod(self.function)
+        return first.name in ("self", "cls") or (in_class and first.annotation is first.empty)
+
+    @cached_property
+    def annotated(self) -> dict[str, Node]:
+        """The node of each parameter, and of `return`, whose annotation declares something."""
+        original = inspect.unwrap(self.function)
+        generics = {parameter.__name__: parameter for parameter in getattr(original, "__type_params__", ())}
+        context = Context(getattr(original, "__globals__", {}), {**self.local_names, **generics})
+        written = {name: (part.annotation, context) for name, part in self.signature.parameters.items()}
+        written["return"] = self.signature.return_annotation, context
+        if self.record is not None:
+            written |= {n: found for n, found in annotations_of(self.record, context).items() if n in written}
+        overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
+        return {
+            name: node
+            for name, annotation in written.items()
+            if not overridden[name == "return"] and (node := read_annotation(*annotation))
+        }
+
+    @cached_property
+    def reads(self) -> tuple[bool, bool]:
+        """Whether the inputs, and the outputs, are left to the instance to declare."""
+        sides = {name == "return" for name, node in self.annotated.items() if leaves(node)}
+        return (
+            self.is_method and self.input_types is UNSET and False not in sides,
+            self.is_method and self.output_types is UNSET and True not in sides,
+        )
+
+    def name(self, args: Sequence[Any] = ()) -> str:
+        """Return a name such as `Encoder.forward`, with the class of the instance in `args` if there is one."""
+        name = getattr(self.function, "__qualname__", type(self.function).__name__).rpartition("<locals>.")[2]
+        if args and self.is_method and not isinstance(args[0], type):
+            return f"{args[0].__class__.__name__}.{name.rpartition('.')[2]}"
+        return name
+
+    # Plans
+
+    @cached_property
+    def _plans(self) -> dict[Any, Plan]:
+        return {}
+
+    def plan(self, instance: Any, read: Callable[[Any, str], Any] = getattr) -> Plan:
+        """Return the plan for a call whose first argument is `instance`."""
+        inputs: Any = UNSET
+        outputs: Any = UNSET
+        if isinstance(instance, Typing):
+            reads_inputs, reads_outputs = self.reads
+            if reads_inputs:
+                inputs = constant_getter(instance, "input_types") or read(instance, "input_types")
+            if reads_outputs:
+                outputs = constant_getter(instance, "output_types") or read(instance, "output_types")
+        return self.plan_from(inputs, outputs)
+
+    @never_compiled
+    def plan_from(self, inputs: Any, outputs: Any) -> Plan:
+        """Return the plan, given what the instance declares: a dict, a `Getter`, `None`, or `UNSET`."""
+        try:
+            key = (
+                ... if inputs is UNSET else inputs if type(inputs) is Getter else freeze(inputs),
+                ... if outputs is UNSET else outputs if type(outputs) is Getter else freeze(outputs),
+            )
+            plan = self._plans.get(key)
+            if plan is None:
+                if len(self._plans) >= _MAX_PLANS:
+                    self._plans.clear()
+                plan = self._plans[key] = self._build(*key)
+        except NeuralTypeError as error:
+            raise NeuralTypeError(f"{self.name()}: {error}") from None
+        return plan
+
+    def _build(self, *from_instance: Any) -> Plan:
+        sides = [
+            (freeze(read.types) if type(read) is Getter else read) if given is UNSET else freeze(given)
+            for given, read in zip((self.input_types, self.output_types), from_instance, strict=True)
+        ]
+        if sides == [..., ...] and not self.annotated:
+            raise RuntimeError(
+                f"{self.name()} has @typecheck but declares no types. Annotate it, as in "
+                'x: Annotated[Tensor, spec("B T")]; pass input_types or output_types to @typecheck(); '
+                "or inherit from Typing or NeuralModule and define input_types and output_types."
+            )
+        inputs, outputs = (None if side is ... else side for side in sides)
+        # Where dicts do all the declaring, the annotations are only for static checkers.
+        in_dicts = (inputs, outputs) != (None, None) and not any(map(leaves, self.annotated.values()))
+        return build_plan(
+            self.signature,
+            is_method=self.is_method,
+            annotated={} if in_dicts else self.annotated,
+            inputs=inputs,
+            outputs=outputs,
+            ignore_collections=self.ignore_collections,
+        )
+
+    # Calls
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Check a call with the Python walk, and make it."""
+        return self.leave(self.enter(args, kwargs), self.function(*args, **kwargs))
+
+    @never_compiled
+    def enter(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Check the arguments of a call, and return what `leave` needs."""
+        if not switches.checks.on:
+            return None
+        if is_dynamo_compiling():
+            token: list[None] = []
+            at_trace_time(tracing.enter, token, self, args, kwargs, switches.semantic_checks.on)
+            return token
+        walk = Walk(self.plan(args[0] if args else None), args, kwargs)
+        if fault := walk.check_inputs():
+            raise self.error(fault, walk, "input")
+        return walk
+
+    @never_compiled
+    def leave(self, walk: Any, result: Any) -> Any:
+        """Check and tag the result of a call, and return it."""
+        if walk is None:
+            pass
+        elif is_dynamo_compiling():
+            at_trace_time(tracing.leave, walk, result)
+        elif walk.plan.outputs is not None and (fault := walk.check_outputs(result)):
+            raise self.error(fault, walk, "output")
+        return result
+
+    @never_compiled
+    def resume(
+        self, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any], bound: Any, seen: dict[int, int]
+    ) -> Walk:
+        """Take a call over from the C++ walk, which passed its inputs and cannot pass its result."""
+        walk = Walk(plan, args, kwargs)
+        walk.seen = seen
+        walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
+        return walk
+
+    def error(self, fault: Fault, walk: Walk, side: Side) -> NeuralTypeError:
+        return error_for(fault, walk.plan, self.name(walk.args), side)
+
+    Error = NeuralTypeError
+
+    @never_compiled
+    def hide_frames(self, error: NeuralTypeError) -> None:
+        """Cut this package's frames off the end of a traceback, so that it ends in the user's code."""
+        if is_dynamo_compiling():
+            return
+        last = entry = error.__traceback__
+        while entry is not None:
+            if not entry.tb_frame.f_globals.get("__name__", "").startswith("neuraltypes."):
+                last = entry
+            entry = entry.tb_next
+        if last is not None:
+            last.tb_next = None
+
+
+def plan_of(function: Callable[..., Any]) -> Plan | None:
+    """Return the plan of a function or bound method, decorated or not, or `None` if it declares nothing.
+
+    The positions in the plan of a bound method count its instance.
+    """
+    instance = getattr(function, "__self__", None)
+    unbound = getattr(function, "__func__", function)
+    site: Site = getattr(unbound, SITE, None) or Site(unbound)
+    given = site.input_types is not UNSET or site.output_types is not UNSET
+    if not (given or site.annotated or (site.is_method and isinstance(instance, Typing))):
+        return None
+    plan = site.plan(instance)
+    return plan if plan.outputs is not None or any(port.node for port in plan.every_input) else None

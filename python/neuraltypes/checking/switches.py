@@ -1,0 +1,59 @@
+"""Process-wide switches. They are not per thread, as autograd and `DataParallel` run modules on others."""
+
+import os
+import threading
+from contextlib import ContextDecorator
+
+from torch.compiler import is_dynamo_compiling
+
+DISABLED_FOR_GOOD = os.environ.get("NEURALTYPES_DISABLE", "").lower() not in ("", "0", "false")
+
+_lock = threading.RLock()
+
+
+class Switch:
+    """An on-off setting that any number of overlapping blocks can hold off. The C++ walk reads `on`."""
+
+    __slots__ = ("_before", "_holders", "on")
+
+    def __init__(self, on: bool = True) -> None:
+        self.on = self._before = on
+        self._holders = 0
+
+    def _hold(self, step: int) -> None:
+        if self._holders == 0:
+            self._before = self.on
+        self._holders += step
+        if step > 0 or self._holders == 0:
+            self.on = self._before if step < 0 else False
+
+    def hold(self, step: int) -> None:
+        """Count a block in (+1) or out (-1). The last one out restores the state from before the first."""
+        if is_dynamo_compiling():  # It cannot trace a lock.
+            self._hold(step)
+        else:
+            with _lock:
+                self._hold(step)
+
+
+class HeldOff(ContextDecorator):
+    """Keeps a switch off inside a `with` block or a decorated function."""
+
+    def __init__(self, switch: Switch) -> None:
+        self.switch = switch
+
+    def __enter__(self) -> None:
+        self.switch.hold(+1)
+
+    def __exit__(self, *exception: object) -> None:
+        self.switch.hold(-1)
+
+
+checks = Switch(on=not DISABLED_FOR_GOOD)
+semantic_checks = Switch()
+wrapping = Switch()
+
+
+def is_typecheck_enabled() -> bool:
+    """Tell whether calls are being checked."""
+    return checks.on

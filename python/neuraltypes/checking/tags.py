@@ -1,0 +1,71 @@
+"""`tensor.neural_type`: the type that a checked function gave to a tensor, for as long as it holds."""
+
+import functools
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+
+from neuraltypes.checking.stamps import UNKNOWN, stamp
+from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.types.neural_type import NeuralType
+
+KEY = "_neural_tag"
+"""Where the tag is in a tensor's `__dict__`."""
+
+
+class Tag(NamedTuple):
+    neural_type: Any
+    stamp: int
+    """The tensor's stamp when it was tagged. Under any other, the tag is stale."""
+    counts: bool = True
+    """False for a foreign value, and for a tensor that was since handed on unchanged as another type."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default `torch.load` takes an OrderedDict, with or without this package installed.
+        return OrderedDict, ()
+
+
+def live_type(tensor: torch.Tensor) -> NeuralType | None:
+    """Return the tensor's type, if it has one that a port may reject."""
+    tag = tensor.__dict__.get(KEY)
+    if type(tag) is Tag and tag.counts and tag.stamp != UNKNOWN and tag.stamp == stamp(tensor):
+        live: NeuralType = tag.neural_type
+        return live
+    return None
+
+
+def mute(tensor: torch.Tensor) -> None:
+    """Leave the tag readable, but stop it from rejecting anything."""
+    tag = tensor.__dict__.get(KEY)
+    if type(tag) is Tag:
+        tensor.__dict__[KEY] = tag._replace(counts=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def accepts(port: NeuralType, tag: NeuralType) -> bool:
+    """`port.accepts(tag)`, remembered."""
+    return port.accepts(tag)
+
+
+@never_compiled
+def _get(tensor: torch.Tensor) -> Any:
+    tag = tensor.__dict__.get(KEY)
+    if type(tag) is Tag and (tag.stamp == stamp(tensor) or not isinstance(tag.neural_type, NeuralType)):
+        return tag.neural_type
+    raise AttributeError("this tensor has no neural_type: it was never tagged, or has since been changed")
+
+
+@never_compiled
+def set_tag(tensor: torch.Tensor, value: Any) -> None:
+    """Do what `tensor.neural_type = value` does."""
+    tensor.__dict__[KEY] = Tag(value, stamp(tensor), isinstance(value, NeuralType))
+
+
+def _delete(tensor: torch.Tensor) -> None:
+    if tensor.__dict__.pop(KEY, None) is None:
+        raise AttributeError("neural_type")
+
+
+# A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.
+torch.Tensor.neural_type = property(_get, set_tag, _delete)  # type: ignore[attr-defined]

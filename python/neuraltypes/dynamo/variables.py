@@ -1,0 +1,159 @@
+"""Lets plain Python look at the values of the code that Dynamo is tracing.
+
+Dynamo knows each value as a `VariableTracker`. Every look goes through Dynamo's own model of Python, so
+it installs the same guards as traced code would, and the graph is recompiled when an answer changes.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.lists import BaseListVariable
+
+Variable = Any
+
+
+class Tracer:
+    """The trace in progress."""
+
+    def __init__(self, context: Any) -> None:
+        self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._graph = self._translator.output
+        self.on_tensor: Callable[[Variable, torch.Tensor], None] = lambda variable, fake: None
+        """Told of each tensor that `view` comes across."""
+
+    @property
+    def exporting(self) -> bool:
+        return bool(self._graph.export or getattr(torch.compiler, "is_exporting", bool)())
+
+    def local(self, name: str) -> Variable:
+        return self._translator.symbolic_locals[name]
+
+    def when_finished(self, hook: Callable[[], object]) -> None:
+        """Call `hook` once the last operation has been traced, or the trace is abandoned."""
+        self._graph.add_cleanup_hook(hook)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Variable:
+        """Trace a call of `function`, on variables or literals."""
+        wrapped = [self._variable(argument) for argument in arguments]
+        return self._variable(function).call_function(self._translator, wrapped, {})
+
+    def _variable(self, value: Any) -> Variable:
+        if type(value) is View:
+            return value._variable
+        if isinstance(value, VariableTracker):
+            return value.realize()
+        return VariableTracker.build(self._translator, value)
+
+    def unpack(self, variable: Variable) -> list[Variable]:
+        """Return the items of an iterable, without touching them."""
+        sequence = variable if isinstance(variable, BaseListVariable) else self.call(list, variable)
+        return list(sequence.items)
+
+    def unpack_keywords(self, variable: Variable) -> dict[str, Variable]:
+        """Return the entries of a dict of keyword arguments, without touching the values."""
+        return {key.vt.as_python_constant(): value for key, value in variable.items.items()}
+
+    def constant(self, variable: Variable) -> Any:
+        """Return the actual value of a variable, and compile for that value alone."""
+        variable = variable.realize()
+        if isinstance(variable, variables.SymNodeVariable):
+            return variable.evaluate_expr()
+        if variable.python_type() in (list, tuple):
+            return variable.python_type()(map(self.constant, self.unpack(variable)))
+        if issubclass(variable.python_type(), dict):
+            return {
+                self.constant(key): self.constant(self.call(operator.getitem, variable, key))
+                for key in self.unpack(variable)
+            }
+        if isinstance(variable, variables.UserDefinedObjectVariable):
+            if variable.source is not None and not torch._dynamo.source.is_constant_source(variable.source):
+                self.call(id, variable)  # Guards on its identity.
+            return variable.value
+        return variable.as_python_constant()
+
+    def view(self, variable: Variable) -> Any:
+        """Return something that reads like the variable: a fake tensor, a number, a literal or a `View`."""
+        variable = variable.realize()
+        if isinstance(variable, variables.SymNodeVariable):
+            return variable.sym_num
+        if isinstance(variable, variables.TensorVariable):
+            fake = variable.as_proxy().node.meta["example_value"]
+            if not issubclass(variable.python_type(), torch.Tensor):  # Dynamo traces NumPy as torch.
+                return View(self, variable, shape=fake.shape, dtype=fake.dtype)
+            self.on_tensor(variable, fake)
+            return fake
+        if isinstance(variable, variables.ConstantVariable):
+            return variable.value
+        return View(self, variable)
+
+    def is_value(self, variable: Variable, value: Any) -> bool:
+        """Tell whether the variable stands for `value`, as an argument left at its default does."""
+        variable = variable.realize()
+        if isinstance(variable, variables.UserDefinedObjectVariable):
+            return variable.value is value
+        if not variable.is_python_constant():
+            return False
+        constant = variable.as_python_constant()
+        return type(constant) is type(value) and bool(constant == value)
+
+    def attribute(self, variable: Variable, name: str) -> Any:
+        """Return an attribute of the real tensor behind an input, or `None` if Dynamo cannot guard on it."""
+        found = self.call(getattr, variable, name)
+        return None if isinstance(found, variables.GetAttrVariable) else self.constant(found)
+
+    def was_assigned(self, variable: Variable, name: str) -> bool:
+        """Tell whether the traced code has set this attribute."""
+        return bool(self._graph.side_effects.has_pending_mutation_of_attr(variable, name))
+
+    def assign_afterwards(self, variable: Variable, name: str, literal: str) -> None:
+        """Have the compiled code set an attribute on this tensor, if it outlives the graph.
+
+        An exported graph and the body of a higher-order operator, such as a checkpoint, cannot do that.
+        """
+        effects = self._graph.side_effects
+        if self._graph.is_root_tracer() and not self.exporting and effects.is_attribute_mutation(variable):
+            effects.store_attr(variable, name, self._variable(literal))
+
+
+class View:
+    """A read-only stand-in for a container or an object, which looks only at the parts that it is asked for."""
+
+    def __init__(self, tracer: Tracer, variable: Variable, **attributes: Any) -> None:
+        vars(self).update(attributes, _tracer=tracer, _variable=variable)
+
+    def _apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._tracer.view(self._tracer.call(function, self, *arguments))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Makes `isinstance` answer for the traced value."""
+        try:
+            return self._variable.python_type()
+        except NotImplementedError:
+            return object
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self.__class__, name):
+            plain = not isinstance(self._variable, variables.UserDefinedObjectVariable)
+            if (plain and not issubclass(self.__class__, torch.nn.Module)) or not self._apply(hasattr, name):
+                raise AttributeError(name)
+        return self._apply(getattr, name)
+
+    def __len__(self) -> int:
+        return int(self._apply(len))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._tracer.view, self._tracer.unpack(self._variable))
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(self._apply(operator.contains, key))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._apply(operator.getitem, key)
+
+    def __repr__(self) -> str:
+        return f"<{self.__class__.__name__}>"

@@ -1,0 +1,1 @@
+"""Ties to other libraries. Each is imported only when it is asked for."""

@@ -1,0 +1,1 @@
+"""Modules that declare their types."""

@@ -1,0 +1,54 @@
+"""The exceptions that the checker raises."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal
+
+
+class NeuralTypeError(TypeError):
+    """A value breaks its declaration, or a declaration makes no sense.
+
+    Attributes that do not apply to an error are `None`.
+    """
+
+    function: str | None = None
+    """The checked function, such as `"Decoder.forward"`."""
+    side: Literal["input", "output"] | None = None
+    port: str | None = None
+    """The name of the argument or output, such as `"features"`."""
+    path: str | None = None
+    """Where the value is inside the port, such as `"features[2]"`."""
+    problem: str | None = None
+    expected: str | None = None
+    got: str | None = None
+    sizes: Mapping[str, Any] = MappingProxyType({})
+    """The named sizes that the call had bound."""
+    hint: str | None = None
+
+
+class NeuralPortNameMismatchError(NeuralTypeError):
+    """No port has this name."""
+
+    def __init__(self, input_port_name: str) -> None:
+        super().__init__(input_port_name)
+        self.port = input_port_name
+        self.message = f"there is no input port named {input_port_name!r}"
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class NeuralPortNmTensorMismatchError(NeuralTypeError):
+    """A type does not fit a port. `NeuralType.compare_and_raise_error` raises it."""
+
+    def __init__(
+        self, class_name: str, port_name: str, first_type: str, second_type: str, type_comatibility: object
+    ) -> None:
+        super().__init__(class_name, port_name, first_type, second_type, type_comatibility)
+        self.function, self.port, self.expected, self.got = class_name, port_name, first_type, second_type
+        self.message = (
+            f"{class_name}: port {port_name!r} takes {first_type}, not {second_type} ({type_comatibility})"
+        )
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,167 @@
+"""The base of every type object: immutable, compared by value, and built once per value."""
+
+import builtins
+import dis
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from typing_extensions import Self
+
+from neuraltypes import extension
+from neuraltypes.dynamo.frames import constant_at_trace_time, never_compiled
+
+# Weak, so it holds only the values that something else is using.
+_table: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_prepared: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+class Interned:
+    """An object that is frozen when `__init__` returns. Equal attributes give the same object."""
+
+    _state: dict[str, Any]
+    _key: Hashable
+    _hash: int
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        built: Self
+        if is_dynamo_compiling():
+            built = constant_at_trace_time(_construct_traced, cls, args, kwargs)
+        else:
+            built = _construct(cls, args, kwargs)
+        return built
+
+    def __init__(self) -> None:
+        pass
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._require_unfinished(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._require_unfinished(name)
+        super().__delattr__(name)
+
+    def _require_unfinished(self, name: str) -> None:
+        if "_key" in vars(self):
+            raise AttributeError(f"{type(self).__name__} is immutable: build a new one to change {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        # Not identity alone: two threads can build the same new value at once.
+        return self is other or (isinstance(other, Interned) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (type(self), self._state)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+if extension.LOADED:
+    extension.native.set_immutable_classes((Interned, Enum, torch.dtype))
+
+
+def restore(cls: type[Interned], state: dict[str, Any]) -> Any:
+    """Return the `cls` that has these attributes. Pickles name this function, so it cannot move."""
+    draft = object.__new__(cls)
+    vars(draft).update(state)
+    return _intern(draft)
+
+
+def is_pure(cls: type) -> bool:
+    """Tell whether the code of `cls` proves that equal arguments always build equal objects."""
+    return all(
+        _reads_only_arguments(inspect.unwrap(getattr(base, method)))
+        for base in cls.__mro__[:-1]
+        for method in ("__new__", "__init__")
+        if method in vars(base) and not base.__module__.startswith("neuraltypes.")
+    )
+
+
+def _reads_only_arguments(function: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(function) or set(function.__code__.co_freevars) - {"__class__"}:
+        return False
+    for step in dis.get_instructions(function):
+        if step.opname == "LOAD_GLOBAL":
+            if step.argval in function.__globals__ or not inspect.isclass(vars(builtins).get(step.argval)):
+                return False
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            if step.argval not in ("__init__", "_params"):
+                return False
+        elif step.opname in ("IMPORT_NAME", "MAKE_FUNCTION"):
+            return False
+    return True
+
+
+@never_compiled
+def _construct(cls: type[Interned], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if cls not in _prepared:
+        _prepare(cls)
+    draft = object.__new__(cls)
+    cls.__init__(draft, *args, **kwargs)
+    return _intern(draft)
+
+
+def _construct_traced(tracer: Any, *variables: Any) -> Any:
+    return _construct(*map(tracer.constant, variables))
+
+
+def _prepare(cls: type[Interned]) -> None:
+    """Set a class up at its first use, when decorators such as `dataclass` have finished with it."""
+    if extension.LOADED and is_pure(cls):
+        extension.native.memoize_constructor(cls)
+    if not hasattr(cls.__init__, "_runs_once"):
+        owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
+        (owner if issubclass(owner, Interned) else cls).__init__ = _once(cls.__init__)  # type: ignore[method-assign]
+    _prepared.add(cls)
+
+
+def _once(init: Callable[..., None]) -> Callable[..., None]:
+    """Python calls `__init__` on whatever `__new__` returns, but ours returns a finished object."""
+
+    @functools.wraps(init)
+    def guarded(self: Interned, /, *args: Any, **kwargs: Any) -> None:
+        if not is_dynamo_compiling() and "_key" not in vars(self):
+            init(self, *args, **kwargs)
+
+    guarded._runs_once = True  # type: ignore[attr-defined]
+    return guarded
+
+
+def _intern(draft: Interned) -> Any:
+    state = dict(vars(draft))
+    slots = {
+        name: getattr(draft, name, None)
+        for base in type(draft).__mro__
+        for name in vars(base).get("__slots__", ())
+    }
+    key = (type(draft), _hashable(state | slots))
+    vars(draft).update(_state=state, _key=key, _hash=hash(key))
+    return _table.setdefault(key, draft)
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, Interned):
+        return value._key
+    if isinstance(value, dict):
+        return dict, frozenset((name, _hashable(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(_hashable, value))
+    if isinstance(value, set):
+        return frozenset(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id, id(value)  # The object that owns this key keeps `value` alive.
+    return type(value), value

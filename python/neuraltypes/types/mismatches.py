@@ -1,0 +1,57 @@
+"""Says why a port rejects a type, and what usually cures it."""
+
+from neuraltypes.types import elements
+from neuraltypes.types.comparison import ACCEPTED
+from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
+from neuraltypes.types.neural_type import NeuralType, compare_kinds
+
+_CONVERSIONS = {
+    (elements.LogitsType, elements.LogprobsType): "log_softmax(dim=-1)",
+    (elements.LogitsType, elements.ProbsType): "softmax(dim=-1)",
+    (elements.ProbsType, elements.LogprobsType): "log()",
+    (elements.ProbsType, elements.LogitsType): "log()",
+    (elements.LogprobsType, elements.ProbsType): "exp()",
+    (elements.TokenDurationType, elements.TokenLogDurationType): "log()",
+    (elements.TokenLogDurationType, elements.TokenDurationType): "exp()",
+}
+
+
+def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str, str | None]:
+    """Return what is wrong with the tensor called `name`, as a phrase that follows it, and a cure if any."""
+    axes = compare_kinds(port.dims, tag.dims)
+    if axes is Result.TRANSPOSE_SAME:
+        return "has its axes in another order", _reordering(port, tag, name)
+    wanted, actual = port.elements_type, tag.elements_type
+    comparison = wanted.compare(actual)
+    if axes is not Result.SAME or comparison in ACCEPTED or isinstance(actual, elements.VoidType):
+        return "has other axes", None
+    if comparison is Result.SAME_TYPE_INCOMPATIBLE_PARAMS:
+        ours, theirs = wanted.type_parameters, actual.type_parameters
+        differing = elements.conflicting_parameters(wanted, actual) or sorted(ours.keys() ^ theirs.keys())
+        if differing:
+            key = differing[0]
+            cure = f"resample it to {ours[key]} Hz" if key == "freq" and key in ours else None
+            return f"has {key}={theirs.get(key)!r}, not {key}={ours.get(key)!r}", cure
+    if type(wanted) is type(actual):
+        return f"has the fields {actual.fields}, not {wanted.fields}", None
+    cures = (
+        f"{name}.{method}"
+        for (source, target), method in _CONVERSIONS.items()
+        if isinstance(actual, source) and isinstance(wanted, target)
+    )
+    general = ", which is more specific" if comparison is Result.LESS else ""
+    return f"holds {actual!r}, not {wanted!r}{general}", next(cures, None)
+
+
+def _reordering(port: NeuralType, tag: NeuralType, name: str) -> str | None:
+    if port.axes is None or tag.axes is None:
+        return None
+    unused = dict(enumerate(tag.axes))
+    order = []
+    for position, axis in enumerate(port.axes):
+        candidates = [index for index, other in unused.items() if other.kind == axis.kind]
+        order.append(position if position in candidates else candidates[0])
+        del unused[order[-1]]
+    moved = [position for position, index in enumerate(order) if position != index]
+    method, arguments = ("transpose", moved) if len(moved) == 2 else ("permute", order)
+    return f"{name}.{method}({', '.join(map(str, arguments))})"

@@ -1,0 +1,1 @@
+"""Checks for the bugs that have the right shape."""
