@@ -1,0 +1,82 @@
+"""`@typecheck` on a dataclass checks its construction."""
+
+import dataclasses
+import inspect
+import pickle
+from dataclasses import InitVar, dataclass, field
+from typing import Annotated, ClassVar
+
+import pytest
+from probes import FAIL, PASS, assert_verdict, rejection, tagged
+from torch import Tensor, zeros
+
+from neuraltypes import LengthsType, LogitsType, NeuralType, spec, typecheck
+
+Signal = Annotated[Tensor, spec("B T")]
+Lengths = Annotated[Tensor, spec("B", LengthsType)]
+
+
+@typecheck
+@dataclass
+class Batch:
+    signal: Signal
+    lengths: Lengths
+    extras: list[Signal] = field(default_factory=list)
+    table: ClassVar[Signal]
+
+
+@typecheck()
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    signal: "Signal"
+    lengths: "Lengths"
+
+
+@typecheck
+@dataclass
+class Inherited(Batch):
+    name: str = ""
+
+
+@typecheck
+@dataclass
+class Consumed:
+    signal: Signal
+    lengths: InitVar[Lengths]
+
+
+@pytest.mark.parametrize("record", [Batch, Frozen, Inherited, Consumed])
+@pytest.mark.parametrize(
+    ("lengths", "verdict"),
+    [(zeros(2), PASS), (zeros(3), FAIL), (None, FAIL), (tagged(NeuralType("B", LogitsType())), FAIL)],
+)
+def test_fields_are_checked_together(record, lengths, verdict):
+    assert_verdict(verdict, record, zeros(2, 5), lengths)
+    assert_verdict(verdict, record, lengths=lengths, signal=zeros(2, 5))
+
+
+def test_a_field_with_a_factory_is_checked_when_given():
+    assert Batch(zeros(2, 5), zeros(2)).extras == []
+    assert rejection(Batch, zeros(2, 5), zeros(2), [zeros(2, 6)]).port == "extras"
+
+
+def test_replace_is_checked():
+    error = rejection(dataclasses.replace, Frozen(zeros(2, 5), zeros(2)), lengths=zeros(3))
+    assert error.port == "lengths"
+    assert "Frozen" in error.function
+
+
+def test_the_class_stays_a_dataclass():
+    batch = pickle.loads(pickle.dumps(Batch(zeros(2, 5), zeros(2))))
+    assert type(batch) is Batch
+    assert [item.name for item in dataclasses.fields(batch)] == ["signal", "lengths", "extras"]
+    assert list(inspect.signature(Batch).parameters) == ["signal", "lengths", "extras"]
+
+
+def test_a_class_that_is_no_dataclass_is_refused():
+    with pytest.raises(TypeError, match="dataclass"):
+
+        @dataclass
+        @typecheck
+        class WrongOrder:
+            signal: Signal

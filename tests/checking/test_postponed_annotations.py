@@ -1,0 +1,149 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypedDict
+
+import pytest
+from probes import FAIL, PASS, assert_verdict
+from torch import Tensor, zeros
+from typing_extensions import NotRequired
+
+from neuraltypes import NeuralModule, NeuralType, spec, typecheck
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from elsewhere import Features
+    from jaxtyping import Float
+
+
+@typecheck
+def inline(x: Annotated[Tensor, spec("n")]):
+    return None
+
+
+@typecheck
+def defined_later(x: Vector):
+    return None
+
+
+@typecheck
+def quoted(x: list["Vector"]):  # noqa: UP037
+    return None
+
+
+Vector = Annotated[Tensor, spec("n")]
+
+
+class Pair(NamedTuple):
+    first: Vector
+
+
+class Sample(TypedDict):
+    first: Vector
+    second: NotRequired[Vector]
+
+
+@dataclass
+class Batch:
+    first: Vector
+
+
+@typecheck
+def record(x: Pair | Sample | Batch):
+    return None
+
+
+class Layer:
+    Row = Annotated[Tensor, spec("n")]
+
+    @typecheck
+    def class_alias(self, x: Row) -> Layer:
+        return self
+
+
+def enclosed():
+    Local = Annotated[Tensor, spec("n")]
+
+    @typecheck
+    def function(x: Local):
+        return None
+
+    return function
+
+
+def enclosed_method():
+    Local = Annotated[Tensor, spec("n")]
+
+    class Inner:
+        @typecheck
+        def method(self, x: Local) -> Inner:
+            return self
+
+    return Inner().method
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        inline,
+        defined_later,
+        Layer().class_alias,
+        enclosed(),
+        enclosed_method(),
+        lambda x: quoted([x]),
+        lambda x: record(Pair(x)),
+        lambda x: record({"first": x}),
+        lambda x: record(Batch(x)),
+    ],
+)
+def test_names_resolve_where_they_were_written(call):
+    assert_verdict(PASS, call, zeros(2))
+    assert_verdict(FAIL, call, zeros(2, 2))
+
+
+def unknown_alias(signal: Features, n: Vector): ...
+def unknown_in_a_nest(signal: list[Features], n: Vector): ...
+def unknown_jaxtyping(signal: Float[Tensor, " n"], n: Vector): ...
+
+
+@pytest.mark.parametrize(
+    ("function", "value", "name"),
+    [
+        (unknown_alias, zeros(2), "Features"),
+        (unknown_in_a_nest, [zeros(2)], "Features"),
+        (unknown_jaxtyping, zeros(2), "Float"),
+    ],
+)
+def test_an_unresolved_annotation_that_may_declare_a_tensor_is_an_error(function, value, name):
+    with pytest.raises(TypeError, match=rf"(?s)(?=.*signal)(?=.*{name})"):
+        typecheck(function)(value, zeros(2))
+
+
+def test_an_unresolved_annotation_on_another_kind_of_value_is_harmless():
+    @typecheck
+    def save(x: Vector, path: Path):
+        return None
+
+    assert_verdict(PASS, save, zeros(2), "weights.pt")
+    assert_verdict(FAIL, save, zeros(2, 2), "weights.pt")
+
+
+def test_annotations_that_the_decorator_overrides_are_not_resolved():
+    @typecheck(input_types={"x": NeuralType("B")}, output_types=None)
+    def function(x: Features) -> Features:
+        return x
+
+    assert_verdict(PASS, function, zeros(2))
+
+
+def test_a_nemo_module_runs_with_imports_made_only_for_static_checking():
+    class Encoder(NeuralModule):
+        input_types = output_types = {"x": NeuralType("B")}  # noqa: RUF012
+
+        @typecheck()
+        def forward(self, x: Features) -> Features:
+            return x + 1
+
+    assert_verdict(PASS, Encoder(), zeros(2))
+    assert_verdict(FAIL, Encoder(), zeros(2, 2))
