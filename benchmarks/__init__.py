@@ -1,0 +1,1 @@
+"""The benchmarks behind `make bench`. `benchmarks.cases` explains how to add one."""

@@ -1,0 +1,51 @@
+"""The README's chart: overhead per call, beside the peers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import Contender
+from benchmarks.results import Result
+
+PANELS = {
+    "calls: reference": "Ranks and meaning, in NeMo's spelling: 2 inputs, 2 outputs",
+    "sizes: positional": "Named sizes and dtypes, in annotations: 3 inputs, 1 output",
+}
+OURS, OTHERS, INK = "#1f6feb", "#afb8c1", "#1f2328"
+# Text stays text, and ids do not vary, so that the file changes only where the figures do.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "overhead", "font.size": 10, "text.color": INK}
+
+
+def draw(results: Mapping[str, Mapping[Contender, Result]], path: Path) -> None:
+    """Write one panel of bars for each of `PANELS`, on one linear scale."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(8, 4.2), layout="constrained")
+        figure.suptitle("Time added to each call (shorter is better)", x=0.01, ha="left", weight="bold")
+        heights = [len(results[name]) for name in PANELS]
+        panels = figure.subplots(len(PANELS), sharex=True, height_ratios=heights)
+        for axes, (name, title) in zip(panels, PANELS.items(), strict=True):
+            _draw_panel(axes, title, results[name])
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def _draw_panel(axes: Axes, title: str, results: Mapping[Contender, Result]) -> None:
+    ranked = sorted(results, key=lambda contender: results[contender].value, reverse=True)
+    bars = axes.barh(
+        [contender.name.replace("ours", "neuraltypes") for contender in ranked],
+        [results[contender].value for contender in ranked],
+        color=[OURS if contender.name.startswith("ours") else OTHERS for contender in ranked],
+        height=0.7,
+    )
+    values = axes.bar_label(bars, [str(results[contender]) for contender in ranked], padding=4)
+    for contender, *texts in zip(ranked, axes.get_yticklabels(), values, strict=True):
+        if contender.name.startswith("ours"):
+            for text in texts:
+                text.set(color=OURS, weight="bold")
+    axes.set_title(title, loc="left", fontsize=10, style="italic")
+    axes.set_xticks([])
+    axes.margins(x=0.12)
+    axes.tick_params(left=False)
+    axes.spines[:].set_visible(False)
