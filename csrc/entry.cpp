@@ -31,6 +31,10 @@ Target& read_site(Entry& entry) {
   return *entry.target;
 }
 
+PyObject* call_in_python(py::handle site, const Arguments& arguments) {
+  return arguments.pass_to(py::object(site.attr("call")));
+}
+
 py::object finish_in_python(py::handle site, const Plan& plan, const Arguments& arguments, const Walk& walk,
                             const py::object& result) {
   const py::object resumed = site.attr("resume")(plan.source, arguments.args(), arguments.kwargs(),
@@ -42,7 +46,7 @@ PyObject* checked_call(py::handle site, Target& target, const Arguments& argumen
   const HeldPlan held_plan = target.plans.find(arguments);
   const Plan& plan = *held_plan.plan;
   Walk walk(plan, arguments);
-  if (!walk.inputs_pass()) return arguments.pass_to(py::object(site.attr("call")));
+  if (!walk.inputs_pass()) return call_in_python(site, arguments);
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
   if (result && plan.checks_outputs && !walk.outputs_pass(result.ptr())) {
     result = finish_in_python(site, plan, arguments, walk, result);
@@ -58,6 +62,7 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObje
       if (entry.target) return arguments.pass_to(entry.target->function);
       return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
     }
+    if (!runtime->is_on(runtime->unobserved)) return call_in_python(entry.site, arguments);
     return checked_call(entry.site, entry.target ? *entry.target : read_site(entry), arguments);
   });
 }

@@ -29,6 +29,7 @@ struct Runtime {
 
   const py::object checks = given["checks"];
   const py::object semantic_checks = given["semantic_checks"];
+  const py::object unobserved = given["unobserved"];
   const Slot switch_on{py::type::of(checks), "on"};
 
   const py::object sym_int = given["SymInt"];

@@ -28,6 +28,7 @@ if extension.LOADED:
         accepts=tags.accepts,
         checks=switches.checks,
         semantic_checks=switches.semantic_checks,
+        unobserved=switches.unobserved,
         SymInt=torch.SymInt,
         holds_array=arrays.holds_array,
         Mapping=Mapping,

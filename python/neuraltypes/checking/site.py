@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from neuraltypes.checking import switches, tracing
+from neuraltypes.checking import observing, switches, tracing
 from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
 from neuraltypes.checking.declarations import Getter, constant_getter, freeze
 from neuraltypes.checking.faults import Fault
@@ -19,7 +19,7 @@ from neuraltypes.checking.planning import build_plan
 from neuraltypes.checking.sizes import Bound
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import at_trace_time, never_compiled
+from neuraltypes.dynamo.frames import at_trace_time, never_compiled, not_compiled_itself
 from neuraltypes.types.errors import NeuralTypeError
 
 SITE = "_neuraltypes_site"
@@ -161,8 +161,11 @@ class Site:
 
     # Calls
 
+    @not_compiled_itself
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Check a call with the Python walk, and make it."""
+        if not switches.unobserved.on and switches.checks.on and (observer := observing.current.observer):
+            return observer(self, args, kwargs)
         return self.leave(self.enter(args, kwargs), self.function(*args, **kwargs))
 
     @never_compiled

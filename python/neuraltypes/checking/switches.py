@@ -52,6 +52,8 @@ class HeldOff(ContextDecorator):
 checks = Switch(on=not DISABLED_FOR_GOOD)
 semantic_checks = Switch()
 wrapping = Switch()
+unobserved = Switch()
+"""Off while any thread has an observer, which sends every call through `Site.call`."""
 
 
 def is_typecheck_enabled() -> bool:

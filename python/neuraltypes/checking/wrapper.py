@@ -14,7 +14,6 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from neuraltypes import extension
 from neuraltypes.checking.bridge import entry_of
 from neuraltypes.checking.site import SITE, Site
 
@@ -87,7 +86,7 @@ def _compile(shape: _Shape, free: tuple[str, ...], is_async: bool) -> CodeType:
     source = _TEMPLATE.format(
         free=", ".join(free),
         parameters=inspect.Signature([Parameter(name, kind) for name, kind in shape]),
-        fast_path=_FAST_PATH.format(passed=", ".join(passed)) if extension.LOADED and not is_async else "",
+        fast_path=_FAST_PATH.format(passed=", ".join(passed)) if not is_async else "",
         positional=" ".join(positional),
         keywords=", ".join(keywords),
         passed=", ".join(passed),

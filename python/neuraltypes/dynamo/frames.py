@@ -13,6 +13,16 @@ _eval_frame: Any = torch._C._dynamo.eval_frame
 _outcome = threading.local()
 
 
+def not_compiled_itself(function: F) -> F:
+    """Keep Dynamo from compiling `function` when eager code calls it. What it calls may be compiled."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        actions = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
+        _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(*actions))
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
 def never_compiled(function: F) -> F:
     """Keep Dynamo from compiling `function`, and all that it calls, when eager code calls it.
 
@@ -35,8 +45,7 @@ def never_compiled(function: F) -> F:
         finally:
             _eval_frame.set_eval_frame(hook)
 
-    _eval_frame.skip_code(unhooked.__code__)
-    return cast(F, unhooked)
+    return cast(F, not_compiled_itself(unhooked))
 
 
 def at_trace_time(function: Callable[..., Any], *arguments: Any) -> None:

@@ -1,0 +1,29 @@
+"""Lets a tool take over the checked calls that one thread makes, at no cost while none does."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from neuraltypes.checking.switches import HeldOff, unobserved
+
+Observer: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+"""Takes the `Site` and the arguments, checks as it sees fit, and returns what `site.function` does."""
+
+
+class _Current(threading.local):
+    observer: Observer | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    """Hand `observer` each checked call of this thread, except coroutines and while checks are off."""
+    before, current.observer = current.observer, observer
+    try:
+        with HeldOff(unobserved):
+            yield
+    finally:
+        current.observer = before
