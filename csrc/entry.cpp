@@ -8,7 +8,7 @@ namespace {
 
 // What the first call reads from the site. An entry that is being unpickled has no whole site yet.
 struct Target {
-  py::object function;
+  py::object function, python_call;
   Plans plans;
 };
 
@@ -24,32 +24,20 @@ Entry& as_entry(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
 
 Target& read_site(Entry& entry) {
   const py::handle site = entry.site;
-  const auto [inputs, outputs] = site.attr("reads").cast<std::pair<bool, bool>>();
-  py::object function = site.attr("function");
-  // Another thread may have got here while Python code ran.
-  if (entry.target == nullptr) entry.target = new Target{std::move(function), Plans(site, inputs, outputs)};
+  std::unique_ptr<Target> target(new Target{site.attr("function"), runtime->python_call(site), Plans(site)});
+  if (entry.target == nullptr) entry.target = target.release();  // Unless another thread was quicker.
   return *entry.target;
-}
-
-PyObject* call_in_python(py::handle site, const Arguments& arguments) {
-  return arguments.pass_to(py::object(site.attr("call")));
-}
-
-py::object finish_in_python(py::handle site, const Plan& plan, const Arguments& arguments, const Walk& walk,
-                            const py::object& result) {
-  const py::object resumed = site.attr("resume")(plan.source, arguments.args(), arguments.kwargs(),
-                                                 walk.sizes().to_python(), walk.seen().to_python());
-  return site.attr("leave")(resumed, result);
 }
 
 PyObject* checked_call(py::handle site, Target& target, const Arguments& arguments) {
   const HeldPlan held_plan = target.plans.find(arguments);
   const Plan& plan = *held_plan.plan;
   Walk walk(plan, arguments);
-  if (!walk.inputs_pass()) return call_in_python(site, arguments);
+  if (!walk.inputs_pass()) return arguments.pass_to(target.python_call);
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
   if (result && plan.checks_outputs && !walk.outputs_pass(result.ptr())) {
-    result = finish_in_python(site, plan, arguments, walk, result);
+    result = runtime->resume(site, plan.source, arguments.args(), arguments.kwargs(),
+                             walk.sizes().to_python(), walk.seen().to_python(), result);
   }
   return result.release().ptr();
 }
@@ -62,8 +50,9 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObje
       if (entry.target) return arguments.pass_to(entry.target->function);
       return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
     }
-    if (!runtime->is_on(runtime->unobserved)) return call_in_python(entry.site, arguments);
-    return checked_call(entry.site, entry.target ? *entry.target : read_site(entry), arguments);
+    Target& target = entry.target ? *entry.target : read_site(entry);
+    if (!runtime->is_on(runtime->unobserved)) return arguments.pass_to(target.python_call);
+    return checked_call(entry.site, target, arguments);
   });
 }
 
@@ -85,6 +74,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(entry.site);
   if (entry.target == nullptr) return 0;
   Py_VISIT(entry.target->function.ptr());
+  Py_VISIT(entry.target->python_call.ptr());
   return entry.target->plans.traverse(visit, arg);
 }
 

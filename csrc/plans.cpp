@@ -34,15 +34,6 @@ py::object constant_getter(PyObject* instance, PyObject* name) {
   return runtime->getter_constant.of(getter) == Py_True ? getter : py::object();
 }
 
-py::object declaration(PyObject* instance, const py::object& name) {
-  if (py::object getter = constant_getter(instance, name.ptr())) return getter;
-  py::object types = owned(PyObject_GetAttr(instance, name.ptr()));
-  // An OrderedDict, for one, may iterate in another order than the dict underneath it.
-  const bool other_mapping =
-      !PyDict_CheckExact(types.ptr()) && !types.is_none() && runtime->mapping.has(types.ptr());
-  return other_mapping ? py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types) : types;
-}
-
 // Whatever is not a valid declaration goes in by identity: no plan is built for it, so none is found.
 bool flatten(PyObject* types, Key& key) {
   if (!PyDict_CheckExact(types)) {
@@ -65,18 +56,30 @@ bool flatten(PyObject* types, Key& key) {
 
 }  // namespace
 
-HeldPlan Plans::find(const Arguments& arguments) {
-  PyObject* instance =
-      (reads_inputs_ || reads_outputs_) && arguments.positional ? arguments.values[0] : nullptr;
-  if (instance == nullptr || !PyObject_TypeCheck(instance, as_type(runtime->typing))) {
-    if (without_instance_.owner) return without_instance_;
-    HeldPlan built = build(runtime->unset, runtime->unset);
-    std::swap(without_instance_, built);  // Another thread may have put one there meanwhile.
-    return without_instance_;
+Plans::Plans(py::handle site) : site_(site) {
+  const auto [reads_inputs, reads_outputs] = site.attr("reads").cast<std::pair<bool, bool>>();
+  inputs_ = {reads_inputs ? py::handle(runtime->input_types) : py::handle(), site.attr("input_types")};
+  outputs_ = {reads_outputs ? py::handle(runtime->output_types) : py::handle(), site.attr("output_types")};
+}
+
+py::object Plans::Side::read(PyObject* instance) const {
+  py::object types = given;
+  if (instance && attribute) {
+    if (py::object getter = constant_getter(instance, attribute.ptr())) return getter;
+    types = owned(PyObject_GetAttr(instance, attribute.ptr()));
   }
-  const py::object inputs = reads_inputs_ ? declaration(instance, runtime->input_types) : runtime->unset;
-  const py::object outputs = reads_outputs_ ? declaration(instance, runtime->output_types) : runtime->unset;
-  return look_up(inputs, outputs);
+  if (PyDict_CheckExact(types.ptr()) || types.is(runtime->unset) || types.is_none()) return types;
+  // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.
+  return runtime->mapping.has(types.ptr()) ? py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types)
+                                           : types;
+}
+
+HeldPlan Plans::find(const Arguments& arguments) {
+  PyObject* first =
+      (inputs_.attribute || outputs_.attribute) && arguments.positional ? arguments.values[0] : nullptr;
+  PyObject* instance = first && PyObject_TypeCheck(first, as_type(runtime->typing)) ? first : nullptr;
+  const py::object inputs = inputs_.read(instance);
+  return look_up(inputs, outputs_.read(instance));
 }
 
 HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
@@ -89,8 +92,8 @@ HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
   if (const HeldPlan* found = by_declaration_.find(key)) return *found;
   const StoredKey before(key);
   HeldPlan built = build(inputs, outputs);
-  if (make_key() && before == key)
-    by_declaration_.store(key, built);  // Unless another thread changed a dict.
+  // Another thread may have changed a dict meanwhile.
+  if (make_key() && before == key) by_declaration_.store(key, built);
   return built;
 }
 
@@ -101,7 +104,8 @@ HeldPlan Plans::build(const py::object& inputs, const py::object& outputs) const
 }
 
 int Plans::traverse(visitproc visit, void* arg) const {
-  Py_VISIT(without_instance_.owner.ptr());
+  Py_VISIT(inputs_.given.ptr());
+  Py_VISIT(outputs_.given.ptr());
   for (const auto& [hash, row] : by_declaration_.rows()) {
     Py_VISIT(row.value.owner.ptr());
     for (const py::object& object : row.key.objects()) Py_VISIT(object.ptr());

@@ -14,8 +14,7 @@ struct HeldPlan {
 
 class Plans {
  public:
-  Plans(py::handle site, bool reads_inputs, bool reads_outputs)
-      : site_(site), reads_inputs_(reads_inputs), reads_outputs_(reads_outputs) {}
+  explicit Plans(py::handle site);
 
   HeldPlan find(const Arguments& arguments);
 
@@ -24,12 +23,19 @@ class Plans {
  private:
   static constexpr size_t kMaxPlans = 256;
 
+  // Where the inputs or the outputs are declared.
+  struct Side {
+    py::handle attribute;  // Of a `Typing` instance, if that has a say.
+    py::object given;      // The decorator's argument.
+
+    py::object read(PyObject* instance) const;
+  };
+
   HeldPlan look_up(const py::object& inputs, const py::object& outputs);
   HeldPlan build(const py::object& inputs, const py::object& outputs) const;
 
   py::handle site_;
-  bool reads_inputs_, reads_outputs_;
-  HeldPlan without_instance_;
+  Side inputs_, outputs_;
   Memo<HeldPlan> by_declaration_{kMaxPlans};
 };
 

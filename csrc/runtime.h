@@ -14,6 +14,8 @@ struct Runtime {
   const py::object typing = given["Typing"];
   const py::object unset = given["unset"];
   const py::object entry_of = given["entry_of"];
+  const py::object python_call = given["python_call"];
+  const py::object resume = given["resume"];
 
   const py::object getter = given["Getter"];
   const py::object getter_key = interned(given["getter_key"].cast<std::string>().c_str());

@@ -21,7 +21,7 @@ class Sizes {
   size_t mark() const { return trail_.size(); }
   void undo(size_t mark);
 
-  // Returns the bindings as `Site.resume` takes them.
+  // Returns the bindings as `calls.resume` takes them.
   py::dict to_python() const;
 
   // Whether a formula was passed over because one of its names was not bound yet.

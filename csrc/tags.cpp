@@ -50,10 +50,12 @@ int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen) {
   }
   if (!seen.unchanged(tensor, now) && !is_parameter(tensor)) {
     set_tag(tensor, tag_for(leaf, now));
-  } else if (const Tag tag(tensor); tag && tag.counts()) {
-    // Others hold this very tensor under its old type, so now either type is right.
-    set_tag(tensor, new_tag(held(tag.type()), tag.stamp(), false));
+    return now;
   }
+  // Others hold this very tensor under its old type, so now either type is right.
+  const Tag tag(tensor);
+  const bool live = tag && tag.stamp() == now;
+  if (!live || tag.counts()) set_tag(tensor, new_tag(held(live ? tag.type() : leaf.type), now, false));
   return now;
 }
 

@@ -92,9 +92,8 @@ class TestEveryDeclaration:
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_miswired_children_get_the_eager_message(compiler, fullgraph):
     chain = nn.Sequential(Constant(), Constant())
-    assert str(rejection(compiler(chain, fullgraph=fullgraph), zeros(2, 3))) == str(
-        rejection(chain, zeros(2, 3))
-    )
+    traced = rejection(compiler(chain, fullgraph=fullgraph), zeros(2, 3))
+    assert str(traced).startswith(str(rejection(chain, zeros(2, 3))))  # Dynamo adds the user's line.
 
 
 def test_eager_calls_between_compiled_ones_cause_no_recompile(compiler):

@@ -23,7 +23,7 @@ DTYPE_CLASSES = [
     if isinstance(member, type) and issubclass(member, jaxtyping.AbstractDtype) and hasattr(member, "dtypes")
 ]
 TORCH_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
-NUMPY_DTYPES = [*"?bhilqBHILQefdgFDGUO", "datetime64[s]", ">f4"]
+NUMPY_DTYPES = [*"?bhilBHILefdgFDGUO", "datetime64[s]", ">f4"]
 SINGLE_AXES = ["a", "b", "c", "a", "b", "#a", "#b", "_", "_x", "1", "2", "#2", "doc=a", "doc=2"]
 VARIADIC_AXES = ["...", "*v", "*v", "*#v", "#*v", "*w", "*_"]
 EXPRESSIONS = ["a+1", "a*b", "a//2", "2*b-a", "#a+b", "{k}", "a+{k}"]
@@ -103,6 +103,10 @@ def test_every_dtype_class_gets_jaxtypings_verdicts(dtype_class):
         consume = annotated(annotation)
         for value in values:
             assert_verdict(isinstance(value, annotation), consume, value)
+
+
+def test_a_numpy_integer_goes_by_its_width_where_jaxtyping_goes_by_its_c_name():
+    assert_verdict(PASS, annotated(jaxtyping.Int64[np.ndarray, "n"]), np.zeros(2, np.longlong))
 
 
 def test_the_oracle_has_its_dtype_classes():

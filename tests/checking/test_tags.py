@@ -243,6 +243,7 @@ def test_checking_changes_no_value_no_graph_and_no_random_state():
 def test_a_call_keeps_no_reference_to_its_values(port):
     function = converting([port], PROBS, lambda x: x[0] + 1)
     tensor = produced(LOGITS)
+    gc.collect()
     before = sys.getrefcount(tensor)
     results = []
     for _ in range(20):

@@ -1,7 +1,7 @@
 import copy
 import gc
 import pickle
-import tracemalloc
+import weakref
 
 import cloudpickle
 import pytest
@@ -133,20 +133,9 @@ def test_a_copy_is_the_interned_type(clone):
 
 
 def test_the_intern_table_does_not_grow_without_bound():
-    def memory_after(rates):
-        for rate in rates:
-            NeuralType("BT", AudioSignal(rate))
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    try:
-        memory_after(range(1))
-        full = memory_after(range(10_000))
-        growth = memory_after(range(10_000, 30_000)) - full
-    finally:
-        tracemalloc.stop()
-    assert growth < 20_000 * 100
+    types = [weakref.ref(NeuralType("BT", AudioSignal(rate))) for rate in range(20_000)]
+    gc.collect()
+    assert sum(built() is not None for built in types) < 4000
     assert NeuralType("BT", AudioSignal(5)) is NeuralType("BT", AudioSignal(5))
 
 

@@ -51,7 +51,9 @@ def freeze(types: Any) -> Declared | None:
     if types is None:
         return None
     if not isinstance(types, Mapping):
-        raise NeuralTypeError(f"types must be a dict of ports or None, not a {type(types).__name__}")
+        raise NeuralTypeError(
+            f"input_types and output_types must be a dict of ports or None, not a {type(types).__name__}"
+        )
     ports = []
     for name, declared in types.items():
         depth = 0

@@ -13,6 +13,7 @@ from typing_extensions import Format, get_annotations
 from neuraltypes.checking import switches
 from neuraltypes.checking.site import UNSET, Site, TypeState
 from neuraltypes.checking.wrapper import make_wrapper
+from neuraltypes.types.neural_type import NeuralType
 
 F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
 Types = Mapping[str, Any] | TypeState | None
@@ -39,7 +40,7 @@ class Typecheck:
     def __call__(
         self, input_types: Any = UNSET, output_types: Any = UNSET, ignore_collections: Any = False
     ) -> Any:
-        if not isinstance(input_types, Mapping | TypeState | None):
+        if not isinstance(input_types, Mapping | TypeState | NeuralType | list | tuple | None):
             return _decorate(input_types)
         return lambda target: _decorate(
             target, input_types=input_types, output_types=output_types, ignore_collections=ignore_collections

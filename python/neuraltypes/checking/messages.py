@@ -164,7 +164,8 @@ def _concrete(size: Any) -> Any:
     if isinstance(size, tuple):
         return tuple(map(_concrete, size))
     if isinstance(size, torch.SymInt | torch.SymFloat):
-        return size.node.hint if size.node.has_hint() else str(size)
+        hint = getattr(size.node, "hint", None)  # Neither a ragged size nor one that depends on data has one.
+        return str(size) if hint is None else hint
     return size
 
 

@@ -7,19 +7,15 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
-from neuraltypes.checking import observing, switches, tracing
 from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
 from neuraltypes.checking.declarations import Getter, constant_getter, freeze
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.plan import Node, Plan, leaves
 from neuraltypes.checking.planning import build_plan
-from neuraltypes.checking.sizes import Bound
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import at_trace_time, never_compiled, not_compiled_itself
+from neuraltypes.dynamo.frames import never_compiled
 from neuraltypes.types.errors import NeuralTypeError
 
 SITE = "_neuraltypes_site"
@@ -79,11 +75,14 @@ class Site:
         if self.record is not None:
             written |= {n: found for n, found in annotations_of(self.record, context).items() if n in written}
         overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
-        return {
-            name: node
-            for name, annotation in written.items()
-            if not overridden[name == "return"] and (node := read_annotation(*annotation))
-        }
+        try:
+            return {
+                name: node
+                for name, annotation in written.items()
+                if not overridden[name == "return"] and (node := read_annotation(*annotation))
+            }
+        except NeuralTypeError as error:
+            raise self._named(error) from None
 
     @cached_property
     def reads(self) -> tuple[bool, bool]:
@@ -109,8 +108,7 @@ class Site:
 
     def plan(self, instance: Any, read: Callable[[Any, str], Any] = getattr) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
-        inputs: Any = UNSET
-        outputs: Any = UNSET
+        inputs, outputs = self.input_types, self.output_types
         if isinstance(instance, Typing):
             reads_inputs, reads_outputs = self.reads
             if reads_inputs:
@@ -121,7 +119,7 @@ class Site:
 
     @never_compiled
     def plan_from(self, inputs: Any, outputs: Any) -> Plan:
-        """Return the plan, given what the instance declares: a dict, a `Getter`, `None`, or `UNSET`."""
+        """Return the plan, given what each side declares: a dict, a `Getter`, `None`, or `UNSET`."""
         try:
             key = (
                 ... if inputs is UNSET else inputs if type(inputs) is Getter else freeze(inputs),
@@ -133,14 +131,18 @@ class Site:
                     self._plans.clear()
                 plan = self._plans[key] = self._build(*key)
         except NeuralTypeError as error:
-            raise NeuralTypeError(f"{self.name()}: {error}") from None
+            raise self._named(error) from None
         return plan
 
-    def _build(self, *from_instance: Any) -> Plan:
-        sides = [
-            (freeze(read.types) if type(read) is Getter else read) if given is UNSET else freeze(given)
-            for given, read in zip((self.input_types, self.output_types), from_instance, strict=True)
-        ]
+    def _named(self, error: NeuralTypeError) -> NeuralTypeError:
+        """Return an error about a declaration, with the function's name in front."""
+        if error.function is None:
+            error = NeuralTypeError(f"{self.name()}: {error}")
+            error.function = self.name()
+        return error
+
+    def _build(self, *declared: Any) -> Plan:
+        sides = [freeze(side.types) if type(side) is Getter else side for side in declared]
         if sides == [..., ...] and not self.annotated:
             raise RuntimeError(
                 f"{self.name()} has @typecheck but declares no types. Annotate it, as in "
@@ -159,67 +161,8 @@ class Site:
             ignore_collections=self.ignore_collections,
         )
 
-    # Calls
-
-    @not_compiled_itself
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Check a call with the Python walk, and make it."""
-        if not switches.unobserved.on and switches.checks.on and (observer := observing.current.observer):
-            return observer(self, args, kwargs)
-        return self.leave(self.enter(args, kwargs), self.function(*args, **kwargs))
-
-    @never_compiled
-    def enter(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Check the arguments of a call, and return what `leave` needs."""
-        if not switches.checks.on:
-            return None
-        if is_dynamo_compiling():
-            token: list[None] = []
-            at_trace_time(tracing.enter, token, self, args, kwargs, switches.semantic_checks.on)
-            return token
-        walk = Walk(self.plan(args[0] if args else None), args, kwargs)
-        if fault := walk.check_inputs():
-            raise self.error(fault, walk, "input")
-        return walk
-
-    @never_compiled
-    def leave(self, walk: Any, result: Any) -> Any:
-        """Check and tag the result of a call, and return it."""
-        if walk is None:
-            pass
-        elif is_dynamo_compiling():
-            at_trace_time(tracing.leave, walk, result)
-        elif walk.plan.outputs is not None and (fault := walk.check_outputs(result)):
-            raise self.error(fault, walk, "output")
-        return result
-
-    @never_compiled
-    def resume(
-        self, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any], bound: Any, seen: dict[int, int]
-    ) -> Walk:
-        """Take a call over from the C++ walk, which passed its inputs and cannot pass its result."""
-        walk = Walk(plan, args, kwargs)
-        walk.seen = seen
-        walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
-        return walk
-
     def error(self, fault: Fault, walk: Walk, side: Side) -> NeuralTypeError:
         return error_for(fault, walk.plan, self.name(walk.args), side)
-
-    Error = NeuralTypeError
-
-    @never_compiled
-    def hide_frames(self, error: NeuralTypeError) -> None:
-        """Cut this package's frames off the end of a traceback, so that it ends in the user's code."""
-        if is_dynamo_compiling():
-            return
-        last = entry = error.__traceback__
-        while entry is not None:
-            if not entry.tb_frame.f_globals.get("__name__", "").startswith("neuraltypes."):
-                last = entry
-            entry = entry.tb_next
-        if last is not None:
-            last.tb_next = None
 
 
 def plan_of(function: Callable[..., Any]) -> Plan | None:

@@ -107,7 +107,7 @@ class Sizes:
             return bool(unequal)
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-        if not unequal.node.has_hint():
+        if getattr(unequal.node, "hint", None) is None:
             return statically_known_true(unequal)
         # A compiled graph needs a guard, to be traced again for sizes that break the rule. In an
         # export, a guard would only tie together dimensions that the user has left independent.

@@ -35,13 +35,6 @@ def live_type(tensor: torch.Tensor) -> NeuralType | None:
     return None
 
 
-def mute(tensor: torch.Tensor) -> None:
-    """Leave the tag readable, but stop it from rejecting anything."""
-    tag = tensor.__dict__.get(KEY)
-    if type(tag) is Tag:
-        tensor.__dict__[KEY] = tag._replace(counts=False)
-
-
 @functools.lru_cache(maxsize=1024)
 def accepts(port: NeuralType, tag: NeuralType) -> bool:
     """`port.accepts(tag)`, remembered."""

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from neuraltypes.checking import tags
+from neuraltypes.checking import switches, tags
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
 from neuraltypes.checking.plan import Plan, Port, leaves
+from neuraltypes.checking.site import Site
 from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.dynamo.frames import at_trace_time, never_compiled
 from neuraltypes.types.errors import NeuralTypeError
 from neuraltypes.types.formulas import Lookup, operands
 
 if TYPE_CHECKING:
-    from neuraltypes.checking.site import Site
     from neuraltypes.dynamo.variables import Tracer, Variable
 
 _IMPORTED = "_neural_tag_source"
@@ -33,7 +33,7 @@ class TracedTypeError(NeuralTypeError, AssertionError):
 
 @dataclass
 class _Call:
-    site: "Site"
+    site: Site
     walk: Any = None
     untouched: list["Variable"] = field(default_factory=list)
     """Arguments that nothing is declared about. Looking at one would add a guard for it."""
@@ -45,10 +45,25 @@ _promised: dict[str, tags.Tag] = {}
 """The tags that compiled code gives to its outputs, by the key that it was compiled with."""
 
 
-def enter(tracer: "Tracer", token: Any, site_variable: Any, args: Any, kwargs: Any, semantic: Any) -> None:
-    """Check the arguments of the call that is being traced."""
+def enter(python_call: Any, args: Any, kwargs: Any) -> list[None] | None:
+    """Dynamo traces this to have the arguments of a call checked. It returns what `leave` needs."""
+    if not switches.checks.on:
+        return None
+    token: list[None] = []
+    at_trace_time(_enter, token, python_call, args, kwargs, switches.semantic_checks.on)
+    return token
+
+
+def leave(token: list[None] | None, result: Any) -> Any:
+    """Dynamo traces this to have the result of a call checked and tagged."""
+    if token is not None:
+        at_trace_time(_leave, token, result)
+    return result
+
+
+def _enter(tracer: "Tracer", token: Any, python_call: Any, args: Any, kwargs: Any, semantic: Any) -> None:
     tracer.constant(semantic)  # The walk reads the switch itself; this guards on it.
-    call = _calls[id(token)] = _Call(site_variable.realize().value)
+    call = _calls[id(token)] = _Call(python_call.realize().fn.site)
     tracer.when_finished(lambda: _calls.pop(id(token), None))
     tracer.on_tensor = lambda variable, fake: _import_tag(tracer, variable, fake)
     positional = tracer.unpack(args)
@@ -77,8 +92,7 @@ def enter(tracer: "Tracer", token: Any, site_variable: Any, args: Any, kwargs: A
     _raise(call, call.walk.check_inputs(), "input")
 
 
-def leave(tracer: "Tracer", token: Any, result: Any) -> None:
-    """Check and tag the result of the call that is being traced."""
+def _leave(tracer: "Tracer", token: Any, result: Any) -> None:
     call = _calls.pop(id(token), None)
     if call is None or call.walk.plan.outputs is None:
         return

@@ -16,7 +16,7 @@ from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
 from neuraltypes.checking.sizes import Sizes
 from neuraltypes.checking.stamps import stamp
-from neuraltypes.checking.tags import KEY, Tag, accepts, live_type, mute
+from neuraltypes.checking.tags import KEY, Tag, accepts, live_type
 
 _FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
 _LARGE = 10_000
@@ -186,7 +186,8 @@ class Walk:
                 type(tensor) is not Tensor and isinstance(tensor, Parameter)
             ):
                 # Others hold this very tensor under its old type, so now either type is right.
-                mute(tensor)
+                live = tag.neural_type if type(tag) is Tag and tag.stamp == now else leaf.type
+                tensor.__dict__[KEY] = Tag(live, now, False)
             else:
                 tensor.__dict__[KEY] = Tag(leaf.type, now)
             seen[id(tensor)] = now
@@ -213,7 +214,7 @@ class Walk:
             else:
                 fault = self._check(node.item, item, depth + 1)
             if fault:
-                return fault.inside(f"[{reprlib.repr(key)}]")
+                return fault.inside(f"[{_key_text(key)}]")
         if MAX_VALUES - self._budget > _LARGE:
             # A container that passed once passes again. Charging for it without walking it gets a small
             # nest with a billion paths refused at once.
@@ -298,6 +299,11 @@ _CHECKS: dict[type, Callable[[Walk, Any, Any, int], Fault | None]] = {
     nodes.Unresolved: Walk._unresolved,
     nodes.Undeclared: Walk._undeclared,
 }
+
+
+def _key_text(key: Any) -> str:
+    """Any other key could be a tensor, or have a `repr` that is slow or fails."""
+    return reprlib.repr(key) if isinstance(key, int | str) else f"<{key.__class__.__name__}>"
 
 
 def _argument(port: Port, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ original's parameters, so that Python binds the arguments once and no dict is bu
 import ast
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from inspect import Parameter
 from types import CellType, CodeType, FunctionType
@@ -14,26 +15,38 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from neuraltypes.checking import calls, tracing
 from neuraltypes.checking.bridge import entry_of
 from neuraltypes.checking.site import SITE, Site
+from neuraltypes.types.errors import NeuralTypeError
 
+__all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "tracing"]
+
+# The wrapper has the user's globals, so it reaches this module as `_nt`. Its cells hold only modules and
+# functions, which Dynamo can trace wherever it has found the wrapper.
 # Dynamo cannot resume inside `try`. After a graph break in the function it therefore leaves this frame to
 # Python, where the call is checked in full, and compiles the function by itself.
 # `if 0` keeps the original's free variables, since TorchScript looks names up in this function's closure.
 _TEMPLATE = """
-def scope(_nt_site, _nt_entry, _nt_compiling, {free}):
+def scope(_nt, _nt_entry, _nt_call, _nt_function, {free}):
     {async_}def wrapper{parameters}:
         if 0: ({free})
-        try:
-            {fast_path}
-            _nt_walk = _nt_site.enter(({positional}), {{{keywords}}})
-            return _nt_site.leave(_nt_walk, {await_}_nt_site.function({passed}))
-        except _nt_site.Error as _nt_walk:
-            _nt_site.hide_frames(_nt_walk)
+        try:{body}
+        except _nt.NeuralTypeError as _nt_state:
+            if not _nt.is_dynamo_compiling(): _nt.calls.hide_frames(_nt_state)
             raise
 """
-_FAST_PATH = "if not _nt_compiling(): return _nt_entry({passed})"
+_BODY = """
+            if not _nt.is_dynamo_compiling(): return _nt_entry({passed})
+            _nt_state = _nt.tracing.enter(_nt_call, {arguments})
+            return _nt.tracing.leave(_nt_state, _nt_function({passed}))"""
+_ASYNC_BODY = """
+            _nt_state = _nt.calls.enter(_nt_call.site, {arguments})
+            return _nt.calls.leave(_nt_call.site, _nt_state, await _nt_function({passed}))"""
 
+_PLACE = [
+    name for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno") if hasattr(CodeType, name)
+]
 _Shape = tuple[tuple[str, Any], ...]
 _ANYTHING: _Shape = (("_nt_args", Parameter.VAR_POSITIONAL), ("_nt_kwargs", Parameter.VAR_KEYWORD))
 
@@ -51,14 +64,13 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     source = original.__code__
     template = _compile(shape, source.co_freevars, inspect.iscoroutinefunction(function))
     # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
-    code = template.replace(
-        co_name=source.co_name, co_filename=source.co_filename, co_firstlineno=source.co_firstlineno
-    )
+    code = template.replace(**{name: getattr(source, name) for name in _PLACE})
     cells = dict(zip(source.co_freevars, original.__closure__ or (), strict=True))
     cells |= {
-        "_nt_site": CellType(site),
+        "_nt": CellType(sys.modules[__name__]),
         "_nt_entry": CellType(entry_of(site).call),
-        "_nt_compiling": CellType(is_dynamo_compiling),
+        "_nt_call": CellType(calls.python_call(site)),
+        "_nt_function": CellType(function),
     }
     wrapper = FunctionType(
         code, original.__globals__, closure=tuple(cells[name] for name in code.co_freevars)
@@ -86,12 +98,10 @@ def _compile(shape: _Shape, free: tuple[str, ...], is_async: bool) -> CodeType:
     source = _TEMPLATE.format(
         free=", ".join(free),
         parameters=inspect.Signature([Parameter(name, kind) for name, kind in shape]),
-        fast_path=_FAST_PATH.format(passed=", ".join(passed)) if not is_async else "",
-        positional=" ".join(positional),
-        keywords=", ".join(keywords),
-        passed=", ".join(passed),
         async_="async " * is_async,
-        await_="await " * is_async,
+        body=(_ASYNC_BODY if is_async else _BODY).format(
+            passed=", ".join(passed), arguments=f"({' '.join(positional)}), {{{', '.join(keywords)}}}"
+        ),
     )
     # With everything on its first line, a traceback shows the wrapper as the user's `@typecheck` line.
     tree = ast.parse(source)

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,7 +11,8 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 _eval_frame: Any = torch._C._dynamo.eval_frame
-_outcome = threading.local()
+_constants = ModuleType(f"{__name__}.constants")
+_latest = threading.local()
 
 
 def not_compiled_itself(function: F) -> F:
@@ -37,8 +39,6 @@ def never_compiled(function: F) -> F:
     # torch 2.6 can skip a frame, but not the frames below it.
     @functools.wraps(function)
     def unhooked(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return function(*args, **kwargs)
         hook = _eval_frame.set_eval_frame(None)
         try:
             return function(*args, **kwargs)
@@ -60,8 +60,9 @@ def at_trace_time(function: Callable[..., Any], *arguments: Any) -> None:
 
 def constant_at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
     """Like `at_trace_time`, and the traced code gets the result, as a constant."""
-    at_trace_time(function, *arguments)
-    return _neuraltypes_constant()
+    at_trace_time(_keep, function, *arguments)
+    # Dynamo takes a literal from nowhere, but can use an object only if guards have a way to reach it.
+    return getattr(_constants, _name_of_constant())
 
 
 def _call(context: Any) -> None:
@@ -69,12 +70,18 @@ def _call(context: Any) -> None:
 
     tracer = Tracer(context)
     function = context.get_local("function").as_python_constant()
-    _outcome.value = function(tracer, *tracer.unpack(tracer.local("arguments")))
+    function(tracer, *tracer.unpack(tracer.local("arguments")))
 
 
-def _neuraltypes_constant() -> Any:
-    return vars(_outcome).pop("value")
+def _keep(tracer: Any, function: Any, *variables: Any) -> None:
+    constant = function.as_python_constant()(tracer, *variables)
+    _latest.name = f"at_{id(constant)}"
+    setattr(_constants, _latest.name, constant)
+
+
+def _name_of_constant() -> str:
+    return str(_latest.name)
 
 
 # What `torch.compiler.assume_constant_result` does, less the import of Dynamo.
-_neuraltypes_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_name_of_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]

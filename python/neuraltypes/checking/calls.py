@@ -1,0 +1,72 @@
+"""A checked call on the Python walk: every call without the extension, and those that it hands over."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from neuraltypes.checking import observing, switches
+from neuraltypes.checking.plan import Plan
+from neuraltypes.checking.site import Site
+from neuraltypes.checking.sizes import Bound
+from neuraltypes.checking.walk import Walk
+from neuraltypes.dynamo.frames import never_compiled, not_compiled_itself
+
+
+def python_call(site: Site) -> Callable[..., Any]:
+    """Return a function that checks a call of `site.function` and makes it. It has `site` as an attribute."""
+
+    @not_compiled_itself
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not switches.unobserved.on and switches.checks.on and (observer := observing.current.observer):
+            return observer(site, args, kwargs)
+        return leave(site, enter(site, args, kwargs), site.function(*args, **kwargs))
+
+    call.site = site  # type: ignore[attr-defined]
+    return call
+
+
+@never_compiled
+def enter(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Walk | None:
+    """Check the arguments of a call, and return what `leave` needs."""
+    if not switches.checks.on:
+        return None
+    walk = Walk(site.plan(args[0] if args else None), args, kwargs)
+    if fault := walk.check_inputs():
+        raise site.error(fault, walk, "input")
+    return walk
+
+
+@never_compiled
+def leave(site: Site, walk: Walk | None, result: Any) -> Any:
+    """Check and tag the result of a call, and return it."""
+    if walk is not None and walk.plan.outputs is not None and (fault := walk.check_outputs(result)):
+        raise site.error(fault, walk, "output")
+    return result
+
+
+@never_compiled
+def resume(
+    site: Site,
+    plan: Plan,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    bound: Mapping[str, tuple[Any, str, bool]],
+    seen: dict[int, int],
+    result: Any,
+) -> Any:
+    """Finish a call for the C++ walk, which passed its inputs and cannot pass its result."""
+    walk = Walk(plan, args, kwargs)
+    walk.seen = seen
+    walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
+    return leave(site, walk, result)
+
+
+@never_compiled
+def hide_frames(error: BaseException) -> None:
+    """Cut the checker's frames off the end of a traceback, so that it ends in the user's code."""
+    last = entry = error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_globals.get("__name__", "").startswith("neuraltypes."):
+            last = entry
+        entry = entry.tb_next
+    if last is not None:
+        last.tb_next = None
