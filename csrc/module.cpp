@@ -36,7 +36,8 @@ void let_plans_be_collected(PyHeapTypeObject* heap_type) {
 
 PYBIND11_MODULE(_native, module) {
   using py::literals::operator""_a;
-  py::class_<Plan>(module, "_Plan", py::custom_type_setup(let_plans_be_collected));
+  py::class_<Plan>(module, "Plan", py::is_final(), py::custom_type_setup(let_plans_be_collected))
+      .def(py::init<py::object>(), "plan"_a);
   module.attr("Entry") = make_entry_class();
 
   module.def("set_immutable_classes", set_immutable_classes, "classes"_a);

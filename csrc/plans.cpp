@@ -98,9 +98,8 @@ HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
 }
 
 HeldPlan Plans::build(const py::object& inputs, const py::object& outputs) const {
-  auto plan = std::make_unique<Plan>(site_.attr("plan_from")(inputs, outputs));
-  const Plan* address = plan.get();
-  return {py::cast(std::move(plan)), address};
+  const py::object owner = runtime->native_plan(site_, inputs, outputs);
+  return {owner, owner.cast<const Plan*>()};
 }
 
 int Plans::traverse(visitproc visit, void* arg) const {

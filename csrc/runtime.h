@@ -14,6 +14,7 @@ struct Runtime {
   const py::object typing = given["Typing"];
   const py::object unset = given["unset"];
   const py::object entry_of = given["entry_of"];
+  const py::object native_plan = given["native_plan"];
   const py::object python_call = given["python_call"];
   const py::object resume = given["resume"];
 

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
 from torch import Tensor, nn, zeros
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.utils.checkpoint import checkpoint
 
 from neuraltypes import AudioSignal, LogitsType, NeuralModule, NeuralType, ProbsType, spec, typecheck
@@ -201,6 +202,22 @@ def test_bindings_survive_a_graph_break(compiler, extra, verdict):
     if verdict is PASS:
         assert tag_of(compiled(zeros(9))) == spec("n", ProbsType)
         assert len(compiler.graphs) == 4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_nothing_of_the_checker_is_compiled_between_two_graphs(compiler, mode):
+    class Interrupted(SelfDependent):
+        @typecheck
+        def forward(self, x: Annotated[Tensor, spec("B {x.shape[1]}", ProbsType, dtype="float")]):
+            torch._dynamo.graph_break()
+            return x + 1
+
+    started = []
+    tensor = tagged(PROBS)
+    with register_bytecode_hook(lambda code, _: started.append(code.co_name)), mode():
+        compiler(Interrupted(), fullgraph=False)(tensor)
+    assert {"forward" in name for name in started} == {True}
 
 
 def test_many_decorated_classes_do_not_share_a_recompile_limit(compiler):

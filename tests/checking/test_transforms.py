@@ -89,8 +89,13 @@ def test_jit_script_works_unchecked(place, x):
     assert torch.equal(torch.jit.script(place(Properties()))(x[0]), x[0].sigmoid())
 
 
-def test_jit_script_reads_annotated_tensors(x):
-    assert torch.equal(torch.jit.script(Annotations())(x), x.sigmoid())
+def test_jit_script_takes_specs_in_dicts(x):  # TorchScript itself cannot read an `Annotated`.
+    class InDicts(nn.Module):
+        @typecheck(input_types={"x": spec("B T")})
+        def forward(self, x: Tensor) -> Tensor:
+            return torch.sigmoid(x)
+
+    assert torch.equal(torch.jit.script(InDicts())(x), x.sigmoid())
 
 
 def test_a_module_still_checks_after_it_was_scripted(x):
@@ -99,9 +104,10 @@ def test_a_module_still_checks_after_it_was_scripted(x):
     assert_verdict(FAIL, module, x[0])
 
 
-@pytest.mark.parametrize("place", [lambda module: module, nn.Sequential], ids=["root", "child"])
-def test_fx_records_no_check(module, place, x):
-    traced = torch.fx.symbolic_trace(place(module))
+# fx itself cannot write out an `Annotated` in the signature of the root.
+@pytest.mark.parametrize("root", [Properties(), nn.Sequential(Properties()), nn.Sequential(Annotations())])
+def test_fx_records_no_check(root, x):
+    traced = torch.fx.symbolic_trace(root)
     assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_function", "output"]
     assert torch.equal(traced(x), x.sigmoid())
 

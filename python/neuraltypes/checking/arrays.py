@@ -1,11 +1,16 @@
 """Reads arrays and records for the Python walk, whatever state torch is in."""
 
+from collections import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH
+from neuraltypes.dynamo.frames import never_compiled
+
+COLLECTIONS = (Sequence, abc.Set, abc.ValuesView)
+"""The iterables whose items can be looked at without using them up."""
 
 _is_jit_tracing = torch._C._is_tracing
 
@@ -20,7 +25,7 @@ def shape_of(value: Any) -> Sequence[Any] | None:
     if not _is_jit_tracing():
         return value.shape
     # `torch.jit.trace` would hand out the sizes as tensors, and warn when they are compared.
-    state = torch._C._get_tracing_state()  # type: ignore[attr-defined]
+    state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         return value.shape
@@ -40,6 +45,7 @@ def named_part(value: Any, name: str) -> Any:
     return getattr(value, name, ABSENT) if name in field_names(value) else ABSENT
 
 
+@never_compiled
 def holds_array(value: Any) -> bool:
     """Tell whether `value` is an array, or a nest or record with one inside."""
     level, seen = [value], {}

@@ -1,6 +1,6 @@
 """Hands the C++ walk the Python objects that it works with."""
 
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,15 +9,19 @@ import torch
 from neuraltypes import extension
 from neuraltypes.checking import arrays, calls, declarations, plan, site, switches, tags
 from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.dynamo.frames import never_compiled
 
 
 def entry_of(checked: site.Site) -> Any:
     """Return the object whose `call` checks and makes the calls of a site. Pickles name this function."""
-    return (
-        extension.native.Entry(checked)
-        if extension.LOADED
-        else SimpleNamespace(call=calls.python_call(checked))
-    )
+    if extension.LOADED:
+        return extension.native.Entry(checked)
+    return SimpleNamespace(call=calls.python_call(checked))
+
+
+@never_compiled
+def _native_plan(checked: site.Site, inputs: Any, outputs: Any) -> Any:
+    return extension.native.Plan(checked.plan_from(inputs, outputs))
 
 
 if extension.LOADED:
@@ -25,6 +29,7 @@ if extension.LOADED:
         Typing=Typing,
         unset=site.UNSET,
         entry_of=entry_of,
+        native_plan=_native_plan,
         python_call=calls.python_call,
         resume=calls.resume,
         Getter=declarations.Getter,
@@ -32,14 +37,14 @@ if extension.LOADED:
         examine=declarations.examine,
         Tag=tags.Tag,
         tag_key=tags.KEY,
-        accepts=tags.accepts,
+        accepts=never_compiled(lambda port, tag: tags.accepts(port, tag)),
         checks=switches.checks,
         semantic_checks=switches.semantic_checks,
         unobserved=switches.unobserved,
         SymInt=torch.SymInt,
         holds_array=arrays.holds_array,
         Mapping=Mapping,
-        collections=(Sequence, Set, ValuesView),
+        collections=arrays.COLLECTIONS,
         max_depth=plan.MAX_DEPTH,
         max_values=plan.MAX_VALUES,
     )

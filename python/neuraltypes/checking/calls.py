@@ -11,6 +11,7 @@ from neuraltypes.checking.walk import Walk
 from neuraltypes.dynamo.frames import never_compiled, not_compiled_itself
 
 
+@never_compiled
 def python_call(site: Site) -> Callable[..., Any]:
     """Return a function that checks a call of `site.function` and makes it. It has `site` as an attribute."""
 

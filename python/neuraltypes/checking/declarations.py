@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.dynamo.frames import never_compiled, not_compiled_itself
 from neuraltypes.types.errors import NeuralTypeError
 from neuraltypes.types.interning import Interned, is_pure
 from neuraltypes.types.neural_type import NeuralType
@@ -28,6 +28,7 @@ GETTER = "_neuraltypes_getter"
 _PURE = (dict, list, tuple, range, len, zip, enumerate, reversed, str, int, OrderedDict, spec)
 _ATOMS = (str, int, float, type(None), Enum, Interned, torch.dtype)
 _DICT_METHODS = ("copy", "items", "pop", "update")
+_VARIABLE_STEPS = {*dis.haslocal, *dis.hasfree}
 _IMPURE_STEPS = ("IMPORT_", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "LOAD_NAME", "LOAD_BUILD_CLASS")
 
 
@@ -90,6 +91,7 @@ def examine(function: Any, instance: Any) -> Getter:
     """Work out the `Getter` of a property's function, and store it there."""
     if not inspect.isfunction(function):
         return Getter()
+    not_compiled_itself(function)  # Between two graphs, Dynamo would compile the property as a third.
     code, used = function.__code__, dict[str, Any]()
     # A global that has changed once will change again, and examining costs more than calling.
     changed = getattr(function, GETTER, Getter()).code is code
@@ -118,13 +120,16 @@ def _is_constant(code: CodeType, receiver: str, scope: dict[str, Any], used: dic
             loaded = getattr(previous, step.argval, ABSENT) if namespace else ABSENT
             if not _is_fixed(loaded):
                 return False
-        elif step.opname.startswith(_IMPURE_STEPS):
+        elif step.opname.startswith(_IMPURE_STEPS) or (
+            step.opcode in _VARIABLE_STEPS and receiver in _names(step)
+        ):
             return False
-        elif step.opcode in dis.haslocal or step.opcode in dis.hasfree:
-            if receiver in (step.argval if isinstance(step.argval, tuple) else (step.argval,)):
-                return False
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return all(_is_constant(inner, receiver, scope, used) for inner in nested)
+
+
+def _names(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Some steps take two.
 
 
 def _is_ours(name: str, value: Any) -> bool:

@@ -70,7 +70,7 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
         case Problem.NO_ARM:
             return "fits no arm of its union", None
         case Problem.DEPTH:
-            cure = f"to take it as it is, declare the port as {_bracket('T', fault.detail)}"
+            cure = f"to take it as it is, put the port's type inside {_count(fault.detail, 'list')}"
             return f"is at nesting depth {fault.detail}, not {node.depth}", cure
         case Problem.TOO_DEEP:
             return f"is nested more than {MAX_DEPTH} levels deep, or contains itself", None

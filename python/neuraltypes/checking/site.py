@@ -25,7 +25,7 @@ _MAX_PLANS = 256
 
 class TypeState(Enum):
     UNINITIALIZED = 0
-    """The default for the types in `@typecheck(...)`. Unlike `None`, it lets that side be declared elsewhere."""
+    """The default in `@typecheck(...)`. Unlike `None`, it lets that side be declared elsewhere."""
 
 
 UNSET = TypeState.UNINITIALIZED
@@ -85,6 +85,7 @@ class Site:
             raise self._named(error) from None
 
     @cached_property
+    @never_compiled
     def reads(self) -> tuple[bool, bool]:
         """Whether the inputs, and the outputs, are left to the instance to declare."""
         sides = {name == "return" for name, node in self.annotated.items() if leaves(node)}
@@ -94,7 +95,7 @@ class Site:
         )
 
     def name(self, args: Sequence[Any] = ()) -> str:
-        """Return a name such as `Encoder.forward`, with the class of the instance in `args` if there is one."""
+        """Return a name such as `Encoder.forward`, with the class of the instance in `args`, if any."""
         name = getattr(self.function, "__qualname__", type(self.function).__name__).rpartition("<locals>.")[2]
         if args and self.is_method and not isinstance(args[0], type):
             return f"{args[0].__class__.__name__}.{name.rpartition('.')[2]}"
@@ -117,7 +118,6 @@ class Site:
                 outputs = constant_getter(instance, "output_types") or read(instance, "output_types")
         return self.plan_from(inputs, outputs)
 
-    @never_compiled
     def plan_from(self, inputs: Any, outputs: Any) -> Plan:
         """Return the plan, given what each side declares: a dict, a `Getter`, `None`, or `UNSET`."""
         try:

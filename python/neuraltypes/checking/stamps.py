@@ -4,6 +4,7 @@ import torch
 
 from neuraltypes import extension
 from neuraltypes.checking import shim
+from neuraltypes.dynamo.frames import never_compiled
 
 UNKNOWN = -1
 """The stamp of a tensor whose changes cannot be seen. Its tag can be read, but rejects nothing."""
@@ -30,7 +31,7 @@ def _fingerprint(tensor: torch.Tensor) -> int:
 
 
 if extension.LOADED:
-    extension.native.use_torch(torch.Tensor, torch.nn.Parameter, _stamp)
+    extension.native.use_torch(torch.Tensor, torch.nn.Parameter, never_compiled(_stamp))
 
 READS_DIRECTLY = extension.LOADED and shim.activate()
 """Whether the C++ walk reads tensors through torch's C shim, and not through the public getters."""

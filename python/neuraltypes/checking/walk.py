@@ -1,17 +1,17 @@
 """The Python walk: the reference for what passes. Its twin, `csrc/walk.cpp`, must never pass more."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking import switches
-from neuraltypes.checking.arrays import holds_array, named_part, shape_of
+from neuraltypes.checking.arrays import COLLECTIONS, holds_array, named_part, shape_of
 from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
 from neuraltypes.checking.sizes import Sizes
@@ -144,7 +144,7 @@ class Walk:
         elif type(value) is Tensor and not (declared.strict or leaf.sized):
             if leaf.rank is not None and value.ndim != leaf.rank:
                 return Fault(Problem.RANK, leaf, value)
-        elif isinstance(value, UninitializedTensorMixin):
+        elif is_lazy(value):
             return None
         elif fault := self._shape_and_dtype(leaf, value):
             return fault
@@ -200,7 +200,9 @@ class Walk:
             return Fault(Problem.TOO_DEEP, node, value)
         return Fault(Problem.TOO_MANY, node, value) if self._budget < 0 else None
 
-    def _each(self, node: Any, value: Any, keys: Iterable[Any] | None, depth: int, level: int = 0) -> Any:
+    def _each(
+        self, node: Any, value: Any, keys: Iterable[Any] | None, depth: int, level: int = 0
+    ) -> Fault | None:
         """Check all the items of a `Repeated`, or of one level of the lists around a `Leaf`."""
         identity, budget = (id(value), id(node), depth), self._budget
         if self._costs is not None and identity in self._costs:
@@ -225,10 +227,10 @@ class Walk:
     def _check(self, node: nodes.Node | None, value: Any, depth: int) -> Fault | None:
         return None if node is None else _CHECKS[type(node)](self, node, value, depth)
 
-    def _repeated(self, node: nodes.Repeated, value: Any, depth: int) -> Any:
+    def _repeated(self, node: nodes.Repeated, value: Any, depth: int) -> Fault | None:
         if not isinstance(value, node.cls):
             return Fault(Problem.CLASS, node, value)
-        if node.keyed or isinstance(value, (Sequence, Set, ValuesView)):
+        if node.keyed or isinstance(value, COLLECTIONS):
             return self._each(node, value, value if node.keyed else None, depth)
         return None  # Looking into an iterator would use it up.
 

@@ -12,6 +12,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 Variable = Any
 
@@ -60,7 +61,7 @@ class Tracer:
     def constant(self, variable: Variable) -> Any:
         """Return the actual value of a variable, and compile for that value alone."""
         variable = variable.realize()
-        if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable, SymNodeVariable):
             return variable.evaluate_expr()
         if variable.python_type() in (list, tuple):
             return variable.python_type()(map(self.constant, self.unpack(variable)))
@@ -78,7 +79,7 @@ class Tracer:
     def view(self, variable: Variable) -> Any:
         """Return something that reads like the variable: a fake tensor, a number, a literal or a `View`."""
         variable = variable.realize()
-        if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable, SymNodeVariable):
             return variable.sym_num
         if isinstance(variable, variables.TensorVariable):
             fake = variable.as_proxy().node.meta["example_value"]
@@ -120,7 +121,7 @@ class Tracer:
 
 
 class View:
-    """A read-only stand-in for a container or an object, which looks only at the parts that it is asked for."""
+    """A read-only stand-in for a container or an object. It looks only at the parts that are asked for."""
 
     def __init__(self, tracer: Tracer, variable: Variable, **attributes: Any) -> None:
         vars(self).update(attributes, _tracer=tracer, _variable=variable)

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from neuraltypes.dynamo.frames import never_compiled
+
 DTypeLike: TypeAlias = torch.dtype | Literal["float", "int", "bool", "complex"]
 
 _FAMILIES = {"float": r"b?float\d", "int": r"u?int\d", "bool": r"bool", "complex": r"b?complex\d"}
@@ -19,6 +21,7 @@ class DTypes:
     patterns: tuple[re.Pattern[str], ...]
     """A dtype is in the set if one of these matches the start of its name."""
 
+    @never_compiled
     def __contains__(self, dtype: Any) -> bool:
         name = dtype_name(dtype)
         return any(pattern.match(name) for pattern in self.patterns)

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from neuraltypes.dynamo.frames import not_compiled_itself
+
 MAX_LENGTH = 200
 """The most characters in one formula, which also bounds how deep it nests."""
 
@@ -117,7 +119,8 @@ def _lookup(node: ast.expr) -> Lookup:
             f"{{{text}}} may hold only arguments, their attributes and items, arithmetic, len, min and max"
         )
     names = tuple(sorted({part.id for part in parts if isinstance(part, ast.Name) and part not in called}))
-    return Lookup(text, names, eval(f"lambda {', '.join(names)}: {text}", {"__builtins__": _FUNCTIONS}))
+    function = eval(f"lambda {', '.join(names)}: {text}", {"__builtins__": _FUNCTIONS})
+    return Lookup(text, names, not_compiled_itself(function))
 
 
 def operands(formula: Formula) -> Iterator[int | str | Lookup]:

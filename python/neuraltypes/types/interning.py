@@ -146,12 +146,12 @@ def _intern(draft: Interned) -> Any:
         for base in type(draft).__mro__
         for name in vars(base).get("__slots__", ())
     }
-    key = (type(draft), _hashable(state | slots))
+    key: Any = (type(draft), _hashable(state | slots))
     vars(draft).update(_state=state, _key=key, _hash=hash(key))
     return _table.setdefault(key, draft)
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     if isinstance(value, Interned):
         return value._key
     if isinstance(value, dict):

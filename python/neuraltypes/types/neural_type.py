@@ -107,7 +107,7 @@ def _parse_axes(axes: Iterable[str | AxisType]) -> tuple[AxisType, ...]:
     parsed = tuple(AxisType(AxisKind.from_str(axis)) if isinstance(axis, str) else axis for axis in axes)
     for axis in parsed:
         if not isinstance(axis, AxisType):
-            raise ValueError(f"an axis must be a label such as 'B' or an AxisType, not {axis!r}")
+            raise ValueError(f"an axis must be a label such as 'B' or an AxisType, not {axis!r}")  # noqa: TRY004 - as NeMo does.
     lists = [axis.is_list for axis in parsed]
     if lists != sorted(lists, reverse=True):
         raise ValueError("list axes must come before tensor axes")
