@@ -120,17 +120,21 @@ MESSAGES = {
     ),
     "size conflict": (
         lambda: subsample(zeros(8, 100), zeros(7)),
-        "input 'lengths' has B=7, but 'signal' has B=8\n"
-        "  expected  (B)\n"
-        "  got       float32[7]\n"
-        "  sizes     B=8, T=100",
+        (
+            "input 'lengths' has B=7, but 'signal' has B=8\n"
+            "  expected  (B)\n"
+            "  got       float32[7]\n"
+            "  sizes     B=8, T=100"
+        ),
     ),
     "formula": (
         lambda: subsample(zeros(8, 100), zeros(8)),
-        "output 'y' has size 100 where T//2 is 50\n"
-        "  expected  (B, T//2)\n"
-        "  got       float32[8, 100]\n"
-        "  sizes     B=8, T=100",
+        (
+            "output 'y' has size 100 where T//2 is 50\n"
+            "  expected  (B, T//2)\n"
+            "  got       float32[8, 100]\n"
+            "  sizes     B=8, T=100"
+        ),
     ),
     "dtype": (
         lambda: taking(spec("B", dtype="int"))(zeros(3)),
@@ -138,17 +142,21 @@ MESSAGES = {
     ),
     "parameter": (
         lambda: taking(NeuralType("BT", AudioSignal(16000)))(tagged(NeuralType("BT", AudioSignal(8000)))),
-        "input 'x' has freq=8000, not freq=16000\n"
-        "  expected  (B, T) AudioSignal(freq=16000)\n"
-        "  got       (B, T) AudioSignal(freq=8000), float32[2, 2]\n"
-        "  hint      resample it to 16000 Hz",
+        (
+            "input 'x' has freq=8000, not freq=16000\n"
+            "  expected  (B, T) AudioSignal(freq=16000)\n"
+            "  got       (B, T) AudioSignal(freq=8000), float32[2, 2]\n"
+            "  hint      resample it to 16000 Hz"
+        ),
     ),
     "elements": (
         lambda: taking(spec("B V", LogprobsType))(tagged(spec("B V", LogitsType))),
-        "input 'x' holds LogitsType, not LogprobsType\n"
-        "  expected  (B, V) LogprobsType\n"
-        "  got       (B, V) LogitsType, float32[2, 2]\n"
-        "  hint      x.log_softmax(dim=-1)",
+        (
+            "input 'x' holds LogitsType, not LogprobsType\n"
+            "  expected  (B, V) LogprobsType\n"
+            "  got       (B, V) LogitsType, float32[2, 2]\n"
+            "  hint      x.log_softmax(dim=-1)"
+        ),
     ),
     "not a tensor": (
         lambda: taking(spec("B"))(None),
@@ -156,10 +164,12 @@ MESSAGES = {
     ),
     "depth": (
         lambda: taking([NeuralType("B")])([[zeros(3)]]),
-        "input 'x[0][0]' is at nesting depth 2, not 1\n"
-        "  expected  [(B)]\n"
-        "  got       float32[3]\n"
-        "  hint      to take it as it is, put the port's type inside 2 lists",
+        (
+            "input 'x[0][0]' is at nesting depth 2, not 1\n"
+            "  expected  [(B)]\n"
+            "  got       float32[3]\n"
+            "  hint      to take it as it is, put the port's type inside 2 lists"
+        ),
     ),
     "union": (
         lambda: annotated(Vector | list[Vector])(zeros(2, 2)),
@@ -167,10 +177,12 @@ MESSAGES = {
     ),
     "several values for one port": (
         lambda: returning((zeros(3), zeros(3)), {"y": NeuralType("B")})(),
-        "returned 2 values for 1 output port\n"
-        "  expected  y\n"
-        "  got       tuple of 2 items\n"
-        "  hint      to return a list or tuple, declare a container: {'y': [NeuralType(...)]}",
+        (
+            "returned 2 values for 1 output port\n"
+            "  expected  y\n"
+            "  got       tuple of 2 items\n"
+            "  hint      to return a list or tuple, declare a container: {'y': [NeuralType(...)]}"
+        ),
     ),
 }
 

@@ -1,7 +1,7 @@
 """The Python walk: the reference for what passes. Its twin, `csrc/walk.cpp`, must never pass more."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ class Walk:
                 self.seen[id(value)] = stamp(value)
             return None
         self._port_name = port.name
-        fault = _CHECKS[type(node)](self, node, value, 0)
+        fault = self._leaf(node, value, 0) if type(node) is Leaf else self._check(node, value, 0)
         if fault is None or isinstance(fault.value, torch.fx.Proxy):  # It could stand for anything.
             return None
         fault.port = port
@@ -225,7 +225,8 @@ class Walk:
         return None
 
     def _check(self, node: nodes.Node | None, value: Any, depth: int) -> Fault | None:
-        return None if node is None else _CHECKS[type(node)](self, node, value, depth)
+        fault: Fault | None = node and getattr(self, _CHECKS[type(node)])(node, value, depth)
+        return fault
 
     def _repeated(self, node: nodes.Repeated, value: Any, depth: int) -> Fault | None:
         if not isinstance(value, node.cls):
@@ -290,16 +291,16 @@ class Walk:
         return Fault(Problem.UNDECLARED, node, value)
 
 
-_CHECKS: dict[type, Callable[[Walk, Any, Any, int], Fault | None]] = {
-    nodes.Leaf: Walk._leaf,
-    nodes.Repeated: Walk._repeated,
-    nodes.Positional: Walk._positional,
-    nodes.Record: Walk._record,
-    nodes.Choice: Walk._choice,
-    nodes.Instance: Walk._instance,
-    nodes.Recursion: Walk._recursion,
-    nodes.Unresolved: Walk._unresolved,
-    nodes.Undeclared: Walk._undeclared,
+_CHECKS = {
+    nodes.Leaf: "_leaf",
+    nodes.Repeated: "_repeated",
+    nodes.Positional: "_positional",
+    nodes.Record: "_record",
+    nodes.Choice: "_choice",
+    nodes.Instance: "_instance",
+    nodes.Recursion: "_recursion",
+    nodes.Unresolved: "_unresolved",
+    nodes.Undeclared: "_undeclared",
 }
 
 

@@ -61,7 +61,9 @@ _KINDS = {label.lower(): kind for kind in AxisKind for label in _LABELS[kind]}
 class AxisType(Interned):
     """One axis: its kind, and its size if that is fixed."""
 
-    def __init__(self, kind: AxisKindAbstract, size: int | None = None, is_list: bool = False) -> None:
+    def __init__(
+        self, kind: AxisKindAbstract = AxisKind.Any, size: int | None = None, is_list: bool = False
+    ) -> None:
         if is_list and size is not None:
             raise ValueError("a list axis cannot have a fixed size")
         self.kind = kind

@@ -61,6 +61,12 @@ class Interned:
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (type(self), self._state)
 
+    def __setstate__(self, state: object) -> None:
+        """Ignore the state in a pickle from NeMo, which would change this type for all its users.
+
+        Such a pickle builds each type with no arguments, so what comes out claims nothing.
+        """
+
     def __copy__(self) -> Self:
         return self
 
