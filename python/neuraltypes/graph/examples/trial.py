@@ -1,0 +1,191 @@
+"""Tries guessed sizes on a model, and corrects those that its weights fix."""
+
+import itertools
+import math
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from neuraltypes.graph.axes import SPATIAL
+from neuraltypes.graph.examples.sizes import Layout, Sizes
+from neuraltypes.types.axes import AxisKind
+from neuraltypes.types.errors import NeuralTypeError
+
+_MAX_ATTEMPTS = 60
+"""How many corrections are tried for one failure."""
+_MAX_ELEMENTS = 2**22
+_MAX_STEPS = 1024
+"""The longest batch or time axis that is tried, since attention takes memory in its square."""
+_IMAGE_SIZES = (28, 32, 64, 224)
+_OPEN = (AxisKind.Batch, AxisKind.Time)
+"""The axes that weights should not fix. If they seem to, axes may be mixed up, so the user decides."""
+
+
+class _Progress(TorchFunctionMode):
+    """Counts the operations that succeed. One that a loop repeats counts once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.done: set[Any] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        caller = sys._getframe(1)
+        weights = (id(argument) for argument in args if type(argument) is nn.Parameter)
+        self.done.add((caller.f_code, caller.f_lasti, getattr(func, "__name__", ""), *weights))
+        return result
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    sizes: Sizes
+    error: Exception | None
+    progress: int
+    corrections: Sizes = field(default_factory=dict)
+
+    @property
+    def numbers(self) -> list[int]:
+        """The numbers that the error mentions."""
+        return [int(number) for number in re.findall(r"(?<![\d.])\d{1,7}(?!\d)", str(self.error))]
+
+    @property
+    def complaint(self) -> str:
+        return re.sub(r"\d+", "", repr(self.error))
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    given: Sizes
+    make: Callable[[Sizes], dict[str, Any]]
+    call: Callable[..., Any]
+    on_meta: bool
+
+    def fitted(self) -> Sizes:
+        """Return sizes on which the model runs, or raise a `ValueError` that says which one to pass."""
+        attempt = self._attempt({})
+        complaints = {attempt.complaint}
+        fixed: list[str] = []
+        while attempt.error is not None and (found := self._improve(attempt, complaints)):
+            attempt, exact = found
+            complaints.add(attempt.complaint)
+            fixed += [key for key in exact if self.layout.role(key) in _OPEN]
+        if attempt.error is None and fixed:
+            needed = {key: attempt.sizes[key] for key in fixed}
+            raise ValueError(
+                f"{self.layout.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
+                f"If it is right that a batch or time axis is fixed, pass sizes={needed!r} to example_inputs."
+            )
+        # The checker explains its own objection better, when the user makes the call.
+        if attempt.error is None or isinstance(attempt.error, NeuralTypeError):
+            return attempt.sizes
+        raise ValueError(self._explain(attempt)) from attempt.error
+
+    def _attempt(self, corrections: Sizes) -> _Attempt:
+        sizes = self.layout.guess(self.given | corrections)
+        inputs, error = self.make(sizes), None
+        try:
+            with warnings.catch_warnings(), _Progress() as progress:
+                warnings.simplefilter("ignore")
+                self.call(**inputs)
+        except Exception as caught:
+            wrong_output = isinstance(caught, NeuralTypeError) and caught.side == "output"
+            needs_values = self.on_meta and re.search(r"meta|data.dependent", str(caught), re.IGNORECASE)
+            error = None if wrong_output or needs_values else caught
+        return _Attempt(sizes, error, len(progress.done), corrections)
+
+    def _improve(self, failed: _Attempt, complaints: set[str]) -> tuple[_Attempt, Sizes] | None:
+        """Return an attempt that gets further, and the sizes that had to be exactly so for it."""
+        sideways = None
+        moves = itertools.chain(
+            ((move, False) for move in self._longer(failed, (2,))),
+            ((move, True) for move in self._exact(failed, open_axes=False)),
+            ((move, False) for move in self._longer(failed, (4, 16, 64))),
+            ((move, True) for move in self._exact(failed, open_axes=True)),
+        )
+        possible = (entry for entry in moves if self._is_possible(failed.corrections | entry[0]))
+        for move, exact in itertools.islice(possible, _MAX_ATTEMPTS):
+            attempt = self._attempt(failed.corrections | move)
+            if attempt.error is None or attempt.progress > failed.progress:
+                return attempt, move if exact else {}
+            # One operation can have two objections, as a convolution has to channels and to length.
+            if attempt.progress == failed.progress and attempt.complaint not in complaints:
+                sideways = sideways or (attempt, move if exact else {})
+        return sideways
+
+    def _free(self, *roles: Any) -> list[str]:
+        return [key for key, role in self.layout.roles.items() if key not in self.given and role in roles]
+
+    def _longer(self, failed: _Attempt, factors: tuple[int, ...]) -> Iterator[Sizes]:
+        """Kernels and strides need room."""
+        keys = self._free(AxisKind.Time, *SPATIAL)
+        if keys and not isinstance(failed.error, NeuralTypeError):
+            yield from ({key: failed.sizes[key] * factor for key in keys} for factor in factors)
+
+    def _exact(self, failed: _Attempt, *, open_axes: bool) -> Iterator[Sizes]:
+        layout, mentioned = self.layout, failed.numbers
+        shared = list(layout.alone.values())
+        alone = [key for key, label in layout.alone.items() if shared.count(label) > 1]
+        sizes = {
+            key: failed.sizes.get(key) or failed.sizes[layout.alone[key]]
+            for key in (*self._free(*layout.roles.values()), *alone)
+            if key not in self.given and layout.alone.get(key) not in self.given
+        }
+        keys = [key for key in sizes if (layout.role(key) in _OPEN) == open_axes]
+        keys.sort(key=lambda key: sizes[key] not in mentioned)
+        numbers = [n for n in dict.fromkeys((*mentioned, *_sizes_near(failed.error))) if n > 0]
+        # A number that is one of the guesses is more likely an echo of it than what the model wants.
+        numbers.sort(key=lambda number: (number in sizes.values(), number == 1))
+        likely = [{key: n} for key in keys for n in numbers if sizes[key] in mentioned and n in mentioned]
+        spatial = [] if open_axes else self._free(*SPATIAL)
+        squares = [dict.fromkeys(spatial, n) for n in (*_IMAGE_SIZES, *numbers) if len(spatial) > 1]
+        others = [{key: n} for n in numbers for key in keys if {key: n} not in likely]
+        for move in (*likely, *squares, *others):
+            if any(sizes[key] != number for key, number in move.items()):
+                yield move
+
+    def _is_possible(self, corrections: Sizes) -> bool:
+        if any(
+            self.layout.role(key) in (*_OPEN, *SPATIAL) and n > _MAX_STEPS for key, n in corrections.items()
+        ):
+            return False
+        try:
+            sizes = self.layout.guess(self.given | corrections)
+            shapes = [self.layout.shape(blank, sizes) for blank in self.layout.outline.blanks]
+        except ValueError:
+            return False
+        return bool(self.given) or max(map(math.prod, shapes)) <= _MAX_ELEMENTS
+
+    def _explain(self, failed: _Attempt) -> str:
+        guessed = {key: failed.sizes[key] for key in self._free(*self.layout.roles.values())}
+        unsettled = [key for key in guessed if self.layout.role(key) is not AxisKind.Batch] or list(guessed)
+        suspects = [key for key in unsettled if guessed[key] in failed.numbers] or unsettled
+        wanted = ", ".join(f"{key!r}: ..." for key in suspects)
+        return (
+            f"{self.layout.subject.name} fails on the guessed sizes {_show(guessed)}\n"
+            f"  error     {type(failed.error).__name__}: {str(failed.error)[:500]}\n"
+            f"  hint      pass sizes={{{wanted}}} to example_inputs; if no size is at fault, declare "
+            "the dtype or the meaning, or define input_example()"
+        )
+
+
+def _sizes_near(error: Exception | None) -> list[int]:
+    """Return the weights' sizes and the whole-number attributes of the module that raised `error`."""
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    owners = [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
+    if not owners:
+        return []
+    weights = [weight for weight in owners[-1].parameters() if not nn.parameter.is_lazy(weight)]
+    attributes = [value for value in vars(owners[-1]).values() if type(value) is int]
+    return [*attributes, *(size for weight in weights[:2] for size in weight.shape)]
+
+
+def _show(sizes: Sizes) -> str:
+    return ", ".join(f"{key}={size}" for key, size in sizes.items())

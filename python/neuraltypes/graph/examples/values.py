@@ -1,0 +1,197 @@
+"""Fills blanks with values that fit their meaning."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuraltypes.graph.axes import SPATIAL, dims_by_axis, role_of
+from neuraltypes.graph.examples.outline import Blank
+from neuraltypes.types import elements as meanings
+from neuraltypes.types.axes import AxisKind, AxisKindAbstract
+
+Shape = tuple[int, ...]
+
+_NO_TIME_AXIS = 16
+"""The longest length where no port shows what is measured."""
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_EVERY_DTYPE = tuple(dict.fromkeys(v for v in vars(torch).values() if isinstance(v, torch.dtype)))
+_USUAL_NAMES = {
+    meanings.LengthsType(): re.compile(r"(.*[._])?(len|lens|length|lengths)"),
+    meanings.MaskType(): re.compile(r"(.*[._])?masks?"),
+    meanings.LabelsType(): re.compile(r"(.*[._])?(ids|indices|labels?|tokens)"),
+}
+_LENGTHS = (meanings.LengthsType, meanings.Length)
+_TRUTHS = (meanings.MaskType, meanings.BoolType)
+_WHOLE = (
+    *(*_LENGTHS, meanings.IntType, meanings.Index, meanings.LabelsType),
+    *(meanings.ClassificationTarget, meanings.TokenDurationType),
+)
+
+
+@dataclass(frozen=True)
+class Filler:
+    """Makes the tensors of one call."""
+
+    shapes: Mapping[Blank, Shape]
+    device: torch.device
+    floats: torch.dtype
+    """The dtype of real numbers, where the port allows it."""
+    generator: torch.Generator
+
+    def __call__(self, blank: Blank) -> Any:
+        shape, meaning = self.shapes[blank], _meaning_of(blank)
+        if hasattr(meaning, "example"):
+            with torch.device("meta" if self.device.type == "meta" else "cpu"):
+                values = meaning.example(shape, self.generator)
+            if not isinstance(values, Tensor):
+                return values
+            dtype = _dtype(blank, self.floats if values.is_floating_point() else values.dtype)
+        elif isinstance(meaning, meanings.StringType) and not blank.leaf.type.strict:
+            return _texts(shape)
+        else:
+            dtype = _dtype(blank, self._natural_dtype(meaning))
+            if self.device.type == "meta":
+                values = torch.empty(shape, dtype=dtype, device="meta")
+            else:
+                values = self._values(blank, meaning, dtype)
+        return _of_class(blank.leaf.cls, values.to(self.device, dtype))
+
+    def _natural_dtype(self, meaning: meanings.ElementType) -> torch.dtype:
+        if isinstance(meaning, _TRUTHS):
+            return torch.bool
+        whole = isinstance(meaning, _WHOLE) and not isinstance(meaning, meanings.RegressionValuesType)
+        return torch.int64 if whole else self.floats
+
+    def _values(self, blank: Blank, meaning: meanings.ElementType, dtype: torch.dtype) -> Tensor:
+        shape = self.shapes[blank]
+        options: dict[str, Any] = {"generator": self.generator, "device": "cpu"}
+        if isinstance(meaning, _LENGTHS):
+            longest = self._time_for(blank)
+            longest = longest if dtype.is_floating_point else min(longest, torch.iinfo(dtype).max)
+            return _lengths(math.prod(shape), longest).reshape(shape)
+        if isinstance(meaning, meanings.MaskType) and shape:
+            return self._mask(blank)
+        if isinstance(meaning, meanings.ImageValue) and dtype is torch.uint8:
+            return torch.randint(256, shape, **options)
+        if not (
+            self._natural_dtype(meaning).is_floating_point and (dtype.is_floating_point or dtype.is_complex)
+        ):
+            # Nothing says how many classes there are, but there are two.
+            bits = torch.randperm(math.prod(shape), **options).reshape(shape) % 2
+            return bits + 1 if isinstance(meaning, meanings.TokenDurationType) else bits
+        exact = dtype if dtype is torch.float64 or dtype.is_complex else torch.float32
+        if isinstance(meaning, meanings.ImageValue | meanings.LossType):
+            return torch.rand(shape, dtype=exact, **options)
+        if isinstance(meaning, meanings.AudioSignal):
+            return torch.rand(shape, dtype=exact, **options) * 2 - 1
+        noise = torch.randn(shape, dtype=exact, **options)
+        if isinstance(meaning, meanings.LogprobsType | meanings.ProbsType):
+            normalise = torch.softmax if isinstance(meaning, meanings.ProbsType) else torch.log_softmax
+            return normalise(noise, self._class_axis(blank))
+        return noise
+
+    def _roles(self, blank: Blank) -> list[AxisKindAbstract]:
+        return [role_of(dim) for dim in dims_by_axis(blank.dims, len(self.shapes[blank]))]
+
+    def _last_axis(self, blank: Blank, wanted: Callable[[AxisKindAbstract], bool]) -> int | None:
+        return max((at for at, role in enumerate(self._roles(blank)) if wanted(role)), default=None)
+
+    def _class_axis(self, blank: Blank) -> int:
+        return (
+            self._last_axis(blank, lambda role: role not in (AxisKind.Batch, AxisKind.Time, *SPATIAL)) or -1
+        )
+
+    @cached_property
+    def _times(self) -> dict[Blank, int]:
+        """The size of the time axis of each sequence. Where none has one, the second axis stands in."""
+        others = [blank for blank in self.shapes if not isinstance(_meaning_of(blank), _LENGTHS)]
+        timed = {
+            blank: roles.index(AxisKind.Time)
+            for blank in others
+            if AxisKind.Time in (roles := self._roles(blank))
+        }
+        timed = timed or {blank: 1 for blank in others if len(self.shapes[blank]) > 1}
+        return {blank: self.shapes[blank][axis] for blank, axis in timed.items()}
+
+    def _time_for(self, lengths: Blank) -> int:
+        """Find the sequence that `lengths` measures: by name, as `targets` for `target_lens`, or by order."""
+        stem = re.sub(r"[._]?(lengths?|lens?)$", "", lengths.name)
+        shared = {other: len(os.path.commonprefix([stem, other.name])) for other in self._times}
+        best = max(shared.values(), default=0)
+        alike = [other for other in shared if shared[other] == best or best < min(3, len(stem))]
+        rivals = [other for other in self.shapes if isinstance(_meaning_of(other), _LENGTHS)]
+        if len(alike) == len(rivals) > 1:
+            return self._times[alike[rivals.index(lengths)]]
+        return min((self._times[other] for other in alike), default=_NO_TIME_AXIS)
+
+    def _mask(self, blank: Blank) -> Tensor:
+        """Mark the steps that the lengths cover, or what each step may attend to if there is no batch."""
+        shape, roles = self.shapes[blank], self._roles(blank)
+        time = self._last_axis(blank, lambda role: role is AxisKind.Time)
+        time = len(shape) - 1 if time is None else time
+        rows = roles.index(AxisKind.Batch) if AxisKind.Batch in roles else 0
+        if AxisKind.Batch not in roles and len(shape) == 2 and shape[0] == shape[1]:
+            return torch.ones(shape, dtype=torch.bool, device="cpu").tril()
+        if rows == time:
+            valid = torch.arange(shape[time], device="cpu") < _lengths(2, shape[time])[-1]
+            return _along(valid, time, len(shape)).expand(shape).contiguous()
+        steps = _along(torch.arange(shape[time], device="cpu"), time, len(shape))
+        valid = steps < _along(_lengths(shape[rows], shape[time]), rows, len(shape))
+        # In `torch.nn`, a `key_padding_mask` marks what to leave out.
+        return (~valid if "padding_mask" in blank.name else valid).expand(shape).contiguous()
+
+
+def _meaning_of(blank: Blank) -> meanings.ElementType:
+    """Return the declared meaning or, where the spelling has none, the one that the port's name suggests."""
+    declared = blank.leaf.type
+    if not isinstance(declared.elements_type, meanings.VoidType) or hasattr(
+        declared.elements_type, "example"
+    ):
+        return declared.elements_type
+    if declared.dtypes is None or any(dtype in declared.dtypes for dtype in (*_INTEGERS, torch.bool)):
+        for meaning, usual in _USUAL_NAMES.items():
+            if usual.fullmatch(blank.name):
+                return meaning
+    return declared.elements_type
+
+
+def _dtype(blank: Blank, natural: torch.dtype) -> torch.dtype:
+    allowed = blank.leaf.type.dtypes
+    if allowed is None or natural in allowed:
+        return natural
+    nearest = _FLOATS if natural.is_floating_point else _INTEGERS
+    choices = (*nearest, *_FLOATS, *_INTEGERS, torch.complex64, *_EVERY_DTYPE)
+    for dtype in choices:
+        if dtype in allowed:
+            return dtype
+    raise ValueError(f"torch has no dtype for {blank.name!r}, which takes {allowed.text}")
+
+
+def _lengths(count: int, longest: int) -> Tensor:
+    """Return `longest`, then shorter lengths that fall to half of it, which is the order that RNNs want."""
+    lengths = torch.linspace(longest, (longest + 1) // 2, count, dtype=torch.float64, device="cpu")
+    return lengths.floor().long()
+
+
+def _along(values: Tensor, axis: int, rank: int) -> Tensor:
+    return values.reshape([len(values) if at == axis else 1 for at in range(rank)])
+
+
+def _texts(shape: Shape) -> Any:
+    return [_texts(shape[1:]) for _ in range(shape[0])] if shape else "text"
+
+
+def _of_class(cls: Any, values: Tensor) -> Any:
+    if cls is None or isinstance(values, cls):
+        return values
+    if cls is torch.nn.Parameter:
+        return cls(values, requires_grad=values.is_floating_point())
+    return values.cpu().numpy()
