@@ -86,3 +86,17 @@ def speech_batch():
     audio = torch.randn(2, 8000, generator=random)
     transcripts = torch.randint(len(LABELS), (2, 4), generator=random)
     return audio, torch.tensor([8000, 6400]), transcripts, torch.tensor([4, 3])
+
+
+def rnnt_loss(model):
+    """The transducer loss on `speech_batch`, computed as the model's training step does."""
+    audio, samples, text, letters = speech_batch()
+    encoded, frames = model(input_signal=audio, input_signal_length=samples)
+    predicted, letters, _ = model.decoder(targets=text, target_length=letters)
+    ports = {"encoder_outputs": encoded, "decoder_outputs": predicted}
+    if model.joint.fuse_loss_wer:
+        ports |= {"encoder_lengths": frames, "transcripts": text, "transcript_lengths": letters}
+        loss, *_ = model.joint(**ports, compute_wer=True)
+        return loss
+    joint = model.joint(**ports)
+    return model.loss(log_probs=joint, targets=text, input_lengths=frames, target_lengths=letters)

@@ -33,6 +33,10 @@ def _replace_classes(theirs: ModuleType, *ours: ModuleType) -> None:
 def _replace_decorator(common: ModuleType) -> None:
     # `Model`, in the same module, already derives from NeMo's `Typing`, so ours goes underneath that.
     common.Typing.__bases__ += (Typing,)
+    # TorchScript compiles every property that is not listed, and these of `Exportable` handle types.
+    common.Typing.__jit_unused_properties__ = [
+        f"{side}_{part}" for side in ("input", "output") for part in ("types", "types_for_export", "names")
+    ]
     vars(common).update(
         typecheck=typecheck,
         is_typecheck_enabled=switches.is_typecheck_enabled,
