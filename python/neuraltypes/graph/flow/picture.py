@@ -1,0 +1,143 @@
+"""Draws a trace with Graphviz."""
+
+import html
+from collections.abc import Iterable
+from typing import Any
+
+from neuraltypes.extras import from_extra
+from neuraltypes.graph.flow.findings import abridged
+from neuraltypes.graph.flow.folding import Box, Folded, Part, Run
+from neuraltypes.graph.flow.steps import Edge, End
+
+_INK, _GREY, _BLUE, _GREEN, _RED = "#1f2328", "#6e7781", "#0550ae", "#1a7f37", "#cf222e"
+_FONT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11", "fontcolor": _INK}
+_LINES = {
+    "meaning": {"color": _GREEN, "penwidth": "1.8"},
+    "shape": {"color": _BLUE},
+    "nothing": {"color": _GREY, "style": "dashed"},
+}
+_LEGEND = {"meaning checked": _GREEN, "shape only": _BLUE, "unchecked (dashed)": _GREY, "violation": _RED}
+_FILLS = {"typed": ("#ddf4ff", _BLUE), "untyped": ("#f6f8fa", _GREY), "operation": ("white", _GREY)}
+_MAX_TEXT = 120
+
+
+def draw(folded: Folded, suffix: str) -> bytes:
+    """Return the picture as the contents of a file with this suffix."""
+    with from_extra("graph"):
+        import graphviz
+
+    if suffix not in graphviz.FORMATS:
+        raise ValueError(
+            "the name of a picture must end in .svg, .png, .pdf, .dot or another Graphviz format"
+        )
+    legend = " &#160; ".join(f'<font color="{color}">{text}</font>' for text, color in _LEGEND.items())
+    graph = graphviz.Digraph(
+        "flow",
+        graph_attr={**_FONT, "ranksep": "0.25", "nodesep": "0.35", "pad": "0.15", "newrank": "true"},
+        node_attr={**_FONT, "height": "0.25", "width": "0.25", "margin": "0.12,0.04"},
+        edge_attr={**_FONT, "fontsize": "10", "arrowsize": "0.7"},
+    )
+    _Drawing(folded).fill(graph)
+    graph.attr(label=f"<{legend}>", fontsize="10")
+    if suffix in ("dot", "gv"):
+        return str(graph.source).encode()
+    try:
+        return bytes(graph.pipe(format=suffix, quiet=True))
+    except graphviz.ExecutableNotFound:
+        raise FileNotFoundError(
+            "drawing needs Graphviz's program `dot` on the PATH: see https://graphviz.org/download"
+        ) from None
+
+
+class _Drawing:
+    """A step that called others is a frame around them, with a node for each port. Any other is one node."""
+
+    def __init__(self, folded: Folded) -> None:
+        self._folded = folded
+        self._edges = folded.edges()
+        self._numbers: dict[object, int] = {}
+        self._ports: dict[Box, dict[str, End]] = {}
+        self._faulty = {self._node(edge.target) for edge, *_ in self._edges if edge.connection.violation}
+        for edge, *_ in self._edges:
+            for end in filter(None, (edge.source, edge.target)):
+                self._ports.setdefault(folded.box_of[end.step], {})[self._node(end)] = end
+
+    def fill(self, graph: Any) -> None:
+        self._parts(graph, self._folded.parts)
+        for edge, *_ in self._edges:
+            self._edge(graph, edge)
+
+    def _name(self, thing: object) -> str:
+        return f"n{self._numbers.setdefault(thing, len(self._numbers))}"
+
+    def _node(self, end: End) -> str:
+        box = self._folded.box_of[end.step]
+        return self._name((box, end.side, end.port) if _is_frame(box) else box)
+
+    def _parts(self, graph: Any, parts: list[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Run):
+                with graph.subgraph(name=f"cluster_{self._name(part)}") as frame:
+                    label = _label([_line(f"\N{MULTIPLICATION SIGN} {part.times}", bold=True)])
+                    frame.attr(label=label, labeljust="l", style="rounded,dashed", color=_GREY)
+                    self._parts(frame, part.parts)
+            elif _is_frame(part):
+                with graph.subgraph(name=f"cluster_{self._name(part)}") as frame:
+                    self._frame(frame, part)
+            else:
+                step, node = part.steps[0], self._name(part)
+                fill, color = (
+                    ("#ffebe9", _RED) if node in self._faulty or step.problems else _FILLS[step.kind]
+                )
+                shape = "ellipse" if step.kind == "operation" else "box"
+                graph.node(
+                    node, _title(part), shape=shape, style="rounded,filled", fillcolor=fill, color=color
+                )
+
+    def _frame(self, frame: Any, box: Box) -> None:
+        step = box.steps[0]
+        color = _RED if step.problems else _FILLS[step.kind][1]
+        frame.attr(label=_title(box), labeljust="l", style="rounded", color=color)
+        for node, end in self._ports.get(box, {}).items():
+            label = _label([_line(end.port, _RED if node in self._faulty else _INK)])
+            frame.node(node, label, shape="plain", margin="0.04")
+        self._parts(frame, box.parts)
+
+    def _edge(self, graph: Any, edge: Edge) -> None:
+        source, target, found = edge
+        lines = [_line(text) for text in found.tensor.replace(") ", ")\n", 1).split("\n", 1) if text]
+        style = _LINES[found.checked]
+        if found.operations:
+            lines.insert(0, _line(abridged(found.operations), _GREY))
+        if found.violation:
+            lines.append(_line(found.violation.problem, _RED, bold=True))
+            style = {"color": _RED, "penwidth": "2.4"}
+        if source is None:
+            graph.node(start := self._name(object()), "", shape="point", width="0.06", color=_GREY)
+        else:
+            start = self._node(source)
+        graph.edge(start, self._node(target), _label(lines) if lines else "", **style)
+
+
+def _is_frame(box: Box) -> bool:
+    return bool(box.parts or box.steps[0].outputs)
+
+
+def _title(box: Box) -> str:
+    step = box.steps[0]
+    function = step.function.removesuffix(".forward")
+    names = [_line(box.path, bold=True), _line(function)] if box.path else [_line(function, bold=True)]
+    return _label([*names, *(_line(problem, _RED) for problem in step.problems)])
+
+
+def _line(text: str, color: str = _INK, bold: bool = False) -> str:
+    """Return a row of a label. Whatever is in `text` is shown, never interpreted."""
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    shown = shown if len(shown) <= _MAX_TEXT else shown[:_MAX_TEXT] + "..."
+    # Graphviz replaces `\N` and its like even in these labels.
+    escaped = html.escape(shown).replace("\\", "\\\\") or " "
+    return f'<tr><td><font color="{color}">{f"<b>{escaped}</b>" if bold else escaped}</font></td></tr>'
+
+
+def _label(lines: Iterable[str]) -> str:
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{"".join(lines)}</table>>'

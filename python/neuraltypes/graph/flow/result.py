@@ -1,0 +1,87 @@
+"""What `trace` returns, and the forms in which it shows itself."""
+
+import html
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from neuraltypes.graph.flow.findings import Connection, Violation
+from neuraltypes.graph.flow.folding import Folded, fold
+from neuraltypes.graph.flow.picture import draw
+from neuraltypes.graph.flow.steps import End, Step
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace:
+    """The findings of one forward pass. It prints as a table, and a notebook shows its picture too."""
+
+    violations: tuple[Violation, ...]
+    connections: tuple[Connection, ...]
+    error: Exception | None
+    """What the model raised after a violation, if anything. The trace ends there."""
+    _steps: Sequence[Step]
+
+    @property
+    def ok(self) -> bool:
+        return not self.violations
+
+    @property
+    def coverage(self) -> dict[str, int]:
+        """How many connections were checked for `"meaning"`, for `"shape"` only, and for `"nothing"`."""
+        counts = Counter(connection.checked for connection in self.connections)
+        return {"meaning": counts["meaning"], "shape": counts["shape"], "nothing": counts["nothing"]}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the findings in a form that `json.dumps` takes."""
+        return {
+            "ok": self.ok,
+            "violations": [*map(asdict, self.violations)],
+            "connections": [*map(asdict, self.connections)],
+            "coverage": self.coverage,
+            "error": self.error and f"{type(self.error).__name__}: {self.error}",
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Draw the picture with Graphviz, in the format of the file's suffix: `.svg`, `.png`, `.pdf`, `.dot`."""
+        path = Path(path)
+        path.write_bytes(draw(fold(self._steps), path.suffix.removeprefix(".").lower()))
+
+    def __repr__(self) -> str:
+        coverage = self.coverage
+        summary = (
+            f"{len(self.connections)} connections: {coverage['meaning']} checked for meaning, "
+            f"{coverage['shape']} for shape only, {coverage['nothing']} not at all. "
+            f"{len(self.violations) or 'No'} violation{'' if len(self.violations) == 1 else 's'}."
+        )
+        repeats = Counter(map(str, self.violations))
+        messages = (text + (f"\n  ({times} times)" if times > 1 else "") for text, times in repeats.items())
+        ending = self.error and f"The pass ended with {type(self.error).__name__}: {self.error}"
+        return "\n\n".join(filter(None, (_table(fold(self._steps)), summary, *messages, ending)))
+
+    def _repr_html_(self) -> str:
+        text = f"<pre>{html.escape(str(self))}</pre>"
+        try:
+            svg = draw(fold(self._steps), "svg").decode()
+        except (ModuleNotFoundError, FileNotFoundError) as missing:
+            return f"{text}<p>No picture: {html.escape(str(missing))}</p>"
+        return svg[svg.index("<svg") :] + text
+
+
+def _table(folded: Folded) -> str:
+    def place(end: End, source: bool) -> str:
+        """A port is named where it is not the plain input that a step takes or the plain output it gives."""
+        name = folded.box_of[end.step].name
+        if source == (end.side == "input"):
+            return f"{name} ({end.side if end.port in (end.side, 'return') else f'{end.side} {end.port}'})"
+        return name if end.port in ("", end.side, "return") else f"{name} ({end.port})"
+
+    rows = [("from", "to", "tensor", "checked", "")]
+    for (source, target, found), *others in folded.edges():
+        notes = f"x{len(others) + 1}" if others else "", "VIOLATION" if found.violation else ""
+        start = place(source, True) if source else "-"
+        rows.append((start, place(target, False), found.tensor, found.checked, " ".join(filter(None, notes))))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
