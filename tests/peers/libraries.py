@@ -19,7 +19,7 @@ def run_on(library, scenario, *args):
 
 
 def outcome(function, /, *args, **kwargs):
-    """ "passes", or the name of the exception that the call raises."""
+    """Give "passes", or the name of the exception that the call raises."""
     try:
         function(*args, **kwargs)
     except Exception as error:  # noqa: BLE001

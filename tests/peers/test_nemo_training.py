@@ -195,6 +195,15 @@ def test_an_exportable_module_can_be_scripted(identical):
     assert identical(script).tolist() == [[2, 2]]
 
 
+def predict_eagerly_and_compiled():
+    model = conformer_ctc()
+    return predict(model), predict(torch.compile(model, backend="eager", fullgraph=True))
+
+
+def test_a_patched_model_compiles_as_one_graph(patched):
+    torch.testing.assert_close(*patched(predict_eagerly_and_compiled), rtol=0, atol=0)
+
+
 def skip_the_encoder(model, features, frames):
     model.decoder(encoder_output=features)
 

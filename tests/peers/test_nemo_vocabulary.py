@@ -6,7 +6,7 @@ import pkgutil
 
 import pytest
 import torch
-from peers.libraries import outcome, run_on, tagged, typed
+from peers.libraries import load, outcome, run_on, tagged, typed
 
 
 @pytest.fixture
@@ -188,6 +188,19 @@ def test_a_second_freeze_makes_only_nemo_forget_what_was_trainable(stock):
     assert run_on("neuraltypes", freezing, steps)[-1] == (True, 6, None)
 
 
+def mode_of_a_child_after_as_frozen(nt):
+    module = typed(nt)
+    module.dropout = torch.nn.Dropout().eval()
+    with module.as_frozen():
+        pass
+    return module.dropout.training
+
+
+def test_as_frozen_makes_only_nemo_forget_the_mode_of_a_child(stock):
+    assert stock(run_on, "nemo", mode_of_a_child_after_as_frozen)
+    assert not run_on("neuraltypes", mode_of_a_child_after_as_frozen)
+
+
 def accept_and_reject(nt):
     logits = nt.NeuralType("B", nt.LogitsType())
     module = typed(nt, {"x": logits}, {"y": nt.NeuralType("B", nt.ProbsType())})
@@ -197,3 +210,19 @@ def accept_and_reject(nt):
 
 def test_importing_neuraltypes_leaves_unpatched_nemo_checking_by_itself(unpatched):
     assert unpatched(run_on, "nemo", accept_and_reject) == ("passes", "TypeError")
+
+
+def cross_over():
+    ours, theirs = load("neuraltypes"), load("nemo")
+    from_ours, from_theirs = (
+        tagged(torch.zeros(2), nt.NeuralType("B", nt.LogitsType())) for nt in (ours, theirs)
+    )
+    our_module, their_module = (
+        typed(nt, {"x": nt.NeuralType("B", nt.LogitsType())}) for nt in (ours, theirs)
+    )
+    calls = (our_module, from_theirs), (their_module, from_ours), (their_module, from_ours.view_as(from_ours))
+    return [outcome(module, x=x) for module, x in calls]
+
+
+def test_without_the_patch_nemo_rejects_our_tags_and_we_ignore_its(unpatched):
+    assert unpatched(cross_over) == ["passes", "TypeError", "passes"]

@@ -17,7 +17,7 @@ from neuraltypes.types import axes, comparison, elements, errors, neural_type
 
 
 def _replace_classes(theirs: ModuleType, *ours: ModuleType) -> None:
-    """Replace each class that `theirs` defines with its namesake, or else move it onto our base classes."""
+    """Replace each class that `theirs` defines with its namesake, or else add our bases to its own."""
     namesakes = {name: value for module in ours for name, value in vars(module).items()}
     defined = [
         cls for cls in vars(theirs).values() if isinstance(cls, type) and cls.__module__ == theirs.__name__
@@ -27,7 +27,7 @@ def _replace_classes(theirs: ModuleType, *ours: ModuleType) -> None:
         if cls in replacements:
             setattr(theirs, cls.__name__, replacements[cls])
         elif not replacements.keys().isdisjoint(cls.__bases__):  # Such as an element type of a later NeMo.
-            cls.__bases__ = tuple(replacements.get(base, base) for base in cls.__bases__)
+            cls.__bases__ += tuple(replacements[base] for base in cls.__bases__ if base in replacements)
 
 
 def _replace_decorator(common: ModuleType) -> None:
