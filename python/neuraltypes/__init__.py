@@ -7,7 +7,10 @@ from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.switches import is_typecheck_enabled
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.extension import backend
+from neuraltypes.models.errors import ModelError
+from neuraltypes.models.file_io import FileIO
 from neuraltypes.models.neural_module import NeuralModule
+from neuraltypes.models.serialization import Serialization
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
 from neuraltypes.types.comparison import NeuralTypeComparisonResult
 from neuraltypes.types.elements import (
@@ -67,8 +70,6 @@ _LAZY = {
     "Model": "models.model",
     "PretrainedModelInfo": "models.pretrained",
     "SaveRestoreConnector": "models.connector",
-    "Serialization": "models.serialization",
-    "FileIO": "models.file_io",
     "example_inputs": "graph.examples",
     "export": "graph.exporting",
     "export_onnx": "graph.exporting",
@@ -91,10 +92,8 @@ if TYPE_CHECKING:
     from neuraltypes.graph.model_desc import ModelDesc, ModelDescBase
     from neuraltypes.integrations.nemo.patching import patch_nemo
     from neuraltypes.models.connector import SaveRestoreConnector
-    from neuraltypes.models.file_io import FileIO
     from neuraltypes.models.model import Model
     from neuraltypes.models.pretrained import PretrainedModelInfo
-    from neuraltypes.models.serialization import Serialization
     from neuraltypes.verification.base import VerificationBase
     from neuraltypes.verification.batch_gradient import BatchGradientVerification
     from neuraltypes.verification.verifying import verify
@@ -145,6 +144,7 @@ __all__ = [
     "Model",
     "ModelDesc",
     "ModelDescBase",
+    "ModelError",
     "NeuralModule",
     "NeuralPortNameMismatchError",
     "NeuralPortNmTensorMismatchError",

@@ -1,1 +1,1 @@
-"""Modules that declare their types."""
+"""Modules that declare their types, and their configs, archives and pretrained weights."""

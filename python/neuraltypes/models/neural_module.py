@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.models.file_io import FileIO
+from neuraltypes.models.serialization import Serialization
 
 
-class NeuralModule(nn.Module, Typing):
-    """An `nn.Module` that can declare `input_types` and `output_types`."""
+class NeuralModule(nn.Module, Typing, Serialization, FileIO):
+    """An `nn.Module` that can declare `input_types` and `output_types`, and be saved and restored."""
 
     __jit_unused_properties__ = ["num_weights"]  # noqa: RUF012
 

@@ -1,0 +1,129 @@
+"""Builds the objects that a config describes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from neuraltypes.models import configs
+from neuraltypes.models.constructors import signature_of, takes
+from neuraltypes.models.errors import ConfigError
+from neuraltypes.models.serialization import Serialization
+from neuraltypes.models.trust import IN_FORCE, is_dotted_name, locate
+from neuraltypes.models.values import Config, Place, dotted
+
+_DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
+_CONVERSIONS = ("none", "partial", "object", "all")
+
+
+def build(caller: type, config: Config, trainer: object) -> Any:
+    """What `caller.from_config_dict` gives."""
+    config = modernized(config)
+    name = named_by(config)
+    if name is None:
+        return construct(caller, config, trainer)
+    named = locate(name, IN_FORCE.get())
+    return construct(named if "_target_" in config else most_specific(caller, named), config, trainer)
+
+
+def named_by(config: Config) -> Any:
+    """The name of the class or function that a modernized config asks for, or None."""
+    if "_target_" in config:
+        return config["_target_"]
+    return config["target"] if is_dotted_name(config.get("target")) else None
+
+
+def most_specific(caller: type, named: Callable[..., Any]) -> Callable[..., Any]:
+    """A calling subclass wins over its base."""
+    return caller if isinstance(named, type) and issubclass(caller, named) else named
+
+
+def modernized(node: Any) -> Any:
+    """The values with each `cls`, and each `target` that has `params`, rewritten in Hydra's form."""
+    if isinstance(node, list):
+        return [modernized(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    has_params = "params" in node and isinstance(node["params"], dict | None)
+    for key in ("cls", "target") if has_params else ("cls",):
+        if "_target_" not in node and is_dotted_name(node.get(key)):
+            rest = {
+                name: node[name] for name in node if name != key and not (has_params and name == "params")
+            }
+            node = {"_target_": node[key], **rest, **((has_params and node["params"]) or {})}
+    return {key: modernized(item) for key, item in node.items()}
+
+
+def construct(target: Callable[..., Any], config: Config, trainer: object) -> Any:
+    """Call `target`, whatever the config names, with the config as its `cfg` or else as its keywords."""
+    if getattr(target, "__module__", "").startswith("neuraltypes.models."):
+        raise ConfigError(
+            f"the config does not say which {target.__name__} to build: name a class in a `_target_` key, "
+            "or call this method on that class"
+        )
+    extra = {"trainer": trainer} if takes(target, "trainer") else {}
+    if "_target_" not in config and takes(target, "cfg"):
+        return _remembering(_call(target, [], {"cfg": configs.dict_config(config), **extra}, ()), config)
+    if trainer is None and "trainer" in config:
+        extra = {}
+    if "_target_" not in config and named_by(config) and not takes(target, "target"):
+        config = {"_target_": config["target"]} | {key: config[key] for key in config if key != "target"}
+    return _instantiate(target, config, (), "none", extra)
+
+
+def _instantiate(target: Callable[..., Any], node: Config, place: Place, convert: str, extra: Config) -> Any:
+    convert = node.get("_convert_", convert)
+    if convert not in _CONVERSIONS:
+        raise ConfigError(f"{dotted((*place, '_convert_'))} is {convert!r}, not one of {_CONVERSIONS}")
+    if not isinstance(node.get("_args_", []), list):
+        raise ConfigError(f"{dotted((*place, '_args_'))} must be a list")
+
+    def argument(value: Any, *keys: object) -> Any:
+        built = _nested(value, (*place, *keys), convert) if node.get("_recursive_", True) else value
+        is_data = isinstance(value, list) or (isinstance(value, dict) and "_target_" not in value)
+        return configs.container(built) if convert == "none" and (is_data or built is value) else built
+
+    def passed(value: Any, *keys: object) -> Any:
+        if value == "???":
+            raise ConfigError(f"{dotted((*place, *keys))} is ???: it needs a value")
+        return argument(value, *keys) if isinstance(value, dict | list) else value
+
+    args = [passed(value, "_args_", index) for index, value in enumerate(node.get("_args_", []))]
+    keywords = {key: passed(node[key], key) for key in node if key not in _DIRECTIVES and key not in extra}
+    if node.get("_partial_", False):
+        return partial(target, *args, **keywords, **extra)
+    return _remembering(_call(target, args, keywords | extra, place), node)
+
+
+def _nested(node: Any, place: Place, convert: str) -> Any:
+    if isinstance(node, list):
+        return [_nested(item, (*place, index), convert) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    if "_target_" in node:
+        return _instantiate(locate(node["_target_"], IN_FORCE.get()), node, place, convert, {})
+    return {key: _nested(item, (*place, key), convert) for key, item in node.items()}
+
+
+def _call(target: Callable[..., Any], args: list[Any], keywords: Config, place: Place) -> Any:
+    try:
+        return target(*args, **keywords)
+    except TypeError as error:
+        if _accepts(target, args, keywords):
+            raise
+        where = f"the config's {dotted(place)}" if place else "the config"
+        raise ConfigError(f"{where} does not fit {target.__name__}: {error}") from None
+
+
+def _accepts(target: Callable[..., Any], args: list[Any], keywords: Config) -> bool:
+    try:
+        if signature := signature_of(target):
+            signature.bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _remembering(built: Any, config: Config) -> Any:
+    if isinstance(built, Serialization):
+        vars(built)["_origin"] = config
+    return built

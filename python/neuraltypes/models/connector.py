@@ -1,0 +1,93 @@
+"""Saves and restores models. Subclass it to change how."""
+
+from typing import Any
+
+from omegaconf import DictConfig
+from torch import nn
+
+from neuraltypes.models import artifacts, config_files, configs, ranks, restoring
+from neuraltypes.models.archive import Manifest, open_archive
+from neuraltypes.models.checkpoint import Checkpoint
+from neuraltypes.models.constructors import class_of, takes
+from neuraltypes.models.errors import WeightsMismatchError
+from neuraltypes.models.file_io import Device, Override
+from neuraltypes.models.layout import StrPath
+from neuraltypes.models.loading import Loading, loads_plainly
+from neuraltypes.models.packing import write_archive
+from neuraltypes.models.serialization import Trusted
+from neuraltypes.models.trust import Trust, is_dotted_name, name_of
+from neuraltypes.models.values import Config
+
+
+class SaveRestoreConnector:
+    """Does the work of `save_to` and `restore_from`."""
+
+    def save_to(self, model: Any, save_path: StrPath) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{type(model).__name__} has no weights to save: inherit from NeuralModule too")
+
+        def write(state: dict[str, Any]) -> None:
+            cls = class_of(model)
+            config = _without_class(config_files.config_to_save(model), cls)
+            files, table = artifacts.pack(model, config)
+            write_archive(save_path, Manifest(name_of(cls), table), config, files, state)
+
+        ranks.save_once(model, save_path, write)
+
+    def restore_from(
+        self,
+        calling_cls: type,
+        restore_path: StrPath,
+        override_config_path: Override = None,
+        map_location: Device = None,
+        strict: bool = True,
+        return_config: bool = False,
+        trainer: object = None,
+        *,
+        trusted: Trusted = (),
+    ) -> Any:
+        with open_archive(restore_path) as archive:
+            config = restoring.chosen_config(archive, override_config_path)
+            if return_config:
+                return configs.dict_config(config)
+            checkpoint = Checkpoint(archive)
+            is_override = override_config_path is not None
+            trust = Trust.of(archive.source, calling_cls, trusted)
+            target = restoring.chosen_class(archive, config, trust, is_override=is_override)
+            unpacker = artifacts.Unpacker(archive, allow_local=is_override)
+            config = unpacker.localized(config)
+            with restoring.in_force(None if is_override else trust, unpacker), Loading(checkpoint) as loading:
+                model = restoring.build_model(target, config, trainer, archive.source)
+                self._load(model, config, loading, strict, archive.source)
+        if unpacker.unpacked:
+            vars(model)["_unpacked"] = unpacker.unpacked
+        return model if map_location is None else model.to(map_location)
+
+    def modify_state_dict(self, conf: DictConfig, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Override this to rename or convert the weights before they are loaded."""
+        return state_dict
+
+    def load_instance_with_state_dict(self, instance: Any, state_dict: dict[str, Any], strict: bool) -> None:
+        """Override this to load the weights in another way."""
+        instance.load_state_dict(state_dict, strict=strict)
+
+    def _load(self, model: nn.Module, config: Config, loading: Loading, strict: bool, source: str) -> None:
+        hooks = "modify_state_dict", "load_instance_with_state_dict"
+        is_stock = all(getattr(type(self), hook) is getattr(SaveRestoreConnector, hook) for hook in hooks)
+        state = loading.state_dict(lazy=is_stock and loads_plainly(model))
+        if not is_stock:
+            state = self.modify_state_dict(configs.dict_config(config), state)
+        try:
+            self.load_instance_with_state_dict(model, state, strict)
+        except RuntimeError as error:
+            if not str(error).startswith("Error(s) in loading state_dict"):
+                raise
+            raise WeightsMismatchError(f"{source} does not fit the model. {error}") from None
+
+
+def _without_class(config: Config, cls: type) -> Config:
+    """NeMo refuses a `target` from outside NeMo, even the calling class. The manifest names it instead."""
+    if "_target_" in config or not takes(cls, "cfg") or not is_dotted_name(config.get("target")):
+        return config
+    names = {base.__name__ for base in cls.__mro__}
+    return {k: v for k, v in config.items() if k != "target" or v.rpartition(".")[2] not in names}

@@ -1,0 +1,104 @@
+"""Writes a `.nemo` archive, streaming the weights straight into it."""
+
+import os
+import shutil
+import tarfile
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from neuraltypes.models import references, yaml_text
+from neuraltypes.models.archive import Manifest
+from neuraltypes.models.atomic import replacing
+from neuraltypes.models.errors import ArchiveError
+from neuraltypes.models.layout import CONFIG, MANIFEST, MAX_MEMBERS, WEIGHTS, StrPath
+from neuraltypes.models.values import Config
+
+_SYNC_BYTES = 16 * 2**20
+
+
+def write_archive(
+    path: StrPath, manifest: Manifest, config: Config, files: Mapping[str, Path], state: Mapping[str, Any]
+) -> None:
+    """Replace `path` with an archive, unless it is one that we would refuse to read."""
+    text = yaml_text.render(config)
+    yaml_text.check_limits(text, f"cannot save {path}")
+    references.refuse_resolvers(config, f"cannot save {path}")
+    if len(files) + 3 > MAX_MEMBERS:
+        raise ArchiveError(f"cannot save {path}: an archive may have at most {MAX_MEMBERS:,} members")
+    with replacing(path) as file:
+        for name, data in (MANIFEST, manifest.to_bytes()), (CONFIG, text):
+            with _member(file, name):
+                file.write(data)
+        for name, source in files.items():
+            with _member(file, name), source.open("rb") as artifact:
+                shutil.copyfileobj(artifact, file)
+        with _member(file, WEIGHTS):
+            _write_weights(state, file)
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+        file.write(bytes(-file.tell() % tarfile.RECORDSIZE))
+
+
+@contextmanager
+def _member(file: BinaryIO, name: str) -> Iterator[None]:
+    """Makes what the block writes a member. A GNU header's length does not depend on the size in it."""
+    entry = tarfile.TarInfo(name)
+    entry.mtime = int(time.time())
+    header_start = file.tell()
+    file.write(entry.tobuf(tarfile.GNU_FORMAT, "utf-8"))
+    start = file.tell()
+    yield
+    entry.size = file.tell() - start
+    file.write(bytes(-entry.size % tarfile.BLOCKSIZE))
+    file.seek(header_start)
+    file.write(entry.tobuf(tarfile.GNU_FORMAT, "utf-8"))
+    file.seek(0, os.SEEK_END)
+
+
+def _write_weights(state: Mapping[str, Any], file: BinaryIO) -> None:
+    computed_crcs = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    with ThreadPoolExecutor(1) as pool:
+        writer = _SyncingWriter(file, pool)
+        try:
+            torch.save(state, writer)  # type: ignore[arg-type]
+        finally:
+            torch.serialization.set_crc32_options(computed_crcs)
+            writer.finish()
+
+
+class _SyncingWriter:
+    """Has the disk take what is written while torch computes the next checksums, not only at the end."""
+
+    def __init__(self, file: BinaryIO, pool: ThreadPoolExecutor) -> None:
+        self._file, self._pool = file, pool
+        self._unsynced = 0
+        self._sync: Future[None] | None = None
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> None:
+        # torch would turn a full disk into "unexpected pos", so the error waits for `finish`.
+        if self._error is not None:
+            return
+        try:
+            self._unsynced += self._file.write(data)
+            if self._unsynced >= _SYNC_BYTES and (self._sync is None or self._sync.done()):
+                self.finish()
+                self._sync, self._unsynced = self._pool.submit(os.fsync, self._file.fileno()), 0
+        except OSError as error:
+            self._error = error
+
+    def flush(self) -> None:
+        """torch asks for this, but the file is flushed when it is whole."""
+
+    def finish(self) -> None:
+        """Raises the first failure. The system reports a failed sync only once, so none may be dropped."""
+        if self._error is not None:
+            raise self._error
+        if self._sync is not None:
+            self._sync.result()
