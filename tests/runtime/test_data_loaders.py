@@ -57,8 +57,10 @@ def test_batches_arrive_untagged_and_train_as_unchecked_ones_do(loader):
 def test_a_worker_checks_sizes_and_goes_on_after_an_error(loader):
     batches = iter(loader(Clips(3, 4, 3, 3)))
     assert "clips[1]" in str(rejection(next, batches))
-    assert next(batches)[0].shape == (2, 4, 3)
+    assert [padded.shape for padded, _ in batches] == [(2, 4, 3)]
 
 
 def test_a_worker_checks_tags(loader):
-    assert "LogitsType" in str(rejection(list, loader(Clips(3, 3, elements=LogitsType))))
+    batches = iter(loader(Clips(3, 3, elements=LogitsType)))
+    assert "LogitsType" in str(rejection(next, batches))
+    assert not list(batches)
