@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,9 +42,13 @@ class Subject:
         """The arguments that the plan counts and the caller does not pass."""
         return () if self.instance is None else (self.instance,)
 
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        return self.signature.parameters
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -88,7 +93,7 @@ def _chained(chain: Subject, first: Subject, last: Subject) -> Subject:
         return chain
     plan = Plan(
         (*first.plan.inputs[: len(first.bound)], replace(first.ports[0], name="input")),
-        last.plan and last.plan.outputs,
+        last.plan.outputs if last.plan else None,
         unpack=last.plan is not None and last.plan.unpack,
     )
     return replace(chain, plan=plan, instance=first.instance)

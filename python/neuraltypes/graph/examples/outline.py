@@ -67,8 +67,8 @@ def outline_of(subject: Subject) -> Outline:
     mandatory = {name for name, p in parameters.items() if p.default is p.empty}
     wanted = [port for port in subject.ports if leaves(port.node) and _is_wanted(port, mandatory)]
     wanted = wanted or _first_group([port for port in subject.ports if leaves(port.node)])
-    if not wanted:
-        raise ValueError(f"{subject.name} declares no input that can be passed by name")
+    if not wanted or not _are_keywords(subject, [port.name for port in wanted]):
+        raise ValueError(f"{subject.name} does not declare inputs that can be passed by name")
     for port in subject.ports:
         if port in wanted:
             outline.builders[port.name] = _builder(port.node, (port.name,), None, outline.blanks, ())
@@ -84,6 +84,14 @@ def outline_of(subject: Subject) -> Outline:
                 "Give it one of those, or define input_example()."
             )
     return outline
+
+
+def _are_keywords(subject: Subject, names: list[str]) -> bool:
+    try:
+        subject.signature.bind_partial(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 def _is_wanted(port: Port, mandatory: set[str]) -> bool:

@@ -160,6 +160,7 @@ class Layout:
     def extents(self, blank: Blank, sizes: Sizes) -> list[tuple[int, ...]]:
         """Return the sizes of the axes that each dim of `blank` covers."""
         extents = []
+        size: Any
         for at, (dim, key) in enumerate(zip(blank.dims, self.keys[blank], strict=True)):
             if key is None:
                 size = self._formula_size(dim, sizes)

@@ -95,7 +95,7 @@ class Trial:
             with warnings.catch_warnings(), _Progress() as progress:
                 warnings.simplefilter("ignore")
                 self.call(**inputs)
-        except Exception as caught:
+        except Exception as caught:  # noqa: BLE001
             wrong_output = isinstance(caught, NeuralTypeError) and caught.side == "output"
             needs_values = self.on_meta and re.search(r"meta|data.dependent", str(caught), re.IGNORECASE)
             error = None if wrong_output or needs_values else caught

@@ -1,7 +1,6 @@
 """Fills blanks with values that fit their meaning."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from neuraltypes.checking.plan import Leaf
 from neuraltypes.graph.axes import SPATIAL, dims_by_axis, role_of
 from neuraltypes.graph.examples.outline import Blank
 from neuraltypes.types import elements as meanings
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
+from neuraltypes.types.neural_type import NeuralType
 
 Shape = tuple[int, ...]
 
@@ -55,20 +56,14 @@ class Filler:
                 return values
             dtype = _dtype(blank, self.floats if values.is_floating_point() else values.dtype)
         elif isinstance(meaning, meanings.StringType) and not blank.leaf.type.strict:
-            return _texts(shape)
+            return "text"
         else:
-            dtype = _dtype(blank, self._natural_dtype(meaning))
+            dtype = _dtype(blank, _natural_dtype(meaning, self.floats))
             if self.device.type == "meta":
                 values = torch.empty(shape, dtype=dtype, device="meta")
             else:
                 values = self._values(blank, meaning, dtype)
         return _of_class(blank.leaf.cls, values.to(self.device, dtype))
-
-    def _natural_dtype(self, meaning: meanings.ElementType) -> torch.dtype:
-        if isinstance(meaning, _TRUTHS):
-            return torch.bool
-        whole = isinstance(meaning, _WHOLE) and not isinstance(meaning, meanings.RegressionValuesType)
-        return torch.int64 if whole else self.floats
 
     def _values(self, blank: Blank, meaning: meanings.ElementType, dtype: torch.dtype) -> Tensor:
         shape = self.shapes[blank]
@@ -82,7 +77,8 @@ class Filler:
         if isinstance(meaning, meanings.ImageValue) and dtype is torch.uint8:
             return torch.randint(256, shape, **options)
         if not (
-            self._natural_dtype(meaning).is_floating_point and (dtype.is_floating_point or dtype.is_complex)
+            _natural_dtype(meaning, self.floats).is_floating_point
+            and (dtype.is_floating_point or dtype.is_complex)
         ):
             # Nothing says how many classes there are, but there are two.
             bits = torch.randperm(math.prod(shape), **options).reshape(shape) % 2
@@ -105,9 +101,8 @@ class Filler:
         return max((at for at, role in enumerate(self._roles(blank)) if wanted(role)), default=None)
 
     def _class_axis(self, blank: Blank) -> int:
-        return (
-            self._last_axis(blank, lambda role: role not in (AxisKind.Batch, AxisKind.Time, *SPATIAL)) or -1
-        )
+        axis = self._last_axis(blank, lambda role: role not in (AxisKind.Batch, AxisKind.Time, *SPATIAL))
+        return -1 if axis is None else axis
 
     @cached_property
     def _times(self) -> dict[Blank, int]:
@@ -124,7 +119,7 @@ class Filler:
     def _time_for(self, lengths: Blank) -> int:
         """Find the sequence that `lengths` measures: by name, as `targets` for `target_lens`, or by order."""
         stem = re.sub(r"[._]?(lengths?|lens?)$", "", lengths.name)
-        shared = {other: len(os.path.commonprefix([stem, other.name])) for other in self._times}
+        shared = {other: _shared_letters(stem, other.name) for other in self._times}
         best = max(shared.values(), default=0)
         alike = [other for other in shared if shared[other] == best or best < min(3, len(stem))]
         rivals = [other for other in self.shapes if isinstance(_meaning_of(other), _LENGTHS)]
@@ -149,6 +144,19 @@ class Filler:
         return (~valid if "padding_mask" in blank.name else valid).expand(shape).contiguous()
 
 
+def dtype_for(declared: NeuralType, name: str) -> torch.dtype:
+    """Return the dtype that suits a port best."""
+    blank = Blank((name,), Leaf(declared), None)
+    return _dtype(blank, _natural_dtype(_meaning_of(blank), torch.get_default_dtype()))
+
+
+def _natural_dtype(meaning: meanings.ElementType, floats: torch.dtype) -> torch.dtype:
+    if isinstance(meaning, _TRUTHS):
+        return torch.bool
+    whole = isinstance(meaning, _WHOLE) and not isinstance(meaning, meanings.RegressionValuesType)
+    return torch.int64 if whole else floats
+
+
 def _meaning_of(blank: Blank) -> meanings.ElementType:
     """Return the declared meaning or, where the spelling has none, the one that the port's name suggests."""
     declared = blank.leaf.type
@@ -158,7 +166,8 @@ def _meaning_of(blank: Blank) -> meanings.ElementType:
         return declared.elements_type
     if declared.dtypes is None or any(dtype in declared.dtypes for dtype in (*_INTEGERS, torch.bool)):
         for meaning, usual in _USUAL_NAMES.items():
-            if usual.fullmatch(blank.name):
+            # With a third axis, `tokens` are embeddings.
+            if usual.fullmatch(blank.name) and (len(blank.dims) < 3 or meaning is meanings.MaskType()):
                 return meaning
     return declared.elements_type
 
@@ -175,6 +184,10 @@ def _dtype(blank: Blank, natural: torch.dtype) -> torch.dtype:
     raise ValueError(f"torch has no dtype for {blank.name!r}, which takes {allowed.text}")
 
 
+def _shared_letters(first: str, second: str) -> int:
+    return max(count for count in range(len(first) + 1) if second.startswith(first[:count]))
+
+
 def _lengths(count: int, longest: int) -> Tensor:
     """Return `longest`, then shorter lengths that fall to half of it, which is the order that RNNs want."""
     lengths = torch.linspace(longest, (longest + 1) // 2, count, dtype=torch.float64, device="cpu")
@@ -183,10 +196,6 @@ def _lengths(count: int, longest: int) -> Tensor:
 
 def _along(values: Tensor, axis: int, rank: int) -> Tensor:
     return values.reshape([len(values) if at == axis else 1 for at in range(rank)])
-
-
-def _texts(shape: Shape) -> Any:
-    return [_texts(shape[1:]) for _ in range(shape[0])] if shape else "text"
 
 
 def _of_class(cls: Any, values: Tensor) -> Any:

@@ -1,0 +1,131 @@
+"""Traces a model once, for either kind of export."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from neuraltypes.graph.arguments import Arguments, Path, arguments_for, map_tensors, tagged_like
+from neuraltypes.graph.axes import role_of
+from neuraltypes.graph.declared import Subject, subject_of
+from neuraltypes.graph.examples import examples_for
+from neuraltypes.graph.examples.supplied import with_batch_size
+from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
+from neuraltypes.graph.isolation import ModelState
+from neuraltypes.types.axes import AxisKind
+
+_BATCH = 2
+"""The least size that torch does not take for a constant."""
+
+
+@dataclass
+class Capture:
+    """A model in evaluation mode, and the call that is to be traced."""
+
+    subject: Subject
+    root: nn.Module
+    example: Arguments
+    axes: list[Axis] = field(default_factory=list)
+    """The declared axes with their symbols, once the call has been traced."""
+
+    def call(self, traced: Arguments) -> Any:
+        """Make the call, from inside the trace."""
+        tie_sizes(self.subject, self.example, traced)
+        self.axes = axes_of(self.subject, traced)
+        return self.subject.function(*traced.args, **traced.kwargs)
+
+    def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
+        """Export the root as if its `forward` were this one, with parameters of these names."""
+        own = vars(self.root).copy().get("forward")
+
+        # torch cannot match dynamic shapes to `**kwargs`, and a wrapper module would rename the weights.
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            self.root.forward = own or type(self.root).forward.__get__(self.root)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.root.forward = stand_in
+
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        stand_in.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        self.root.forward = stand_in
+        shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
+
+        def mark(_: Path, tensor: Tensor) -> Tensor:
+            shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size >= _BATCH}
+            return tensor
+
+        map_tensors(mark, tuple(inputs))
+        with warnings.catch_warnings():
+            # `nn.LSTM` and `nn.GRU` cause this themselves, and it does no harm.
+            warnings.filterwarnings("ignore", "The tensor attributes? self.*_flat_weights")
+            program = torch.export.export(self.root, *inputs, dynamic_shapes=shapes, strict=False)
+        self._warn_of_fixed_axes()
+        return program
+
+    def _warn_of_fixed_axes(self) -> None:
+        fixed = {
+            f"{axis.dim.text}={axis.size}": None
+            for axis in self.axes
+            if role_of(axis.dim) in (AxisKind.Batch, AxisKind.Time) and is_fixed(axis.size)
+            if axis.dim.formula is None and not axis.dim.broadcast
+        }
+        if fixed:
+            warnings.warn(
+                f"the export of {self.subject.name} takes only {', '.join(fixed)}: the model's weights or "
+                "Python code depend on that size, or it is 1 in the example",
+                stacklevel=4,
+            )
+
+
+def is_fixed(size: Any) -> bool:
+    """Tell whether a size of a finished trace is a constant."""
+    return isinstance(size, int) or size.node.expr.is_number
+
+
+@contextmanager
+def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
+    """Get `model` ready to be traced on `inputs`, or on generated ones, and afterwards put it back."""
+    module = subject_of(model).module
+    root = nn.Module() if module is None else module
+    with ExitStack() as stack:
+        stack.callback(ModelState(root, weights=False).restore)
+        root.eval()
+        subject = subject_of(model)  # What a model declares can depend on its mode.
+        given = examples_for(model, batch=_BATCH) if inputs is None else inputs
+        stack.enter_context(_rnns_of_any_length())
+        yield Capture(subject, root, _traceable(subject, arguments_for(root, given)))
+
+
+def _traceable(subject: Subject, arguments: Arguments) -> Arguments:
+    batches = {axis.size for axis in axes_of(subject, arguments) if role_of(axis.dim) is AxisKind.Batch}
+    if batches == {1} and all(leaf or not tensor.ndim for _, tensor, leaf in subject.leaves_of(arguments)):
+        arguments = with_batch_size(subject, arguments, _BATCH)
+
+    # A tensor that is passed twice would become one input, and odd strides would be built in.
+    def apart(_: Path, tensor: Tensor) -> Tensor:
+        dense = tensor.layout is torch.strided
+        return tagged_like(tensor, tensor.clone(memory_format=torch.contiguous_format)) if dense else tensor
+
+    return Arguments(*map_tensors(apart, tuple(arguments)))
+
+
+@contextmanager
+def _rnns_of_any_length() -> Iterator[None]:
+    """torch unrolls an LSTM or GRU to find its shapes, which fixes the length. Newer releases can loop."""
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            from torch.export._patches import (
+                register_gru_while_loop_decomposition,
+                register_lstm_while_loop_decomposition,
+            )
+
+            stack.enter_context(register_gru_while_loop_decomposition())
+            stack.enter_context(register_lstm_while_loop_decomposition())
+        yield

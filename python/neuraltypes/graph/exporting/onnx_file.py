@@ -1,0 +1,129 @@
+"""`export_onnx`."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuraltypes.checking.arrays import field_names
+from neuraltypes.checking.plan import Plan
+from neuraltypes.extras import from_extra
+from neuraltypes.graph.arguments import Arguments, Path, map_tensors
+from neuraltypes.graph.declared import leaves_in
+from neuraltypes.graph.exporting.capture import capturing, is_fixed
+from neuraltypes.graph.exporting.symbols import Axis
+
+
+def export_onnx(
+    model: Callable[..., Any],
+    path: str | os.PathLike[str] | None = None,
+    inputs: Any = None,
+    **options: Any,
+) -> "torch.onnx.ONNXProgram":
+    """Export as `export` does, convert to ONNX, and save the result at `path` if that is given.
+
+    Inputs, outputs and dynamic axes have their declared names. `options` go to `torch.onnx.export`.
+    """
+    with from_extra("onnx"):
+        import onnxscript  # noqa: F401
+    if {"input_names", "output_names", "dynamic_axes", "dynamic_shapes"} & options.keys():
+        raise TypeError("export_onnx takes names and dynamic axes from the types, and not as options")
+    file = None if path is None else os.fspath(path)
+    with capturing(model, inputs) as capture:
+        given = capture.subject.leaves_of(capture.example)
+        returned: list[Path] = []
+
+        def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            waiting = iter(tensors)
+            result = capture.call(Arguments(*map_tensors(lambda *_: next(waiting), tuple(capture.example))))
+            outputs = _outputs(capture.subject.plan, result)
+            returned[:] = outputs
+            return tuple(outputs.values())
+
+        flat = Arguments(tuple(tensor for _, tensor, _ in given), {})
+        program = capture.trace(forward, [f"input_{at}" for at in range(len(given))], flat)
+        converted = torch.onnx.export(program, (), **{"dynamo": True, "verbose": False, **options})
+    assert converted is not None
+    graph = converted.model.graph
+    names = _unique(map(_dotted, (*(steps for steps, _, _ in given), *returned)), "_out")
+    _name_ports(graph, dict(zip((*graph.inputs, *graph.outputs), names, strict=True)))
+    _name_axes(graph, _axis_names(capture.axes))
+    if file is not None:
+        converted.save(file)
+    return converted
+
+
+def _outputs(plan: Plan | None, result: Any) -> dict[Path, Tensor]:
+    """Return each tensor of a result under its port, or else its key or field, or else `output`."""
+    ports = [port.name for port in plan.outputs or ()] if plan and plan.unpack else []
+    parts: Mapping[Any, Any] = {ports[0] if ports else "output": result}
+    if isinstance(result, tuple | list) and ports and plan and not plan.lone_container:
+        parts = dict(zip(ports, result, strict=False))
+    elif isinstance(result, tuple) and hasattr(result, "_asdict"):
+        parts = result._asdict()
+    elif isinstance(result, Mapping):
+        parts = result
+    elif field_names(result):
+        parts = {name: getattr(result, name, None) for name in field_names(result)}
+    return {
+        path: tensor for name, part in parts.items() for path, tensor, _ in leaves_in(None, part, (name,))
+    }
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _unique(names: Iterable[str], suffix: str) -> list[str]:
+    """A graph has one namespace, so an output that is named like an input gets `suffix`."""
+    unique: dict[str, None] = {}
+    for name in names:
+        while name in unique:
+            name += suffix
+        unique[name] = None
+    return list(unique)
+
+
+def _axis_names(axes: list[Axis]) -> dict[str, str]:
+    """Name each symbol for its first axis. A label that stands for two sizes gets the second's port too."""
+    names: dict[str, str] = {}
+    for axis in sorted(axes, key=lambda axis: axis.name is None):
+        if is_fixed(axis.size) or not axis.size.node.expr.is_symbol or str(axis.size) in names:
+            continue
+        label = (axis.dim.name or axis.dim.text).lstrip("*")
+        qualified = f"{'_'.join(map(str, axis.path))}_{label.strip('._') or 'size'}"
+        name = label if label.isidentifier() and label != "_" and label not in names.values() else qualified
+        names[str(axis.size)] = _unique((*names.values(), name), "_")[-1]
+    return names
+
+
+def _values(graph: Any) -> list[Any]:
+    computed = (value for node in graph.all_nodes() for value in node.outputs)
+    return [*graph.inputs, *graph.initializers.values(), *computed]
+
+
+def _name_ports(graph: Any, ports: dict[Any, str]) -> None:
+    """torch's `output_names` make an invalid file if a weight or a step has the name too, as `add` may."""
+    wanted, others = set(ports.values()), [value for value in _values(graph) if value not in ports]
+    taken = wanted | {value.name for value in others}
+    for value in others:
+        if value.name in wanted:
+            value.name = _unique((*taken, value.name), "_")[-1]
+            taken.add(value.name)
+    for value, name in ports.items():
+        value.name = name
+
+
+def _name_axes(graph: Any, names: dict[str, str]) -> None:
+    """Also make a number of each symbol that turned out to be one, which torch leaves as text."""
+    for value in _values(graph):
+        if value.shape is not None and not value.shape.is_static():
+            shape = value.shape.copy()
+            for axis, size in enumerate(value.shape):
+                if text := getattr(size, "value", None):
+                    renamed = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+                    shape[axis] = int(text) if text.isdigit() else renamed
+            value.shape = shape

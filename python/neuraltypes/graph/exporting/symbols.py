@@ -1,0 +1,76 @@
+"""Gives the axes that share a name one symbol.
+
+Every axis is traced as `Dim.AUTO` and tied from inside the trace. A named `Dim` would have to know in
+advance which sizes the weights fix and what each stride demands, and fails the export otherwise.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from neuraltypes.graph.arguments import Arguments, Path
+from neuraltypes.graph.axes import dims_by_axis
+from neuraltypes.graph.declared import Subject
+from neuraltypes.types.axes import AxisKind
+from neuraltypes.types.formulas import Lookup, evaluate
+from neuraltypes.types.shapes import Dim
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One declared axis of an input."""
+
+    path: Path
+    dim: Dim
+    size: Any
+    """An `int`, or a `SymInt` in a trace."""
+    name: str | None
+    """What it shares with other axes, if anything."""
+
+
+def axes_of(subject: Subject, arguments: Arguments) -> list[Axis]:
+    """Return the declared axes of a call's tensors, in order."""
+    axes = []
+    for path, tensor, leaf in subject.leaves_of(arguments):
+        dims = dims_by_axis(leaf.type.dims, tensor.ndim) if leaf and leaf.type.dims else []
+        for at, (dim, size) in enumerate(zip(dims, tensor.shape, strict=False)):
+            # In NeMo's spelling a label is no size: two T axes often differ, and two B axes hardly ever.
+            name = dim.name or ("B" if dim.kind is AxisKind.Batch and dim.formula is None else None)
+            if name and dim.variadic:
+                name += f"[{sum(later is dim for later in dims[at + 1 :])}]"  # Runs line up from the right.
+            axes.append(Axis(path, dim, size, name))
+    return axes
+
+
+def tie_sizes(subject: Subject, example: Arguments, traced: Arguments) -> None:
+    """Tell the tracer which sizes are equal, if they are in `example`. The checker sees to the rest."""
+    for (size, wanted), (symbol, wanted_symbol) in zip(
+        _equations(subject, example), _equations(subject, traced), strict=True
+    ):
+        if size == wanted and isinstance(wanted, int):
+            torch._check(symbol == wanted_symbol)  # type: ignore[no-untyped-call]
+
+
+def _equations(subject: Subject, arguments: Arguments) -> Iterator[tuple[Any, Any]]:
+    """Yield the size of each axis with what its declaration makes it, or with `None`."""
+    axes = axes_of(subject, arguments)
+    # The first axis of a name binds it, but one that may broadcast only if no other does.
+    bound = {axis.name: axis.size for axis in sorted(axes, key=lambda axis: axis.dim.broadcast)[::-1]}
+    every = subject.plan.inputs if subject.plan else ()
+    values = {port.name: port.default for port in every} | subject.named(arguments)
+    values |= {port.name: instance for port, instance in zip(every, subject.bound, strict=False)}
+
+    def value_of(operand: str | Lookup) -> Any:
+        if isinstance(operand, str):
+            return bound[operand]
+        return operand.function(*(values[name] for name in operand.arguments))
+
+    for axis in axes:
+        wanted = bound[axis.name] if axis.name else None
+        if axis.dim.formula is not None:
+            with suppress(KeyError):  # Only an output binds one of its names.
+                wanted = evaluate(axis.dim.formula, value_of)
+        yield axis.size, wanted

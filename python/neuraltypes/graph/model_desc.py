@@ -1,0 +1,227 @@
+"""`ModelDescBase` and `ModelDesc`: a model that is described once, for training, testing and export."""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.export import ExportedProgram
+from torch.optim import LBFGS, Optimizer
+
+from neuraltypes.checking.decorator import typecheck
+from neuraltypes.checking.messages import describe_value
+from neuraltypes.checking.plan import ABSENT
+from neuraltypes.dynamo.frames import at_trace_time
+from neuraltypes.graph import exporting, regularization
+from neuraltypes.graph.input_desc import InputDesc
+from neuraltypes.models.neural_module import NeuralModule
+from neuraltypes.types.interning import restore
+from neuraltypes.types.neural_type import NeuralType
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What `inputs()` returned, in each form that is needed."""
+
+    descs: list[InputDesc]
+    training: dict[str, NeuralType]
+    evaluation: dict[str, NeuralType]
+    defaults: dict[str, Any]
+    """What `build_graph` gets for an input that is left out, or `ABSENT` if it cannot be."""
+
+
+class ModelDescBase(NeuralModule):
+    """A module that is described by `inputs()` and `build_graph(*tensors)`.
+
+    A call takes the inputs by position or by name, checks them, and returns what `build_graph` does. An
+    input to which `build_graph` gives a default, such as the labels, is needed only in training mode.
+    """
+
+    __jit_unused_properties__ = ["input_names"]  # noqa: RUF012
+    _inputs: _Inputs | None = None
+
+    def inputs(self) -> Iterable[InputDesc] | Mapping[str, NeuralType]:
+        """Override this to return a list of `InputDesc`, or a dict of types by name. It is called once."""
+        raise NotImplementedError(f"{type(self).__name__} must define inputs()")
+
+    def build_graph(self, *tensors: Any) -> Any:
+        """Override this with the computation. It gets the inputs in the order of `inputs()`."""
+        raise NotImplementedError(f"{type(self).__name__} must define build_graph()")
+
+    def get_inputs_desc(self) -> list[InputDesc]:
+        """Return a desc for each input, and the same list at every call."""
+        return self._read_inputs().descs
+
+    @property
+    def input_names(self) -> list[str]:
+        return [desc.name for desc in self.get_inputs_desc()]
+
+    @property
+    def input_types(self) -> dict[str, NeuralType]:
+        inputs = self._read_inputs()
+        return inputs.training if self.training else inputs.evaluation
+
+    @typecheck
+    def forward(self, /, *tensors: Any, **named: Any) -> Any:
+        defaults = self._read_inputs().defaults
+        if named or len(tensors) != len(defaults):
+            tensors = self._in_order(defaults, tensors, named)
+        return self._run(tensors)
+
+    def export(self, inputs: Any = None) -> ExportedProgram:
+        """Return `neuraltypes.export(self, inputs)`."""
+        return exporting.export(self, inputs)
+
+    def export_onnx(
+        self, path: str | os.PathLike[str] | None = None, inputs: Any = None, **options: Any
+    ) -> "torch.onnx.ONNXProgram":
+        """Return `neuraltypes.export_onnx(self, path, inputs, **options)`."""
+        return exporting.export_onnx(self, path, inputs, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("_inputs", "_optimizer")}
+
+    def _run(self, tensors: Sequence[Any]) -> Any:
+        return self.build_graph(*tensors)
+
+    def _read_inputs(self) -> _Inputs:
+        if is_dynamo_compiling():
+            at_trace_time(_read_for_dynamo, self)
+        if self._inputs is None:
+            self._inputs = _describe(self)
+        return self._inputs
+
+    def _in_order(
+        self, defaults: dict[str, Any], tensors: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        later = list(defaults)[len(tensors) :]
+        values = (*tensors, *(named.get(name, defaults[name]) for name in later))
+        if (
+            len(values) > len(defaults)
+            or any(v is ABSENT for v in values)
+            or any(n not in later for n in named)
+        ):
+            got = ", ".join([f"{len(tensors)} by position", *map(repr, named)])
+            raise TypeError(f"{type(self).__name__} takes the inputs {list(defaults)}, but got {got}")
+        return values
+
+
+def _read_for_dynamo(_: Any, variable: Any) -> None:
+    """Fill the real model's memo before Dynamo reads it, since it cannot trace `_describe`."""
+    model = variable.realize().value
+    model._inputs = model._inputs or _describe(model)
+
+
+def _describe(model: ModelDescBase) -> _Inputs:
+    owner = type(model).__name__
+    try:
+        declared: Any = model.inputs()
+    except AttributeError as error:  # From inside a property, `nn.Module` would report the wrong attribute.
+        raise RuntimeError(f"{owner}.inputs() failed: {error}") from error
+    items = (
+        list(declared.items() if isinstance(declared, Mapping) else declared)
+        if isinstance(declared, Iterable)
+        else [declared]
+    )
+    descs, types = [], {}
+    for item in items:
+        match item:
+            case InputDesc() if item is not declared:
+                desc, neural_type = item, item.to_neural_type()
+            case (str(name), NeuralType() as neural_type):
+                desc = InputDesc.from_neural_type(neural_type, name)
+            case _:
+                raise TypeError(
+                    f"{owner}.inputs() must return a list of InputDesc or a dict of types, not {declared!r}"
+                )
+        if desc.name in types:
+            raise ValueError(f"{owner}.inputs() has two inputs called {desc.name!r}")
+        descs.append(desc)
+        types[desc.name] = neural_type
+
+    signature = inspect.signature(model.build_graph)
+    try:
+        signature.bind(*types)
+    except TypeError as error:
+        raise TypeError(f"{owner}.build_graph cannot take the inputs {list(types)}: {error}") from None
+    written = {
+        name: parameter.default
+        for name, parameter in zip(types, signature.parameters.values(), strict=False)
+        if parameter.default is not parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY
+    }
+    return _Inputs(
+        descs,
+        training=types,
+        evaluation=types | {name: _optional(types[name]) for name in written},
+        defaults={name: written.get(name, None if types[name].optional else ABSENT) for name in types},
+    )
+
+
+def _optional(neural_type: NeuralType) -> NeuralType:
+    optional: NeuralType = restore(type(neural_type), neural_type._state | {"optional": True})
+    return optional
+
+
+class ModelDesc(ModelDescBase):
+    """A `ModelDescBase` that can be trained: it also defines `optimizer()`.
+
+    In training mode `build_graph` returns the scalar cost, and a call returns that plus the terms that were
+    passed to `add_regularization` on the way. In evaluation mode `build_graph` may return anything.
+    """
+
+    add_regularization = staticmethod(regularization.add_regularization)
+    _optimizer: Optimizer | None = None
+
+    def optimizer(self) -> Optimizer:
+        """Override this to return a new optimizer for the model's parameters."""
+        raise NotImplementedError(f"{type(self).__name__} must define optimizer()")
+
+    def get_optimizer(self) -> Optimizer:
+        """Return the same optimizer at every call. A copy of the model makes its own."""
+        if self._optimizer is None:
+            optimizer = self.optimizer()
+            if not isinstance(optimizer, Optimizer):
+                raise TypeError(
+                    f"{type(self).__name__}.optimizer() must return a torch.optim.Optimizer, "
+                    f"not {describe_value(optimizer)}"
+                )
+            self._optimizer = optimizer
+        return self._optimizer
+
+    def train_step(self, /, *tensors: Any, **named: Any) -> Tensor:
+        """Take one optimizer step, in training mode, and return the batch's cost before it, detached."""
+        if not self.training:
+            self.train()
+        optimizer = self.get_optimizer()
+
+        def evaluate() -> Any:
+            optimizer.zero_grad()
+            cost = self(*tensors, **named)
+            cost.backward()
+            return cost.detach()
+
+        # Only where it is needed: with a closure, the hooks that run before a step would see no gradients.
+        if isinstance(optimizer, LBFGS):
+            first: Tensor = optimizer.step(evaluate)  # type: ignore[no-untyped-call]
+            return first
+        cost: Tensor = evaluate()
+        optimizer.step()
+        return cost
+
+    def _run(self, tensors: Sequence[Any]) -> Any:
+        cost, terms = regularization.collecting(self.build_graph, tensors)
+        if not self.training:
+            return cost
+        if not isinstance(cost, Tensor) or cost.ndim or not cost.is_floating_point():
+            raise ValueError(
+                f"{type(self).__name__}.build_graph must return the cost, a floating-point scalar, in "
+                f"training mode, but returned {describe_value(cost)}. Reduce it with mean(), or call eval()."
+            )
+        for term in terms:
+            cost = cost + term
+        return cost
