@@ -121,6 +121,19 @@ def test_train_step_does_what_the_loop_by_hand_does():
     torch.testing.assert_close(model.layer.weight, layer.weight)
 
 
+def test_an_optimizer_with_its_own_zero_grad_is_asked():
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self):
+            pass
+
+    model, x, y = regression()
+    model.optimizer = lambda: Keeping(model.parameters(), lr=0)
+    model.train_step(x, y)
+    once = model.layer.weight.grad.clone()
+    model.train_step(x, y)
+    torch.testing.assert_close(model.layer.weight.grad, 2 * once)
+
+
 def test_an_optimizer_that_needs_a_closure_gets_one():
     model, x, y = regression()
     model.optimizer = lambda: torch.optim.LBFGS(model.parameters())

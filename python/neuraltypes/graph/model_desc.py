@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class ModelDescBase(NeuralModule):
 
     @typecheck
     def forward(self, /, *tensors: Any, **named: Any) -> Any:
-        defaults = self._read_inputs().defaults
+        defaults = (self._inputs or self._read_inputs()).defaults
         if named or len(tensors) != len(defaults):
             tensors = self._in_order(defaults, tensors, named)
         return self._run(tensors)
@@ -162,6 +163,16 @@ def _describe(model: ModelDescBase) -> _Inputs:
     )
 
 
+def _clear_gradients(optimizer: Optimizer) -> None:
+    """Do what `zero_grad` does, less its marks for the profiler, which cost more than checking the call."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def _optional(neural_type: NeuralType) -> NeuralType:
     optional: NeuralType = restore(type(neural_type), neural_type._state | {"optional": True})
     return optional
@@ -198,30 +209,31 @@ class ModelDesc(ModelDescBase):
         if not self.training:
             self.train()
         optimizer = self.get_optimizer()
-
-        def evaluate() -> Any:
-            optimizer.zero_grad()
-            cost = self(*tensors, **named)
-            cost.backward()
-            return cost.detach()
-
         # Only where it is needed: with a closure, the hooks that run before a step would see no gradients.
         if isinstance(optimizer, LBFGS):
-            first: Tensor = optimizer.step(evaluate)  # type: ignore[no-untyped-call]
-            return first
-        cost: Tensor = evaluate()
-        optimizer.step()
+            cost: Tensor = optimizer.step(partial(self._differentiate, optimizer, tensors, named))  # type: ignore[no-untyped-call]
+        else:
+            cost = self._differentiate(optimizer, tensors, named)
+            optimizer.step()
         return cost
 
+    def _differentiate(self, optimizer: Optimizer, tensors: Sequence[Any], named: dict[str, Any]) -> Tensor:
+        _clear_gradients(optimizer)
+        cost: Tensor = self(*tensors, **named)
+        cost.backward()  # type: ignore[no-untyped-call]
+        return cost.detach()
+
     def _run(self, tensors: Sequence[Any]) -> Any:
-        cost, terms = regularization.collecting(self.build_graph, tensors)
-        if not self.training:
-            return cost
-        if not isinstance(cost, Tensor) or cost.ndim or not cost.is_floating_point():
+        training, current = self.training, regularization.current
+        terms: dict[Any, Tensor] | None = {} if training else None
+        outer, current.terms = current.terms, terms
+        try:
+            cost = self.build_graph(*tensors)
+        finally:
+            current.terms = outer
+        if training and not (isinstance(cost, Tensor) and cost.ndim == 0 and cost.is_floating_point()):
             raise ValueError(
                 f"{type(self).__name__}.build_graph must return the cost, a floating-point scalar, in "
                 f"training mode, but returned {describe_value(cost)}. Reduce it with mean(), or call eval()."
             )
-        for term in terms:
-            cost = cost + term
-        return cost
+        return sum(terms.values(), cost) if terms else cost

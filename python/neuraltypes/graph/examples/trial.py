@@ -28,6 +28,13 @@ _OPEN = (AxisKind.Batch, AxisKind.Time)
 """The axes that weights should not fix. If they seem to, axes may be mixed up, so the user decides."""
 
 
+class GuessError(ValueError):
+    """The model does not run on guessed sizes."""
+
+    inputs: dict[str, Any]
+    """The arguments that got furthest with a free batch and time axis, for a tool to look into."""
+
+
 class _Progress(TorchFunctionMode):
     """Counts the operations that succeed. One that a loop repeats counts once."""
 
@@ -69,24 +76,32 @@ class Trial:
     on_meta: bool
 
     def fitted(self) -> Sizes:
-        """Return sizes on which the model runs, or raise a `ValueError` that says which one to pass."""
+        """Return sizes on which the model runs, or raise a `GuessError` that says which one to pass."""
         attempt = self._attempt({})
         complaints = {attempt.complaint}
         fixed: list[str] = []
+        furthest = attempt
         while attempt.error is not None and (found := self._improve(attempt, complaints)):
             attempt, exact = found
             complaints.add(attempt.complaint)
             fixed += [key for key in exact if self.layout.role(key) in _OPEN]
+            furthest = furthest if fixed else attempt
         if attempt.error is None and fixed:
             needed = {key: attempt.sizes[key] for key in fixed}
-            raise ValueError(
+            raise self._error(
+                furthest,
                 f"{self.layout.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
-                f"If it is right that a batch or time axis is fixed, pass sizes={needed!r} to example_inputs."
+                f"If it is right that a batch or time axis is fixed, pass sizes={needed!r} to example_inputs.",
             )
         # The checker explains its own objection better, when the user makes the call.
         if attempt.error is None or isinstance(attempt.error, NeuralTypeError):
             return attempt.sizes
-        raise ValueError(self._explain(attempt)) from attempt.error
+        raise self._error(furthest, self._explain(attempt))
+
+    def _error(self, furthest: _Attempt, message: str) -> GuessError:
+        error = GuessError(message)
+        error.inputs, error.__cause__ = self.make(furthest.sizes), furthest.error
+        return error
 
     def _attempt(self, corrections: Sizes) -> _Attempt:
         sizes = self.layout.guess(self.given | corrections)
