@@ -1,6 +1,7 @@
 """Takes tensors through the ports of modules and checked functions."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,15 +13,14 @@ from torch import Tensor, nn
 from neuraltypes.checking import switches
 from neuraltypes.checking.arrays import shape_of
 from neuraltypes.checking.faults import Fault, Problem
-from neuraltypes.checking.messages import describe_node
+from neuraltypes.checking.messages import Side, describe_node
 from neuraltypes.checking.observing import observed_by
 from neuraltypes.checking.site import SITE, Site
-from neuraltypes.checking.stamps import stamp
 from neuraltypes.graph.flow import conflicts
 from neuraltypes.graph.flow.conflicts import Conflict
 from neuraltypes.graph.flow.flows import Flow
-from neuraltypes.graph.flow.knowledge import Known, agreed, covers, refined, stated_by
-from neuraltypes.graph.flow.recording import Arrival, Recording, Side
+from neuraltypes.graph.flow.knowledge import Known, agreed, covers, stated_by
+from neuraltypes.graph.flow.recording import Arrival, Recording
 from neuraltypes.graph.flow.steps import End, Step
 from neuraltypes.graph.flow.survey import Sighting, Survey, tensors_in
 
@@ -49,7 +49,9 @@ class Calls:
         for name, module in parent._modules.items():
             if module is None or id(module) in self._paths:
                 continue
-            path = self._paths[id(module)] = prefix + name
+            path = self._paths[id(module)] = (prefix + name).removesuffix(
+                "._orig_mod"
+            )  # From `torch.compile`.
             inner, inner_typed = self._untyped_parts(module, f"{path}.")
             forward = getattr(type(module), "forward", None) if _takes_hooks(module) else None
             typed = hasattr(forward, SITE)
@@ -71,11 +73,16 @@ class Calls:
 
     # The three ways in
 
-    def unchecked(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
-        """Make a call that nothing is declared about, as a step."""
-        lent, result = self._enter(Step(name, kind="untyped"), _undeclared(args, kwargs)), None
+    def run(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Call a module or a method as the outermost step."""
+        function: Any = model.forward if isinstance(model, nn.Module) else model
+        if hasattr(function, SITE):
+            model(*args, **kwargs)
+            return
+        name = type(model).__name__ if function is not model else function.__qualname__
+        lent, result = self._enter(Step(name, kind="untyped"), _undeclared(function, args, kwargs)), None
         try:
-            result = function(*args, **kwargs)
+            result = model(*args, **kwargs)
         finally:
             self._leave(lent, _undeclared_result(result))
 
@@ -83,7 +90,7 @@ class Calls:
         if threading.get_ident() == self._thread:
             step = Step(type(module).__name__, self._paths.get(id(module), ""), "untyped")
             with _unfollowed():
-                self._hooked.append((module, self._enter(step, _undeclared(args, kwargs))))
+                self._hooked.append((module, self._enter(step, _undeclared(module.forward, args, kwargs))))
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
         if threading.get_ident() == self._thread and self._hooked and self._hooked[-1][0] is module:
@@ -122,7 +129,7 @@ class Calls:
 
         sightings, faults = survey.sightings()
         for each in filter(None, (*faults, fault)):
-            port = each.port and each.port.name + each.path
+            port = each.port.name + each.path if each.port else None
             self._recording.problem(step, side, port, *explain(each))
         return sightings, explain
 
@@ -134,13 +141,12 @@ class Calls:
         arrivals = [_arrival(each, flows.get(each.tensor), conflicts.at_input, explain) for each in sightings]
         self._recording.begin(step, arrivals)
         lent: _Lent = {}
-        for (path, tensor, *_), arrival in zip(sightings, arrivals, strict=True):
-            known = _passing(arrival)
+        for (_, tensor, _, _), arrival in zip(sightings, arrivals, strict=True):
+            known = arrival.beyond
             if id(tensor) in lent:
                 known = agreed(known, (flows.get(tensor) or Flow(None, None)).known)
-            lent[id(tensor)] = tensor, arrival.flow, stamp(tensor)
-            declared = arrival.stated is not None and (arrival.known is None or arrival.checked != "meaning")
-            flows.set(tensor, Flow(known, End(step, "input", path), arrival.flow, None, declared))
+            lent[id(tensor)] = tensor, arrival.flow, flows.stamp(tensor)
+            flows.set(tensor, arrival.passed(step, "input", known))
         return lent
 
     def _leave(
@@ -160,26 +166,34 @@ class Calls:
 
         shared: dict[int, Known | None] = {}
         for address, (tensor, flow, then) in lent.items():
-            if stamp(tensor) == then:
+            if flows.stamp(tensor) == then:
                 shared[address] = flows.set(tensor, flow or Flow(None, None)).known
-        for (path, tensor, *_), arrival in zip(sightings, arrivals, strict=True):
-            known = _passing(arrival)
+        for (_, tensor, _, _), arrival in zip(sightings, arrivals, strict=True):
+            known = arrival.beyond
             if id(tensor) in shared:  # Others hold this very tensor under its old type.
                 known = agreed(shared[id(tensor)], known)
             elif isinstance(tensor, nn.Parameter):
                 known = None
             shared[id(tensor)] = known
-            declared = arrival.stated is not None
-            flows.set(tensor, Flow(known, End(step, "output", path), arrival.flow, None, declared))
+            flows.set(tensor, arrival.passed(step, "output", known))
 
 
 def _takes_hooks(module: nn.Module) -> bool:
     return not isinstance(module, torch.jit.ScriptModule)
 
 
-def _undeclared(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Sighting]:
-    named = {"input": args[0] if len(args) == 1 else args, **kwargs}
+def _undeclared(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Sighting]:
+    names = _positional_names(getattr(function, "__func__", None))
+    named = {**dict(zip(names, args, strict=False)), "args": args[len(names) :], **kwargs}
     return [Sighting(*found) for name, value in named.items() for found in tensors_in(value, name)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _positional_names(method: Callable[..., Any] | None) -> list[str]:
+    parameters = inspect.signature(method).parameters.values() if inspect.isfunction(method) else ()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def _undeclared_result(result: Any) -> list[Sighting]:
@@ -216,13 +230,6 @@ def _arrival(
     elif any(leaf.type.dims is not None for leaf in leaves):
         arrival.checked = "shape"
     return arrival
-
-
-def _passing(arrival: Arrival) -> Known | None:
-    """Return a tensor's type beyond a port. After a violation it is the port's, so that one is enough."""
-    if arrival.stated is None:
-        return None if arrival.conflict else arrival.known
-    return arrival.stated if arrival.conflict else refined(arrival.stated, arrival.known)
 
 
 def _is_own_input(flow: Flow | None, step: Step) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from neuraltypes.checking.messages import Side
+
 Checked: TypeAlias = Literal["meaning", "shape", "nothing"]
 
 
@@ -16,6 +18,9 @@ class Violation:
     """What the tensor has gone through since."""
     consumer: str
     """A module's path in the model, such as `blocks.3.attention`, or else a function's name."""
+    module: str
+    """The path of the consumer, or of the module around it. The model's own is `""`."""
+    side: Side
     port: str | None
     problem: str
     cure: str
@@ -34,15 +39,10 @@ class Connection:
     producer: str | None
     operations: tuple[str, ...]
     consumer: str
-    side: Literal["input", "output"]
+    side: Side
     """`"output"` if the consumer returns the tensor."""
     port: str
     tensor: str
     """Its axes, sizes and meaning, such as `(B=2, T=5, V=27) LogitsType`."""
     checked: Checked
     violation: Violation | None = None
-
-
-def abridged(operations: tuple[str, ...]) -> str:
-    """Return the operations as text, with only both ends of a long run."""
-    return ", ".join(operations if len(operations) <= 8 else (*operations[:4], "...", *operations[-3:]))

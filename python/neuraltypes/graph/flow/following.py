@@ -12,17 +12,14 @@ from neuraltypes.graph.flow.flows import Flow, Join
 from neuraltypes.graph.flow.knowledge import Known, covers, unknown
 from neuraltypes.graph.flow.operations import Operation, name_of
 from neuraltypes.graph.flow.recording import Arrival, Recording
-from neuraltypes.graph.flow.rules import RULES, is_factor, normalised_axis
+from neuraltypes.graph.flow.rules import RULES, Rule, is_factor, normalised_axis
 from neuraltypes.graph.flow.steps import End
 
-# No value of the tensor reaches the results of these, or that of any but the first tensor of the others.
-_NO_DATA = (
-    frozenset(
-        ["shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_nested", "requires_grad"]
-        + [f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")]
-        + [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn")]
-    )
-    - RULES.keys()
+# No value of any tensor reaches the results of these, and only those of the first tensor reach the next ones.
+_NO_DATA = frozenset(
+    ["shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_nested"]
+    + [f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")]
+    + [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn")]
 )
 _FIRST_ONLY = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 _SOFTMAXES = frozenset({"softmax", "log_softmax"})
@@ -38,44 +35,44 @@ class Following(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = name_of(function)
-        if name in _NO_DATA:
+        name, kwargs = name_of(function), kwargs or {}
+        rule = RULES.get(name)
+        if rule is None and name in _NO_DATA:
             return function(*args, **kwargs)
-        tensors = _tensors_among((*args, *kwargs.values()) if kwargs else args)
-        flows = [*filter(None, map(self._flows.get, tensors[:1] if name in _FIRST_ONLY else tensors))]
+        flows = self._flows.among(args[:1] if name in _FIRST_ONLY else (*args, *kwargs.values()))
         if not flows and name not in _SOFTMAXES:
             return function(*args, **kwargs)
-
-        rule, origin = RULES.get(name), flows[0].origin if flows else None
-        if len(flows) > 1:
-            origins = [*dict.fromkeys(flow.origin for flow in flows if flow.origin)]
-            origin = Join(name, origins) if len(origins) > 1 else origins[0] if origins else None
+        after = Flow(None, _origin(name, flows), flows[0] if flows else None, name)
         if name in conflicts.LOSSES:
-            origin = self._check_loss(name, args, kwargs)
-        if rule is None:
-            result = function(*args, **kwargs)
-            lost = Flow(None, origin, flows[0] if flows else None, name)
-            for tensor in args[:1] if name == "setitem" else _tensors_among((result,)):
-                self._flows.set(tensor, lost)
-            return result
+            after.origin = self._check_loss(name, args, kwargs) or after.origin
+        if rule is not None:
+            return self._follow(rule, after, function, args, kwargs)
+        result = function(*args, **kwargs)
+        for tensor in _tensors_of(args[0] if name in ("setitem", "set_data") else result):
+            self._flows.set_result(tensor, after)
+        return result
 
+    def _follow(
+        self, rule: Rule, lost: Flow, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Make a call that has a rule. `lost` is the flow that its results would have without one."""
+        name, origin = str(lost.operation), lost.origin
         ordered = _subject_first(name, args, kwargs)
         subject = ordered[0] if ordered and isinstance(ordered[0], Tensor) else None
-        before = None if subject is None else self._flows.get(subject)
-        shape = () if subject is None else shape_of(subject) or ()
+        # Both are read first, as the call may change its tensor in place.
+        before, shape = (None, ()) if subject is None else (self._flows.get(subject), shape_of(subject) or ())
         result = function(*args, **kwargs)
         known = (before and before.known) or unknown(len(shape))
-        for tensor in _tensors_among((result,)):
+        for tensor in _tensors_of(result):
             operation = Operation(ordered, kwargs, shape, tensor)
-            if name in _SOFTMAXES and before and conflicts.over_batch(known, normalised_axis(operation)):
+            if name in _SOFTMAXES and conflicts.over_batch(known, normalised_axis(operation)):
                 arrival = Arrival("input", before, shape, "meaning", conflicts.OVER_BATCH)
                 origin = self._recording.operation(name, [arrival])
             after = None if subject is None else _fitted(rule(known, operation), tensor.ndim)
-            self._flows.set(tensor, Flow(after, origin, before or next(iter(flows), None), name))
+            self._flows.set_result(tensor, Flow(after, origin, before or lost.before, name))
         return result
 
-    def _check_loss(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> End:
+    def _check_loss(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> End | None:
         ports = ("log_probs", "targets") if name == "ctc_loss" else ("input", "target")
         given = {**kwargs, **dict(zip(ports, args, strict=False))}
         predictions, targets = (
@@ -85,18 +82,23 @@ class Following(TorchFunctionMode):
             conflict = conflicts.at_loss(name, elements)
             if conflict or covers(conflicts.LOSSES[name][0], elements):
                 predictions.checked, predictions.conflict = "meaning", conflict
+        caller = self._recording.running[-1]
+        if caller.kind == "typed" and not caller.steps and not predictions.conflict:
+            return None  # The ports of a typed loss already show what it gets.
         return self._recording.operation(name, [predictions, targets])
 
 
-def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
-    """Torch's functions take and give tensors bare, or in one list or tuple."""
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, (list, tuple)):
-            tensors += [item for item in value if isinstance(item, Tensor)]
-    return tensors
+def _origin(name: str, flows: list[Flow]) -> End | Join | None:
+    if len(flows) == 1:
+        return flows[0].origin
+    origins = [*{flow.origin: None for flow in flows if flow.origin}]
+    return Join(name, origins) if len(origins) > 1 else origins[0] if origins else None
+
+
+def _tensors_of(result: Any) -> Sequence[Tensor]:
+    if isinstance(result, Tensor):
+        return (result,)
+    return [item for item in result if isinstance(item, Tensor)] if isinstance(result, (list, tuple)) else ()
 
 
 def _subject_first(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:

@@ -1,9 +1,9 @@
 """What a trace knows about one tensor."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from neuraltypes.graph.axes import dims_by_axis
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
 from neuraltypes.types.comparison import ACCEPTED
 from neuraltypes.types.elements import ElementType, LogitsType, LogprobsType, VoidType
@@ -48,9 +48,7 @@ def unknown(rank: int) -> Known:
 @functools.lru_cache(maxsize=1024)
 def stated_by(declared: NeuralType, rank: int) -> Known:
     """Return what `declared` says about a tensor of this rank."""
-    axes: list[Axis] = []
-    for dim in declared.dims or ():
-        axes += [Axis()] * (rank + 1 - len(declared.dims or ())) if dim.variadic else [_axis(dim)]
+    axes = [Axis() if dim.variadic else _axis(dim) for dim in dims_by_axis(declared.dims or (), rank)]
     elements = None if isinstance(declared.elements_type, VoidType) else declared.elements_type
     return Known(tuple(axes) if len(axes) == rank else unknown(rank).axes, elements)
 
@@ -88,7 +86,8 @@ def covers(wanted: ElementType, actual: ElementType | None) -> bool:
     return actual is not None and (wanted is actual or wanted.compare(actual) in ACCEPTED)
 
 
-def describe(known: Known | None, shape: Sequence[int | None]) -> str:
+@functools.lru_cache(maxsize=1024)
+def describe(known: Known | None, shape: tuple[int | None, ...]) -> str:
     """Return a text such as `(B=2, T=5, 64) LogitsType`."""
     axes, elements, _ = known or unknown(len(shape))
     sizes = ("?" if size is None else str(size) for size in shape)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.flow.findings import abridged
 from neuraltypes.graph.flow.folding import Box, Folded, Part, Run
 from neuraltypes.graph.flow.steps import Edge, End
+from neuraltypes.graph.flow.text import abridged, printable
 
 _INK, _GREY, _BLUE, _GREEN, _RED = "#1f2328", "#6e7781", "#0550ae", "#1a7f37", "#cf222e"
 _FONT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11", "fontcolor": _INK}
@@ -33,8 +33,8 @@ def draw(folded: Folded, suffix: str) -> bytes:
     legend = " &#160; ".join(f'<font color="{color}">{text}</font>' for text, color in _LEGEND.items())
     graph = graphviz.Digraph(
         "flow",
-        graph_attr={**_FONT, "ranksep": "0.25", "nodesep": "0.35", "pad": "0.15", "newrank": "true"},
-        node_attr={**_FONT, "height": "0.25", "width": "0.25", "margin": "0.12,0.04"},
+        graph_attr={**_FONT, "ranksep": "0.25", "nodesep": "0.35", "pad": "0.15"},
+        node_attr={**_FONT, "height": "0.25", "width": "0.25", "margin": "0.06,0.05"},
         edge_attr={**_FONT, "fontsize": "10", "arrowsize": "0.7"},
     )
     _Drawing(folded).fill(graph)
@@ -79,7 +79,7 @@ class _Drawing:
             if isinstance(part, Run):
                 with graph.subgraph(name=f"cluster_{self._name(part)}") as frame:
                     label = _label([_line(f"\N{MULTIPLICATION SIGN} {part.times}", bold=True)])
-                    frame.attr(label=label, labeljust="l", style="rounded,dashed", color=_GREY)
+                    frame.attr(label=label, labeljust="r", style="rounded,dashed", color=_GREY)
                     self._parts(frame, part.parts)
             elif _is_frame(part):
                 with graph.subgraph(name=f"cluster_{self._name(part)}") as frame:
@@ -97,10 +97,10 @@ class _Drawing:
     def _frame(self, frame: Any, box: Box) -> None:
         step = box.steps[0]
         color = _RED if step.problems else _FILLS[step.kind][1]
-        frame.attr(label=_title(box), labeljust="l", style="rounded", color=color)
+        frame.attr(label=_title(box, "right"), labeljust="r", style="rounded", color=color)
         for node, end in self._ports.get(box, {}).items():
-            label = _label([_line(end.port, _RED if node in self._faulty else _INK)])
-            frame.node(node, label, shape="plain", margin="0.04")
+            ink = _RED if node in self._faulty else _GREY
+            frame.node(node, _label([_line(end.port)]), shape="box", color=ink, height="0.2", margin="0.03,0")
         self._parts(frame, box.parts)
 
     def _edge(self, graph: Any, edge: Edge) -> None:
@@ -109,6 +109,12 @@ class _Drawing:
         style = _LINES[found.checked]
         if found.operations:
             lines.insert(0, _line(abridged(found.operations), _GREY))
+        if (
+            target.step.kind != "operation"
+            and len(target.step.inputs) > 1
+            and not _is_frame(self._folded.box_of[target.step])
+        ):
+            lines.append(_line(f"as {target.port}", _GREY))
         if found.violation:
             lines.append(_line(found.violation.problem, _RED, bold=True))
             style = {"color": _RED, "penwidth": "2.4"}
@@ -116,28 +122,30 @@ class _Drawing:
             graph.node(start := self._name(object()), "", shape="point", width="0.06", color=_GREY)
         else:
             start = self._node(source)
-        graph.edge(start, self._node(target), _label(lines) if lines else "", **style)
+        graph.edge(start, self._node(target), _label(lines, "left") if lines else "", **style)
 
 
 def _is_frame(box: Box) -> bool:
     return bool(box.parts or box.steps[0].outputs)
 
 
-def _title(box: Box) -> str:
+def _title(box: Box, align: str = "center") -> str:
     step = box.steps[0]
     function = step.function.removesuffix(".forward")
     names = [_line(box.path, bold=True), _line(function)] if box.path else [_line(function, bold=True)]
-    return _label([*names, *(_line(problem, _RED) for problem in step.problems)])
+    return _label([*names, *(_line(problem, _RED) for problem in step.problems)], align)
 
 
 def _line(text: str, color: str = _INK, bold: bool = False) -> str:
-    """Return a row of a label. Whatever is in `text` is shown, never interpreted."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    shown = shown if len(shown) <= _MAX_TEXT else shown[:_MAX_TEXT] + "..."
+    """Return a line of a label. Whatever is in `text` is shown, never interpreted."""
+    shown = printable(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "...")
     # Graphviz replaces `\N` and its like even in these labels.
     escaped = html.escape(shown).replace("\\", "\\\\") or " "
-    return f'<tr><td><font color="{color}">{f"<b>{escaped}</b>" if bold else escaped}</font></td></tr>'
+    return f'<font color="{color}">{f"<b>{escaped}</b>" if bold else escaped}</font>'
 
 
-def _label(lines: Iterable[str]) -> str:
-    return f'<<table border="0" cellspacing="0" cellpadding="1">{"".join(lines)}</table>>'
+def _label(lines: Iterable[str], align: str = "center") -> str:
+    rows = "".join(
+        f'<tr><td width="4"></td><td align="{align}">{line}</td><td width="4"></td></tr>' for line in lines
+    )
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'

@@ -4,15 +4,14 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Literal
 
+from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.conflicts import Conflict
-from neuraltypes.graph.flow.findings import Checked, Connection, Violation, abridged
+from neuraltypes.graph.flow.findings import Checked, Connection, Violation
 from neuraltypes.graph.flow.flows import Flow, Flows, Join
-from neuraltypes.graph.flow.knowledge import Known, describe
+from neuraltypes.graph.flow.knowledge import Known, describe, refined
 from neuraltypes.graph.flow.steps import Edge, End, Step
-
-Side = Literal["input", "output"]
+from neuraltypes.graph.flow.text import abridged, printable
 
 
 @dataclass(slots=True)
@@ -32,6 +31,23 @@ class Arrival:
     @property
     def known(self) -> Known | None:
         return self.flow.known if self.flow else None
+
+    @property
+    def beyond(self) -> Known | None:
+        """The type past the port. After a violation it is the port's own, so that one report is enough."""
+        if self.conflict:
+            return self.stated
+        return self.known if self.stated is None else refined(self.stated, self.known)
+
+    def passed(self, step: Step, side: Side, known: Known | None) -> Flow:
+        """Return the flow past the port. The port is the type's producer if it names or changes it."""
+        named = side == "output" and self.stated is not None and self.stated.elements is not None
+        declared = self.stated is not None and (named or _substance(known) != _substance(self.known))
+        return Flow(known, End(step, side, self.port, known, self.shape), self.flow, None, declared)
+
+
+def _substance(known: Known | None) -> object:
+    return known and (known.elements, [axis.kind for axis in known.axes])
 
 
 class Recording:
@@ -76,7 +92,7 @@ class Recording:
 
     def _edge(self, arrival: Arrival, target: End) -> Edge:
         flow, violation = arrival.flow, None
-        tensor = describe(arrival.known or arrival.stated, arrival.shape)
+        tensor = describe(arrival.known if arrival.conflict else arrival.beyond, tuple(arrival.shape))
         if arrival.conflict:
             facts = {"expected": None, "got": tensor, **(arrival.facts or {})}
             violation = self._violation(target, *_producer(flow), arrival.conflict, facts)
@@ -92,8 +108,10 @@ class Recording:
         checked: Checked,
         violation: Violation | None = None,
     ) -> Edge:
-        producer, (step, side, port) = source and source.step.name, target
-        connection = Connection(producer, operations, step.name, side, port, tensor, checked, violation)
+        producer, consumer = source.step.name if source else None, target.step.name
+        connection = Connection(
+            producer, operations, consumer, target.side, target.port, tensor, checked, violation
+        )
         self.connections.append(connection)
         return Edge(source, target, connection)
 
@@ -106,7 +124,9 @@ class Recording:
             origin.end = ends[0]
             if len(ends) > 1:
                 step = Step(origin.operation)
-                step.inputs = [self._connect(end, (), End(step, "input"), "", "nothing") for end in ends]
+                for end in ends:
+                    tensor = "" if end.shape is None else describe(end.known, tuple(end.shape))
+                    step.inputs.append(self._connect(end, (), End(step, "input"), tensor, "nothing"))
                 self.running[-1].steps.append(step)
                 origin.end = End(step, "output")
         return origin.end
@@ -119,7 +139,7 @@ class Recording:
         conflict: Conflict,
         facts: Mapping[str, str | None],
     ) -> Violation:
-        step, side, port = target
+        step, side, port = target.step, target.side, target.port
         inside = step.kind == "operation" and self.running[-1] is not self.outside
         title = f"{step.title} in {self.running[-1].title}" if inside else step.title
         subject = "" if not port else "input " if port == side else f"{side} {port!r} "
@@ -131,10 +151,13 @@ class Recording:
             "cure": conflict.cure,
             "at": location,
         }
-        details = (f"\n  {label:<10}{text}" for label, text in lines.items() if text)
-        message = f"{title}: {subject}{conflict.problem}{''.join(details)}"
-        producer = source and source.step.name
-        violation = Violation(producer, operations, step.name, port or None, *conflict, location, message)
+        details = (f"  {label:<10}{text}" for label, text in lines.items() if text)
+        message = "\n".join(map(printable, (f"{title}: {subject}{conflict.problem}", *details)))
+        producer = source.step.name if source else None
+        module = next((each.path for each in (step, *reversed(self.running)) if each.path), "")
+        violation = Violation(
+            producer, operations, step.name, module, side, port or None, *conflict, location, message
+        )
         self.violations.append(violation)
         return violation
 

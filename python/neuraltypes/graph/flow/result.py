@@ -12,6 +12,7 @@ from neuraltypes.graph.flow.findings import Connection, Violation
 from neuraltypes.graph.flow.folding import Folded, fold
 from neuraltypes.graph.flow.picture import draw
 from neuraltypes.graph.flow.steps import End, Step
+from neuraltypes.graph.flow.text import aligned, counted
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,24 +42,28 @@ class Trace:
             "violations": [*map(asdict, self.violations)],
             "connections": [*map(asdict, self.connections)],
             "coverage": self.coverage,
-            "error": self.error and f"{type(self.error).__name__}: {self.error}",
+            "error": self._error_text if self.error else None,
         }
 
+    @property
+    def _error_text(self) -> str:
+        return f"{type(self.error).__name__}: {self.error}"
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Draw the picture with Graphviz, in the format of the file's suffix: `.svg`, `.png`, `.pdf`, `.dot`."""
+        """Draw the picture with Graphviz. The suffix gives the format, such as `.svg`, `.png` or `.dot`."""
         path = Path(path)
         path.write_bytes(draw(fold(self._steps), path.suffix.removeprefix(".").lower()))
 
     def __repr__(self) -> str:
         coverage = self.coverage
         summary = (
-            f"{len(self.connections)} connections: {coverage['meaning']} checked for meaning, "
+            f"{counted(len(self.connections), 'connection')}: {coverage['meaning']} checked for meaning, "
             f"{coverage['shape']} for shape only, {coverage['nothing']} not at all. "
-            f"{len(self.violations) or 'No'} violation{'' if len(self.violations) == 1 else 's'}."
+            f"{counted(len(self.violations), 'violation')}."
         )
         repeats = Counter(map(str, self.violations))
         messages = (text + (f"\n  ({times} times)" if times > 1 else "") for text, times in repeats.items())
-        ending = self.error and f"The pass ended with {type(self.error).__name__}: {self.error}"
+        ending = f"The pass ended with {self._error_text}" if self.error else ""
         return "\n\n".join(filter(None, (_table(fold(self._steps)), summary, *messages, ending)))
 
     def _repr_html_(self) -> str:
@@ -83,5 +88,4 @@ def _table(folded: Folded) -> str:
         notes = f"x{len(others) + 1}" if others else "", "VIOLATION" if found.violation else ""
         start = place(source, True) if source else "-"
         rows.append((start, place(target, False), found.tensor, found.checked, " ".join(filter(None, notes))))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)

@@ -137,7 +137,7 @@ def _index(known: Known, operation: Operation) -> Known:
     index = operation.args[1]
     parts = index if isinstance(index, tuple) else (index,)
     lookups = [part for part in parts if not (part is None or part is ... or isinstance(part, slice))]
-    arrays = [part for part in lookups if isinstance(part, Sequence | bool) or getattr(part, "ndim", 0)]
+    arrays = [part for part in lookups if isinstance(part, Sequence | bool) or getattr(part, "ndim", 0) > 0]
     # Beside other indices, an array may move to the front, and a mask may stand for several axes.
     if arrays and (len(lookups) > 1 or getattr(arrays[0], "ndim", None) != 1):
         return known._replace(axes=())
@@ -163,7 +163,7 @@ def _has_a_rate(known: Known) -> bool:
 
 
 def _reduce(position: int = 1, keeps: tuple[type[ElementType], ...] = ()) -> Rule:
-    """Return the rule for a reduction that has its `dim` at `position`, and leaves the meanings in `keeps`."""
+    """Return the rule for a reduction with its `dim` at `position`, which leaves the meanings in `keeps`."""
 
     def rule(known: Known, operation: Operation) -> Known | None:
         given, result = operation.argument(position, "dim", "axis", "other"), operation.result

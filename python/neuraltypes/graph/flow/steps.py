@@ -1,9 +1,12 @@
 """The graph that a trace builds: its steps, their ports, and the edges between these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.findings import Connection
+from neuraltypes.graph.flow.knowledge import Known
 
 
 @dataclass(eq=False, slots=True)
@@ -32,12 +35,16 @@ class Step:
         return f"{self.path} ({self.function})" if self.path else self.function
 
 
-class End(NamedTuple):
+@dataclass(eq=False, slots=True)
+class End:
     """One port of one step."""
 
     step: Step
-    side: Literal["input", "output"]
+    side: Side
     port: str = ""
+    known: Known | None = None
+    shape: Sequence[int | None] | None = None
+    """Of the tensor that left the port, if one has."""
 
 
 class Edge(NamedTuple):

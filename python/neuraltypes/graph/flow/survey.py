@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.faults import Fault
@@ -40,6 +40,8 @@ class Survey(Walk):
         return [each for seen, _ in found for each in seen], [fault for _, fault in found if fault]
 
     def _port(self, port: Port, value: Any) -> None:
+        if port.node is None and isinstance(value, nn.Module):
+            return
         met = self._met = {}
         other = super()._port(port, value)
         if other and isinstance(other.value, Tensor):
@@ -60,7 +62,7 @@ class Survey(Walk):
         fault = super()._leaf(leaf, value, depth, level)
         if not isinstance(value, Tensor) or (fault and self._unions):
             return fault
-        fitting = tuple(each for each in self._alternatives if each.rank in (None, value.ndim))
+        fitting = [each for each in self._alternatives if each.rank in (None, value.ndim)]
         declared, earlier = self._met.get(id(value), ((), None))
         self._met[id(value)] = (*declared, *(fitting or (leaf,))), earlier or fault
         return None
@@ -75,7 +77,7 @@ class Survey(Walk):
 
 @functools.lru_cache(maxsize=256)
 def _alternatives(union: Choice) -> tuple[Leaf, ...]:
-    """The walk takes the first arm that fits, which need not be the one that an untagged tensor belongs to."""
+    """The walk takes the first arm that fits, but an untagged tensor may belong to a later one."""
     return tuple(leaves(union)) if sum(bool(leaves(arm)) for arm in union.arms) > 1 else ()
 
 

@@ -1,0 +1,24 @@
+"""Lays out findings for a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Return `text` with its control characters spelled out, so that a name cannot act on a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> str:
+    """Return the rows as a table."""
+    cells = [[*map(printable, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def abridged(operations: Sequence[str]) -> str:
+    """Return the operations as text, with only both ends of a long run."""
+    return ", ".join(operations if len(operations) <= 8 else (*operations[:4], "...", *operations[-3:]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,190 @@
+import copy
+import re
+
+import pytest
+import torch
+from graph.flow.wiring import arrival, through
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from neuraltypes import AudioSignal, LogitsType, LogprobsType, NeuralType, ProbsType, spec
+from neuraltypes.graph.flow import RULES, Known, keep
+
+LOGITS = spec("B T V", LogitsType)
+SAME = "(B=2, T=3, V=5) LogitsType"
+
+
+def after(operation, gives=LOGITS, shape=(2, 3, 5), device="cpu"):
+    return arrival(through(gives, operation, NeuralType(), shape, device)).tensor
+
+
+def overwritten(x):
+    x[0] = 0
+    return x
+
+
+def changed_through_a_view(x):
+    x[0].sin_()
+    return x
+
+
+def changed_through_data(x):
+    x.data.exp_()
+    return x
+
+
+OPERATIONS = {
+    "to": (lambda x: x.to(torch.float64), SAME),
+    "to, changing nothing": (lambda x: x.to(x.device), SAME),
+    "half": (lambda x: x.half(), SAME),
+    "type_as": (lambda x: x.type_as(x.new_ones(1).double()), SAME),
+    "clone": (torch.clone, SAME),
+    "deepcopy": (copy.deepcopy, SAME),
+    "copy_": (lambda x: torch.empty_like(x).copy_(x), SAME),
+    "detach": (lambda x: x.detach(), SAME),
+    "data": (lambda x: x.data, SAME),
+    "dropout": (F.dropout, SAME),
+    "dropout in place": (lambda x: F.dropout(x, inplace=True), SAME),
+    "a module of dropout": (nn.Dropout1d(), SAME),
+    "/": (lambda x: x / 2, SAME),
+    "//": (lambda x: x // 2, SAME),
+    "* from the left": (lambda x: 0.5 * x, SAME),
+    "*=": (lambda x: x.__imul__(2), SAME),
+    "a learnt temperature": (lambda x: nn.Parameter(torch.ones(1, device=x.device)) * x, SAME),
+    "keywords": (lambda x: torch.div(input=x, other=2), SAME),
+    "aten": (lambda x: torch.ops.aten.transpose.int(x, 0, 1), "(T=3, B=2, V=5) LogitsType"),
+    "slice": (lambda x: x[:, 1:], "(B=2, T=2, V=5) LogitsType"),
+    "narrow": (lambda x: x.narrow(1, 0, 2), "(B=2, T=2, V=5) LogitsType"),
+    "chunk": (lambda x: x.chunk(2)[1], "(B=1, T=3, V=5) LogitsType"),
+    "transpose": (lambda x: x.transpose(-1, 0), "(V=5, T=3, B=2) LogitsType"),
+    "transpose_": (lambda x: x.transpose_(dim0=0, dim1=1), "(T=3, B=2, V=5) LogitsType"),
+    "permute": (lambda x: x.permute(2, 0, -2), "(V=5, B=2, T=3) LogitsType"),
+    "permute by a tuple": (lambda x: torch.permute(x, dims=(2, 0, 1)), "(V=5, B=2, T=3) LogitsType"),
+    "movedim": (lambda x: x.movedim(0, -1), "(T=3, V=5, B=2) LogitsType"),
+    "mT": (lambda x: x.mT, "(B=2, V=5, T=3) LogitsType"),
+    "T": (lambda x: x[0].T, "(V=5, T=3) LogitsType"),
+    "unsqueeze": (lambda x: x.unsqueeze(-2), "(B=2, T=3, 1, V=5) LogitsType"),
+    "squeeze": (lambda x: x[:, :1].squeeze(), "(B=2, V=5) LogitsType"),
+    "squeeze of one axis": (lambda x: x[:1, :1].squeeze(1), "(B=1, V=5) LogitsType"),
+    "squeeze of a long axis": (lambda x: x.squeeze(0), SAME),
+    "an integer": (lambda x: x[:, -1], "(B=2, V=5) LogitsType"),
+    "None and ...": (lambda x: x[None, ..., 0], "(1, B=2, T=3) LogitsType"),
+    "an array": (lambda x: x[:, torch.tensor([0, 1])], "(B=2, 2, V=5) LogitsType"),
+    "two arrays": (lambda x: x[[0, 1], :, [0, 1]], "(2, 3) LogitsType"),
+    "iteration": (lambda x: next(iter(x)), "(T=3, V=5) LogitsType"),
+    "expand": (lambda x: x.expand(4, -1, -1, -1), "(4, B=2, T=3, V=5) LogitsType"),
+    "reshape": (lambda x: x.reshape(3, 2, 5), "(3, 2, 5) LogitsType"),
+    "mean": (lambda x: x.mean(1), "(B=2, V=5) LogitsType"),
+    "keepdim": (lambda x: x.amax(dim=(0, 1), keepdim=True), "(B=1, T=1, V=5) LogitsType"),
+    "mean of all": (torch.mean, "() LogitsType"),
+    "the values of max": (lambda x: x.max(1).values, "(B=2, V=5) LogitsType"),
+    "the indices of max": (lambda x: x.max(1).indices, "(B=2, V=5)"),
+    "argmax": (lambda x: x.argmax(axis=-1), "(B=2, T=3)"),
+    "std": (lambda x: x.std(False), "()"),
+    "norm": (lambda x: x.norm(dim=1), "(B=2, V=5)"),
+    "softmax": (lambda x: x.softmax(-1), "(B=2, T=3, V=5) ProbsType"),
+    "log_softmax": (lambda x: F.log_softmax(x, dim=2), "(B=2, T=3, V=5) LogprobsType"),
+    "special": (lambda x: torch.special.log_softmax(x, 2), "(B=2, T=3, V=5) LogprobsType"),
+    "log": (lambda x: x.softmax(-1).log_(), "(B=2, T=3, V=5) LogprobsType"),
+    "exp": (lambda x: x.log_softmax(-1).exp(), "(B=2, T=3, V=5) ProbsType"),
+    "exp of logits": (torch.exp, "(B=2, T=3, V=5)"),
+    "softmax of the unknown": (lambda x: x.sin().softmax(-1), "(2, 3, 5) ProbsType"),
+    "sin": (torch.sin, "(2, 3, 5)"),
+    "sin_": (lambda x: x.sin_(), "(2, 3, 5)"),
+    "out=": (lambda x: torch.sin(x.clone(), out=x), "(2, 3, 5)"),
+    "+": (lambda x: x + 1, "(2, 3, 5)"),
+    "a negative factor": (lambda x: x * -1, "(2, 3, 5)"),
+    "a reciprocal": (lambda x: 2 / x, "(2, 3, 5)"),
+    "a product": (lambda x: x * x, "(2, 3, 5)"),
+    "max of two": (lambda x: torch.max(x, x), "(2, 3, 5)"),
+    "a view of the bits": (lambda x: x.view(torch.int32), "(2, 3, 5)"),
+    "as the other tensor": (lambda x: torch.ones(2, 3, 5).type_as(x), "(2, 3, 5)"),
+    "a change through data": (changed_through_data, "(2, 3, 5)"),
+    "assignment": (overwritten, "(2, 3, 5)"),
+    "a change through a view": (changed_through_a_view, "(2, 3, 5)"),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_operation_gives_its_result_the_right_type(name, device, mode):
+    operation, expected = OPERATIONS[name]
+    with mode():
+        assert after(operation, device=device) == expected
+
+
+def test_a_scalar_keeps_its_meaning():
+    def operation(x):
+        return x.transpose(0, -1).squeeze(0).permute(()).sum(0).T.unsqueeze(0)[0].softmax(0)
+
+    assert after(operation, spec("", LogitsType), ()) == "() ProbsType"
+
+
+def test_skipping_samples_loses_their_rate():
+    audio = spec("B T", AudioSignal(16000))
+    assert after(lambda x: x[:, ::2], audio, (2, 8)) == "(B=2, T=4)"
+    assert after(lambda x: x[::2], audio, (2, 8)) == "(B=1, T=8) AudioSignal(freq=16000)"
+
+
+@st.composite
+def rearrangements(draw, rank):
+    """An operation that leaves the size of each axis that it keeps."""
+    axis = st.integers(-rank, rank - 1)
+    first, second, order = draw(axis), draw(axis), draw(st.permutations(range(rank)))
+    count = draw(st.integers(1, rank))
+    index = draw(st.lists(st.sampled_from([0, slice(None)]), max_size=rank))
+    for extra in draw(st.lists(st.sampled_from([None, ...]), unique=True)):
+        index.insert(draw(st.integers(0, len(index))), extra)
+    keepdim = draw(st.booleans())
+    choices = [
+        lambda x: x.transpose(first, second),
+        lambda x: x.permute(*order),
+        lambda x: x.movedim(first, second),
+        lambda x: x.movedim(order[:count], list(range(count))),
+        lambda x: x.unsqueeze(first),
+        lambda x: x.squeeze(),
+        lambda x: x.squeeze(order[:count]),
+        lambda x: x.select(first, 0),
+        lambda x: x.unbind(first)[0],
+        lambda x: x[tuple(index)],
+        lambda x: x.sum(order[:count]),
+        lambda x: x.max(first, keepdim).values.squeeze(),
+    ]
+    return draw(st.sampled_from(choices))
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(st.data())
+def test_each_axis_keeps_its_name_through_any_rearrangement(data):
+    sizes = {"B": 2, "T": 3, "H": 5, "W": 7}
+
+    def operation(x):
+        for _ in range(4):
+            x = data.draw(rearrangements(x.ndim))(x) if x.ndim else x
+        return x
+
+    axes = re.findall(r"(?:(\w)=)?(\d)", after(operation, spec("B T H W"), tuple(sizes.values())))
+    assert [int(size) for _, size in axes] == [sizes.get(name, 1) for name, _ in axes]
+
+
+def test_users_can_add_rules(monkeypatch):
+    def sigmoid(known, operation):
+        return Known(known.axes, ProbsType()) if isinstance(known.elements, LogitsType) else None
+
+    monkeypatch.setitem(RULES, "sigmoid", sigmoid)
+    monkeypatch.setitem(RULES, "clamp", keep)
+    [violation] = through(LOGITS, lambda x: x.clamp(max=9).sigmoid(), spec("B T V", LogprobsType)).violations
+    assert (violation.operations, violation.cure) == (("clamp", "sigmoid"), "x.log()")
+
+
+def test_a_custom_operator_has_a_rule_only_under_its_full_name(monkeypatch):
+    @torch.library.custom_op("flow_tests::clone", mutates_args=())
+    def clone(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    assert after(clone) == "(2, 3, 5)"
+    monkeypatch.setitem(RULES, "flow_tests::clone", keep)
+    assert after(clone) == SAME

@@ -1,0 +1,262 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+import torch
+from graph.flow.wiring import Sink, Source, Wired, arrival, through
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from neuraltypes import (
+    AudioSignal,
+    BoolType,
+    EncodedRepresentation,
+    FloatType,
+    ImageValue,
+    LabelsType,
+    LogitsType,
+    LogprobsType,
+    LossType,
+    MaskType,
+    MelSpectrogramType,
+    NeuralType,
+    NormalizedImageValue,
+    ProbsType,
+    SpectrogramType,
+    spec,
+    trace,
+    typecheck,
+)
+
+LOGITS, PROBS, LOGPROBS = (spec("B T V", each) for each in (LogitsType, ProbsType, LogprobsType))
+Logits, Probs, Logprobs = (Annotated[Tensor, each] for each in (LOGITS, PROBS, LOGPROBS))
+CUBE = (4, 4, 4)
+
+
+def of(elements):
+    return spec("B T V", elements)
+
+
+@pytest.mark.parametrize(
+    ("gives", "operation", "takes", "problem", "cure"),
+    [
+        (LOGITS, lambda x: x, LOGPROBS, "holds LogitsType, not LogprobsType", "x.log_softmax(dim=-1)"),
+        (LOGITS, lambda x: x / 2, LOGPROBS, "holds LogitsType, not LogprobsType", "x.log_softmax(dim=-1)"),
+        (LOGITS, lambda x: x.softmax(-1), LOGPROBS, "holds ProbsType, not LogprobsType", "x.log()"),
+        (LOGITS, lambda x: x.mean(1), spec("B V", ProbsType), "not ProbsType", "x.softmax(dim=-1)"),
+        (LOGITS, torch.clone, of(LabelsType), "not LabelsType", "pass LabelsType, or correct"),
+        (of(AudioSignal(8000)), torch.clone, of(AudioSignal(16000)), "has freq=8000", "resample it to 16000"),
+        (LOGITS, lambda x: x.transpose(0, 1), LOGITS, "in another order", "x.transpose(0, 1)"),
+        (LOGITS, lambda x: x.mT, LOGITS, "in another order", "x.permute(0, 2, 1)"),
+        (NeuralType("BDT"), F.dropout, NeuralType("BTD"), "in another order", "x.transpose(1, 2)"),
+        (NeuralType("BTD"), lambda x: x.mean(0), NeuralType("BD"), "has other axes", "check which axes"),
+        (LOGITS, lambda x: x[0], LOGITS, "has 2 axes, not 3", "pass (B, T, V) LogitsType, or correct"),
+        (LOGITS, lambda x: x.sin().softmax(0), PROBS, "softmax over its batch axis", "dim=-1"),
+    ],
+)
+def test_a_violation_has_its_problem_and_a_cure(gives, operation, takes, problem, cure):
+    [violation] = through(gives, operation, takes, CUBE).violations
+    assert (violation.producer, violation.consumer, violation.port) == ("source", "sink", "x")
+    assert problem in violation.problem
+    assert cure in violation.cure
+
+
+def retagged(x):
+    x = x.clone()
+    x.neural_type = LOGPROBS
+    return x
+
+
+@pytest.mark.parametrize(
+    ("gives", "operation", "takes", "checked"),
+    [
+        (LOGITS, lambda x: x.log_softmax(-1), LOGPROBS, "meaning"),
+        (LOGITS, retagged, LOGPROBS, "meaning"),
+        (PROBS, torch.log, LOGITS, "meaning"),
+        (LOGPROBS, lambda x: x / 0.7, LOGITS, "meaning"),
+        (of(MelSpectrogramType), torch.clone, of(SpectrogramType), "meaning"),
+        (spec("B D T", LogitsType), lambda x: x.mT, NeuralType("BTD", LogitsType()), "meaning"),
+        (spec("B t V", LogitsType), lambda x: x.mT, spec("B t V", LogitsType), "meaning"),
+        (LOGITS, lambda x: x - x.logsumexp(-1, keepdim=True), LOGPROBS, "shape"),
+        (LOGITS, lambda x: x.transpose(0, 1).sin(), LOGITS, "shape"),
+        (LOGITS, lambda x: x.softmax(-1), of(LabelsType), "shape"),
+        (LOGPROBS, lambda x: x * -1, of(LossType), "shape"),
+        (of(ImageValue), lambda x: x / 255, of(NormalizedImageValue), "shape"),
+        (of(LabelsType), lambda x: x.bool(), of(BoolType), "shape"),
+        (of(MaskType), lambda x: x.double(), of(FloatType), "shape"),
+        (of(EncodedRepresentation), lambda x: x.mean(1), spec("B V", LogitsType), "shape"),
+        (LOGITS, torch.clone, NeuralType("BTD"), "shape"),
+        (LOGITS, torch.clone, NeuralType(), "nothing"),
+    ],
+)
+def test_sound_wiring_raises_no_alarm(gives, operation, takes, checked):
+    result = through(gives, operation, takes, CUBE)
+    assert result.violations == ()
+    assert arrival(result).checked == checked
+
+
+def test_a_message_names_the_producer_the_operations_the_consumer_and_the_cure():
+    def wiring(model, x):
+        return model.loss(model.drop(model.head(x).double()) / 2)
+
+    model = Wired(wiring, head=Source(LOGITS), drop=nn.Dropout(), loss=Sink(LOGPROBS))
+    [violation] = trace(model, torch.rand(2, 3, 5)).violations
+    assert str(violation).splitlines() == [
+        "loss (Sink.forward): input 'x' holds LogitsType, not LogprobsType",
+        "  from      head (Source.forward), output 'out'",
+        "  through   double, dropout, div",
+        "  expected  (B, T, V) LogprobsType",
+        "  got       (B=2, T=3, V=5) LogitsType",
+        "  cure      x.log_softmax(dim=-1)",
+        f"  at        {__file__}:{wiring.__code__.co_firstlineno + 1}",
+    ]
+
+
+LABELS = torch.zeros(4, 4, dtype=torch.long)
+LOSSES = {
+    "cross_entropy": lambda x: F.cross_entropy(x.flatten(0, 1), LABELS.flatten()),
+    "nll_loss": lambda x: nn.NLLLoss()(x.mT, target=LABELS),
+    "ctc_loss": lambda x: F.ctc_loss(x.transpose(0, 1), LABELS + 1, [4] * 4, [1] * 4),
+    "kl_div": lambda x: F.kl_div(input=x, target=x.sin(), reduction="sum"),
+    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(x, x.sin()),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("gives", [LOGITS, PROBS, LOGPROBS, spec("B T V")], ids=str)
+def test_a_loss_reports_the_wrong_sort_of_scores(loss, gives):
+    result = through(gives, LOSSES[loss], NeuralType(), CUBE)
+    wrong = gives is PROBS or (gives is LOGITS and "cross_entropy" not in loss)
+    assert [(each.producer, each.consumer) for each in result.violations] == [("source", loss)] * wrong
+
+
+def test_a_softmax_into_cross_entropy_is_found_in_a_model_with_no_types():
+    net = nn.Sequential(nn.Linear(3, 5), nn.Softmax(-1))
+    model = Wired(lambda m, x, y: m.loss(m.net(x), y), net=net, loss=nn.CrossEntropyLoss())
+    [violation] = trace(model, (torch.rand(2, 3), torch.tensor([0, 1]))).violations
+    assert (violation.producer, violation.operations) == ("net", ("softmax",))
+    assert str(violation).startswith("cross_entropy in loss (CrossEntropyLoss): input holds ProbsType")
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize(
+    ("shape", "operation", "found"),
+    [
+        ("B T V", lambda x: x.softmax(0), 1),
+        ("B T V", lambda x: F.log_softmax(x, dim=-3), 1),
+        ("B T V", nn.Softmax(), 1),
+        ("T B V", lambda x: x.mT.softmax(-1), 1),
+        ("T B V", lambda x: x.softmax(0), 0),
+        ("B T V", lambda x: x[0].softmax(0), 0),
+        ("B B_other V", lambda x: x.softmax(0), 0),
+    ],
+)
+def test_a_softmax_over_the_batch_is_reported(shape, operation, found):
+    violations = through(spec(shape), operation, NeuralType(), CUBE).violations
+    assert ["batch axis" in each.problem for each in violations] == [True] * found
+
+
+@pytest.mark.parametrize(
+    ("body", "declared", "problem"),
+    [
+        (lambda x: x.softmax(-1), LOGPROBS, "holds ProbsType, not LogprobsType"),
+        (Source(LOGITS), LOGPROBS, "holds LogitsType, not LogprobsType"),
+        (lambda x: x.transpose(0, 1), LOGITS, "has its axes in another order"),
+        (lambda x: (x + 1).softmax(0), PROBS, "comes from a softmax over its batch axis"),
+        (lambda x: x[0], LOGITS, "has 2 axes, not 3"),
+        (lambda x: x.log_softmax(-1), LOGITS, None),
+        (lambda x: x.softmax(-1), of(LabelsType), None),
+        (lambda x: x / 2, LOGPROBS, None),
+        (lambda x: x, spec("B H W", ProbsType), None),
+    ],
+)
+def test_a_function_may_rename_its_result_but_not_mistake_it(body, declared, problem):
+    function = typecheck({"x": LOGITS}, {"y": declared})(lambda x: body(x))
+    violations = trace(Wired(lambda _, x: function(x)), torch.rand(CUBE)).violations
+    assert [(each.port, each.problem) for each in violations] == ([("y", problem)] if problem else [])
+
+
+def test_every_fault_is_reported_once():
+    @dataclass
+    class Pair:
+        first: Logprobs
+        second: Probs
+
+    @typecheck
+    def consume(pair: Pair, many: list[Probs], flat: Annotated[Tensor, spec("T//2")], last: Logits):
+        return F.nll_loss(pair.first.mT, LABELS)
+
+    def wiring(model, x):
+        x = model.source(x)
+        consume(Pair(x, x / 2), [x.softmax(-1), x.clone(), x[0]], x, "text")
+        model.sink(x.transpose(0, 1))
+
+    result = trace(Wired(wiring, source=Source(LOGITS), sink=Sink(LOGITS)), torch.rand(CUBE))
+    ports = [each.port for each in result.violations]
+    assert sorted(ports) == ["flat", "last", "many[1]", "many[2]", "pair.first", "pair.second", "x"]
+    assert not result.ok
+
+
+@pytest.mark.parametrize(
+    ("operation", "found"), [(torch.clone, 0), (torch.sin, 0), (lambda x: x.softmax(-1), 1)]
+)
+def test_a_union_takes_whatever_one_of_its_arms_does(operation, found):
+    @typecheck
+    def either(x: Logprobs | Logits | None):
+        return x
+
+    result = through(LOGITS, lambda x: either(operation(x)).clone(), LOGITS)
+    assert [each.consumer for each in result.violations] == ["either"] * found
+
+
+def test_a_tensor_that_is_handed_on_under_another_type_suits_both():
+    relabel = typecheck({"x": LOGITS}, {"y": LOGPROBS})(lambda x: x)
+
+    def wiring(model, x):
+        x = model.source(x)
+        return model.new(relabel(x) / 2) + model.old(x / 2)
+
+    model = Wired(wiring, source=Source(LOGITS), old=Sink(LOGITS), new=Sink(LOGPROBS))
+    assert trace(model, torch.rand(CUBE)).ok
+
+
+def test_a_port_types_its_tensor_only_inside_the_call():
+    model = Wired(lambda m, x: m.first(x) + m.second(x), first=Sink(LOGITS), second=Sink(PROBS))
+    assert trace(model, torch.rand(CUBE)).ok
+
+
+def test_a_declared_input_is_followed_to_the_modules_inside():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sink = Sink(LOGPROBS)
+
+        @typecheck
+        def forward(self, scores: Logits):
+            return self.sink(scores.float())
+
+    [violation] = trace(Outer()).violations
+    assert "from      Outer.forward, input 'scores'" in str(violation)
+
+
+def test_a_type_passes_through_a_function_with_jaxtyping_annotations():
+    @typecheck
+    def halve(x: Float[Tensor, "b t v"]) -> Float[Tensor, "b t v"]:
+        return x / 2
+
+    [violation] = through(LOGITS, halve, LOGPROBS).violations
+    assert (violation.producer, violation.operations) == ("source", ("div",))
+
+
+def test_a_wrong_number_of_outputs_is_a_violation():
+    twice = typecheck({"x": LOGITS}, {"y": LOGITS})(lambda x: (x, x))
+    [violation] = trace(Wired(lambda _, x: twice(x)), torch.rand(CUBE)).violations
+    assert violation.problem == "returned 2 values for 1 output port"
+    assert "declare a container" in violation.cure
+
+
+def test_the_switches_that_a_model_uses_are_obeyed():
+    for switch in typecheck.disable_checks, typecheck.disable_semantic_checks:
+        wiring = switch()(lambda m, x: m.sink(m.source(x) / 2))
+        assert trace(Wired(wiring, source=Source(LOGITS), sink=Sink(PROBS)), torch.rand(CUBE)).ok
