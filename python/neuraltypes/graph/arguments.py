@@ -37,10 +37,11 @@ def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
             copies[id(tensor)] = tagged_like(tensor, tensor.detach().to(device or tensor.device, copy=True))
         return copies[id(tensor)]
 
-    return Arguments(*map_tensors(copied, tuple(_split(inputs))))
+    return Arguments(*map_tensors(copied, tuple(split_inputs(inputs))))
 
 
-def _split(inputs: Any) -> Arguments:
+def split_inputs(inputs: Any) -> Arguments:
+    """Return `inputs` as arguments, without copying them."""
     if isinstance(inputs, Arguments):
         return inputs
     if isinstance(inputs, tuple) and not hasattr(inputs, "_fields"):
@@ -63,9 +64,10 @@ def tagged_like(source: Tensor, target: Tensor) -> Tensor:
 
 
 def map_tensors(change: Callable[[Path, Tensor], Any], value: Any, path: Path = ()) -> Any:
-    """Put `change(path, tensor)` in the place of each tensor in lists, tuples, mappings and dataclasses.
+    """Put `change(path, tensor)` in the place of each tensor in lists, tuples, mappings and records.
 
-    The result has new containers of the same classes, and shares any other object with `value`.
+    A record is a dataclass, or any object that is not callable and has tensors as attributes. The result has
+    new containers of the same classes, and shares any other object with `value`.
     """
     if isinstance(value, Tensor):
         return change(path, value)
@@ -82,9 +84,16 @@ def map_tensors(change: Callable[[Path, Tensor], Any], value: Any, path: Path = 
         for key, item in value.items():
             mapping[key] = map_tensors(change, item, (*path, key))
         return mapping
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if names := _fields_of(value):
         record = copy.copy(value)
-        for name in (field.name for field in dataclasses.fields(value) if hasattr(value, field.name)):
+        for name in names:
             object.__setattr__(record, name, map_tensors(change, getattr(value, name), (*path, name)))
         return record
     return value
+
+
+def _fields_of(value: Any) -> list[str]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    attributes = {} if callable(value) else getattr(value, "__dict__", {})
+    return [name for name, attribute in attributes.items() if isinstance(attribute, Tensor)]

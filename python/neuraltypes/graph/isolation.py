@@ -1,10 +1,11 @@
 """Runs a model without leaving a mark on it or on the process."""
 
+import pickle
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ def isolated(model: nn.Module, seed: int | None = None) -> Iterator[None]:
     finally:
         randomness.restore()
         state.restore()
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Run compiled code eagerly, so that hooks see it and new shapes compile nothing."""
+    # There is no such code before Dynamo is imported, which is slow.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def seed_everything(seed: int) -> None:
@@ -61,6 +68,13 @@ class RandomState:
         numpy_random = sys.modules.get("numpy.random")
         self._numpy = numpy_random and numpy_random.get_state(legacy=False)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and self._bytes() == other._bytes()
+
+    def _bytes(self) -> bytes:
+        tensors = self._torch, *(state for _, _, state in self._devices)
+        return pickle.dumps(([tensor.tolist() for tensor in tensors], self._python, self._numpy))
+
     def restore(self) -> None:
         torch.default_generator.set_state(self._torch)
         for accelerator, device, state in self._devices:
@@ -73,7 +87,7 @@ class RandomState:
 class ModelState:
     """A model as it is now, to go back to any number of times.
 
-    With `weights=False` the values of trainable parameters are not copied, and so not restored.
+    With `weights=False` the values of parameters are not copied, so what is written into them stays.
     """
 
     def __init__(self, model: nn.Module, *, weights: bool = True) -> None:
@@ -129,7 +143,7 @@ class _TensorState:
         self.is_leaf, self.requires_grad = tensor.is_leaf, tensor.requires_grad
         self.grad = tensor.grad if self.is_leaf else None
         # The version counter misses writes through `.data` and batch norm's, so only a copy can tell.
-        wanted = (weights or not self.requires_grad) and not (tensor.is_meta or is_lazy(tensor))
+        wanted = (weights or not isinstance(tensor, nn.Parameter)) and not (tensor.is_meta or is_lazy(tensor))
         self.values = self.data.to("cpu", copy=True) if wanted else None
 
     def restore(self) -> None:

@@ -1,0 +1,49 @@
+"""The base class for checks of your own."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import nn
+
+from neuraltypes.graph.arguments import Arguments, arguments_for, split_inputs
+from neuraltypes.graph.examples import example_inputs
+from neuraltypes.verification.report import Result
+
+
+class VerificationBase(ABC):
+    """Subclass this and write `check`. Pass the class to `verify(checks=...)` to run it isolated and seeded.
+
+    The two underscored methods are for subclasses, and have the names that Lightning Bolts gave them.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @abstractmethod
+    def check(self, *args: Any, **kwargs: Any) -> bool | Result:
+        """Return whether the model passes. `verify` calls this with its `inputs`."""
+
+    def _get_input_array_copy(self, input_array: Any = None) -> Any:
+        """Return a deep copy of `input_array` on the model's device. The default is the model's example."""
+        return input_array_copy(self.model, input_array)
+
+    def _model_forward(self, input_array: Any) -> Any:
+        """Call the model: a tuple is positional, a dict is keywords, and anything else is one argument."""
+        args, kwargs = split_inputs(input_array)
+        return self.model(*args, **kwargs)
+
+
+def input_array_copy(model: nn.Module, input_array: Any = None) -> Any:
+    """Return a deep copy of `input_array`, which goes through `transfer_batch_to_device` if the model has it.
+
+    The default is the model's `example_input_array`, or else inputs that are generated from its types.
+    """
+    is_example = input_array is None
+    if is_example and (input_array := getattr(model, "example_input_array", None)) is None:
+        return example_inputs(model)
+    (moved,), _ = arguments_for(model, Arguments((input_array,), {}))
+    batch = copy.deepcopy(moved)
+    if transfer := getattr(model, "transfer_batch_to_device", None):
+        batch = transfer(batch, model.device, 0)
+    return tuple(batch) if is_example and type(batch) is list else batch  # As Lightning reads it.

@@ -1,0 +1,92 @@
+"""No sample's output may depend on another sample."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from neuraltypes.verification.alignment import Alignment
+from neuraltypes.verification.dependence import Probe, Trial, occupied
+from neuraltypes.verification.investigation import Blind, investigate
+from neuraltypes.verification.ports import Slot
+from neuraltypes.verification.report import Result, listing
+from neuraltypes.verification.specimen import Specimen, Values
+
+
+def batch_independence(specimen: Specimen, first: int | None = None) -> Result:
+    """Check every pair of samples, starting with what sample `first` depends on."""
+    if specimen.batch is None:
+        return Result("skipped", "no input has a batch axis")
+    size = specimen.batch.size
+    if size < 2:
+        return Result("skipped", f"a batch of {size} has no two samples to mix: pass a larger one")
+    groups = _separating_groups(size)
+    if first is not None:
+        groups.insert(0, torch.arange(size) != first)
+    return investigate(
+        specimen,
+        partial(_trials, specimen, groups),
+        passed=f"every pair of {size} samples, in {len(groups)} passes",
+        failed="{output} depends on another sample, {input}",
+    )
+
+
+def _separating_groups(size: int) -> list[Tensor]:
+    """Return groups such that, for any two samples, some group holds the first and not the second.
+
+    Each sample joins a different half of the groups. No half contains another (Sperner's theorem says that
+    no scheme needs fewer groups), and 7 groups are enough for 35 samples.
+    """
+    count = next(count for count in itertools.count(2) if math.comb(count, count // 2) >= size)
+    halves = list(itertools.islice(itertools.combinations(range(count), count // 2), size))
+    return [torch.tensor([group in half for half in halves]) for group in range(count)]
+
+
+def _trials(
+    specimen: Specimen, groups: list[Tensor], values: Values, outputs: Mapping[str, Slot], notes: list[str]
+) -> list[Trial]:
+    layouts = specimen.layouts(outputs)
+    inputs = {name: layout for name, layout in specimen.inputs.items() if layout.batch}
+    batched = {name: layout for name, layout in layouts.items() if layout.batch}
+    if specimen.batch and specimen.batch.assumed:
+        notes.append("no input declares a batch axis, so it was taken to be axis 0")
+    if not batched:
+        raise Blind(f"no output has a batch axis of size {len(groups[0])}")
+    if left_out := [name for name, layout in layouts.items() if layout.shape and not layout.batch]:
+        notes.append(f"no batch axis was found in {listing(left_out)}")
+
+    valid = dict.fromkeys(batched, torch.tensor(True))
+    if any(layout.role != "data" and layout.typed for layout in inputs.values()):
+        alignment = Alignment(specimen, specimen.inputs, values, outputs)
+        counts = alignment.valid_counts(values, outputs, measure=False)
+        valid = {name: alignment.valid(name, counts) for name in batched}
+    probes = [
+        Probe(
+            {name: layout.along(layout.batch, group) for name, layout in inputs.items()},
+            {name: layout.along(layout.batch, ~group) & valid[name] for name, layout in batched.items()},
+        )
+        for group in groups
+    ]
+
+    def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
+        return _left_its_samples(differs, occupied(changed, inputs[source].batch[0]))
+
+    axes = {name: layout.batch for name, layout in inputs.items()}
+    return [Trial(values, outputs, probes, axes, spreads)]
+
+
+def _left_its_samples(differs: Tensor, samples: Tensor) -> bool:
+    """Tell whether an inner tensor changed for other samples, along each axis that could hold the batch."""
+    size = len(samples)
+    axes = [axis for axis, length in enumerate(differs.shape) if length == size]
+    axes = axes or [axis for axis, length in enumerate(differs.shape) if length % size == 0]
+    for axis in axes:
+        changed = occupied(differs, axis)
+        # The batch may be merged with another axis, before or after it.
+        for by_sample in changed.view(size, -1).any(1), changed.view(-1, size).any(0):
+            if not (by_sample & ~samples).any():
+                return False
+    return bool(axes)

@@ -1,0 +1,64 @@
+"""No declared type may be violated."""
+
+from torch import nn
+
+from neuraltypes.checking import switches
+from neuraltypes.checking.messages import Side, error_for
+from neuraltypes.checking.site import SITE
+from neuraltypes.checking.walk import Walk
+from neuraltypes.graph.arguments import Arguments, arguments_for
+from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.flow.tracing import trace
+from neuraltypes.graph.isolation import isolated
+from neuraltypes.verification.report import Result, Witness
+
+_SHOWN = 3
+
+
+def declared_types(model: nn.Module, subject: Subject, arguments: Arguments, *, given: bool) -> Result:
+    """Trace the model. `given` says that `subject` has types which the model does not know about."""
+    if not switches.checks.on:
+        return Result("skipped", "type checks are switched off")
+    # A decorator checks its own types during the trace. Any others need a pass of their own.
+    is_unenforced = subject.plan is not None and (given or not hasattr(subject.function, SITE))
+    walk = Walk(subject.plan, (*subject.bound, *arguments.args), arguments.kwargs) if subject.plan else None
+    if walk and given and (failure := _failure(subject, walk, "input")):
+        return failure
+
+    traced = trace(model, arguments)
+    if violations := traced.violations:
+        messages = list(dict.fromkeys(map(str, violations)))
+        more = [f"and {len(messages) - _SHOWN} more: see trace(model)"] if len(messages) > _SHOWN else []
+        first = violations[0]
+        witness = _witness(first.side, first.port, first.module)
+        return Result("failed", "\n".join([*messages[:_SHOWN], *more]), witness)
+
+    if walk and is_unenforced:
+        args, kwargs = arguments_for(model, arguments)
+        with isolated(model):
+            result = model(*args, **kwargs)
+        if given and walk.plan.unpack and isinstance(result, tuple) and not walk.plan.lone_container:
+            result = result[: len(walk.plan.outputs or ())]
+        if failure := _failure(subject, walk, "input") or _failure(subject, walk, "output", result):
+            return failure
+    coverage = traced.coverage
+    if coverage["meaning"] or coverage["shape"]:
+        return Result(
+            "passed", "connections: {meaning} checked for meaning, {shape} for shape only".format(**coverage)
+        )
+    if is_unenforced:
+        return Result("passed", "the model's own ports; no module inside it checks its types")
+    return Result("skipped", "the model declares no types")
+
+
+def _failure(subject: Subject, walk: Walk, side: Side, result: object = None) -> Result | None:
+    if side == "output" and walk.plan.outputs is None:
+        return None
+    if fault := walk.check_inputs() if side == "input" else walk.check_outputs(result):
+        error = error_for(fault, walk.plan, subject.name, side)
+        return Result("failed", str(error), _witness(side, error.path, ""))
+    return None
+
+
+def _witness(side: str | None, port: str | None, module: str | None) -> Witness:
+    return Witness(output=port, module=module) if side == "output" else Witness(input=port, module=module)

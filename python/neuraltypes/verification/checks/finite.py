@@ -1,0 +1,101 @@
+"""No output and no gradient may be NaN or infinite."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuraltypes.verification.blame import Call, Crossing, first_at_fault, watching
+from neuraltypes.verification.dependence import first_place
+from neuraltypes.verification.gradients import (
+    backward_pass,
+    first_backward_pass,
+    gradients,
+    holds_numbers,
+    is_finite,
+    nodes_behind,
+    trainable,
+)
+from neuraltypes.verification.report import Result, Witness, listing, place
+from neuraltypes.verification.specimen import Refused, Specimen, Values
+
+
+def finite(specimen: Specimen) -> Result:
+    numbers = {name: slot.tensor for name, slot in specimen.outputs.items() if holds_numbers(slot.tensor)}
+    if not numbers:
+        return Result("skipped", "no output is a floating-point tensor")
+    for name, tensor in numbers.items():
+        if not is_finite(tensor):
+            return _bad_output(specimen, name, tensor)
+    values, leaves = dict(specimen.values), trainable(specimen)
+    try:
+        if leaves:
+            found = first_backward_pass(specimen)
+        else:  # Such a module is trained through, so the gradients that matter are those of its inputs.
+            data = [name for name, layout in specimen.inputs.items() if layout.role == "data"]
+            leaves = {
+                name: values[name].detach().requires_grad_() for name in data if holds_numbers(values[name])
+            }
+            found = backward_pass(specimen, values := values | leaves, leaves)
+    except Refused as refusal:
+        return Result("passed", "the outputs", notes=(f"no gradient was checked, because {refusal}",))
+    if found.nonfinite:
+        return _bad_gradients(specimen, values, leaves, [name for name in leaves if name in found.nonfinite])
+    return Result("passed", "the outputs and the gradients" if found.reached else "the outputs")
+
+
+def _bad_output(specimen: Specimen, name: str, tensor: Tensor) -> Result:
+    def is_bad(crossing: Crossing) -> bool:
+        inner = crossing.tensor.detach()
+        is_mask = inner.is_floating_point() and bool(
+            ((inner == 0) | inner.isneginf()).all() and (inner == 0).any()
+        )
+        return not (is_finite(inner) or is_mask)
+
+    with watching(specimen.model, is_bad) as call:
+        specimen.run(specimen.values)
+    module, blame = first_at_fault(call)
+    index = first_place(~tensor.isfinite())
+    reason = f"{place(name, index)} is {tensor[index].item()}"
+    for source, layout in specimen.inputs.items():
+        if layout.role == "data" and not is_finite(specimen.values[source]):
+            at = first_place(~specimen.values[source].isfinite())
+            return Result(
+                "failed", f"{reason}\nso is the input {place(source, at)}", Witness(name, index, source, at)
+            )
+    return Result("failed", f"{reason}\n{blame}", Witness(name, index, module=module))
+
+
+def _bad_gradients(specimen: Specimen, values: Values, leaves: Values, bad: list[str]) -> Result:
+    """Run the backward pass again, to find the first operation that makes bad gradients of good ones."""
+    seen: set[Any] = set()
+    culprits: list[tuple[str, Call]] = []
+
+    def inspect(operation: str, call: Call, results: Iterable[Any], arguments: Iterable[Any]) -> None:
+        if _are_finite(arguments) and not _are_finite(results):
+            culprits.append((operation, call))
+
+    def claim(tensors: Iterable[Tensor], call: Call) -> bool:
+        for node in nodes_behind(tensors, seen):
+            if node.next_functions:  # The others belong to parameters, and outlive this pass.
+                node.register_hook(partial(inspect, node.name(), call))
+        return False
+
+    with (
+        torch.enable_grad(),
+        watching(specimen.model, lambda crossing: claim([crossing.tensor], crossing.source)) as root,
+        specimen.running(values) as outputs,
+    ):
+        claim((slot.tensor for slot in outputs.values()), root)
+        gradients(outputs, leaves, specimen.seed)
+    operation, call = culprits[0] if culprits else ("the backward pass", root)
+    reason = f"the gradient is not finite for {listing(bad)}\nfirst at fault: {call}, in {operation}"
+    if bad[0] in values:
+        return Result("failed", reason, Witness(input=bad[0], module=call.name))
+    return Result("failed", reason, Witness(parameters=tuple(bad), module=call.name))
+
+
+def _are_finite(tensors: Iterable[Tensor | None]) -> bool:
+    return all(tensor is None or is_finite(tensor.to_dense()) for tensor in tensors)

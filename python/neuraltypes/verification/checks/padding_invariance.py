@@ -1,0 +1,105 @@
+"""What lies beyond a sample's length may not change its valid outputs."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from neuraltypes.verification.alignment import Alignment, spreads_back
+from neuraltypes.verification.dependence import Probe, Trial, occupied
+from neuraltypes.verification.investigation import Blind, investigate
+from neuraltypes.verification.ports import Slot
+from neuraltypes.verification.report import Result, listing
+from neuraltypes.verification.specimen import Refused, Specimen, Values
+from neuraltypes.verification.timelines import Timeline, find_timelines
+
+
+def padding_invariance(specimen: Specimen) -> Result:
+    timelines = [line for line in find_timelines(specimen.inputs, specimen.values) if line.carriers]
+    if not timelines:
+        reason = "no input is a LengthsType, or a MaskType with padding at the end, for a time axis"
+        return Result("skipped", reason)
+    carriers = listing([carrier.name for timeline in timelines for carrier in timeline.carriers])
+    return investigate(
+        specimen,
+        partial(_trials, specimen),
+        passed=f"the padding beyond {carriers}, as given and at other lengths",
+        failed="{output} depends on padding, {input}",
+    )
+
+
+def _trials(specimen: Specimen, values: Values, outputs: Mapping[str, Slot], notes: list[str]) -> list[Trial]:
+    alignment = Alignment(specimen, specimen.inputs, values, outputs)
+    trials = []
+    for timeline in alignment.timelines:
+        for padded, padded_outputs in _paddings(specimen, timeline, values, outputs):
+            if trial := _trial(alignment, timeline, padded, padded_outputs, notes):
+                trials.append(trial)
+    if not trials:
+        raise Blind("no output has steps that are known to be valid for a sample with padding")
+    return trials
+
+
+def _paddings(
+    specimen: Specimen, timeline: Timeline, values: Values, outputs: Mapping[str, Slot]
+) -> Iterator[tuple[Values, Mapping[str, Slot]]]:
+    """Yield the given lengths and then others, since whether a stride leaks depends on the remainder."""
+    lengths = timeline.lengths(values)
+    if lengths is None:
+        return
+    if (lengths < timeline.size).any():
+        yield values, outputs
+        shorter = lengths - ((lengths < timeline.size) & (lengths > 1)).long()
+    else:  # One sample stays full and the order stays sorted, as some models insist.
+        cuts = torch.arange(len(lengths)) if len(lengths) > 1 else torch.ones(1, dtype=torch.long)
+        shorter = (lengths - cuts).clamp(min=(timeline.size + 1) // 2)
+    if not torch.equal(shorter, lengths):
+        values = timeline.with_lengths(values, shorter)
+        try:
+            outputs = specimen.run(values)
+        except Refused:
+            return
+        yield values, outputs
+
+
+def _trial(
+    alignment: Alignment, timeline: Timeline, values: Values, outputs: Mapping[str, Slot], notes: list[str]
+) -> Trial | None:
+    lengths = timeline.lengths(values)
+    assert lengths is not None
+    counts = alignment.valid_counts(values, outputs, measure=True)
+    kept = {}
+    for name, layout in alignment.outputs.items():
+        unknown = any(
+            (name, axis) not in counts and not _is_unpadded(alignment.follows.get((name, axis)))
+            for axis in layout.time
+        )
+        reshaped = name not in outputs or outputs[name].tensor.shape != layout.shape
+        if unknown or reshaped or name in alignment.unaligned or (layout.time and not layout.batch):
+            notes.append(f"{name} was left out, as its valid steps are not known")
+        else:
+            kept[name] = alignment.valid(name, counts)
+    ports = {port.name: port for port in timeline.ports if port.batch}
+    if not ports or not any(
+        mask.any() for name, mask in kept.items() if alignment.outputs[name].role == "data"
+    ):
+        return None
+    padding = {name: ~port.before(port.time[0], lengths) for name, port in ports.items()}
+    control = Probe({name: ~mask for name, mask in padding.items()}, {})
+
+    def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
+        port = ports[source]
+        samples = occupied(changed, port.batch[0])
+        limits = {
+            alignment.outputs[name].shape[axis]: int(n[samples].min()) for (name, axis), n in counts.items()
+        }
+        return spreads_back(differs, port, changed, limits | {timeline.size: int(lengths[samples].min())})
+
+    # The padding is changed twice: once to high values and once to low ones.
+    probes = [Probe(padding, kept), Probe(padding, kept), control]
+    return Trial(values, outputs, probes, {name: (*p.batch, *p.time) for name, p in ports.items()}, spreads)
+
+
+def _is_unpadded(timeline: Timeline | None) -> bool:
+    return timeline is not None and not timeline.carriers

@@ -1,0 +1,108 @@
+"""A backward pass that reaches all that any loss could reach."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parameter import is_lazy
+
+from neuraltypes.verification.ports import Slot
+from neuraltypes.verification.specimen import Specimen, Values
+
+
+class Summary(NamedTuple):
+    """Which leaves a backward pass reached, and what it gave them."""
+
+    reached: frozenset[str] = frozenset()
+    nonzero: frozenset[str] = frozenset()
+    nonfinite: frozenset[str] = frozenset()
+
+
+def backward_pass(specimen: Specimen, values: Values, leaves: Values, attempt: int = 0) -> Summary:
+    """Run the model forward and backward, or raise `Refused`."""
+    with torch.enable_grad(), specimen.running(values, attempt) as outputs:
+        found = gradients(outputs, leaves, specimen.seed + attempt)
+        largest = {name: _largest(gradient) if gradient.numel() else 0 for name, gradient in found.items()}
+    return Summary(
+        frozenset(largest),
+        frozenset(name for name, size in largest.items() if size != 0),
+        frozenset(name for name, size in largest.items() if not math.isfinite(size)),
+    )
+
+
+def first_backward_pass(specimen: Specimen) -> Summary:
+    """Return `backward_pass` for the given inputs and all parameters, which two checks share."""
+    if specimen not in _FIRST:
+        _FIRST[specimen] = backward_pass(specimen, specimen.values, trainable(specimen))
+    return _FIRST[specimen]
+
+
+_FIRST: WeakKeyDictionary[Specimen, Summary] = WeakKeyDictionary()
+
+
+def _largest(tensor: Tensor) -> float:
+    """Return the largest magnitude, which is NaN if any is, without a copy of the tensor."""
+    least, most = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).aminmax()
+    return max(-least.item(), most.item())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not holds_numbers(tensor) or math.isfinite(_largest(tensor.detach()))
+
+
+def holds_numbers(tensor: Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
+def trainable(specimen: Specimen) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in specimen.model.named_parameters() if tensor.requires_grad}
+
+
+def gradients(outputs: Mapping[str, Slot], leaves: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """Return the gradient of each leaf that gets one. Sparse ones come as their values.
+
+    The outputs get random weights: their plain sum is constant behind a softmax or a normalisation.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    roots = [slot.tensor for slot in outputs.values() if slot.tensor.requires_grad]
+    roots = [root.values() if root.is_nested else root for root in roots]
+    leaves = {name: leaf for name, leaf in leaves.items() if not is_lazy(leaf)}
+    if not roots or not leaves:
+        return {}
+    weights = [_weights(root, generator) for root in roots]
+    found: Iterable[Tensor | None]
+    # `grad` leaves the hooks of DDP alone, but misses a backward pass that a custom function starts itself.
+    if any(isinstance(node, BackwardCFunction) for node in nodes_behind(roots, set())):
+        torch.autograd.backward(roots, weights, retain_graph=True)
+        found = [leaf.grad for leaf in leaves.values()]
+    else:
+        found = torch.autograd.grad(
+            roots, list(leaves.values()), weights, retain_graph=True, allow_unused=True
+        )
+    return {
+        name: gradient.coalesce().values() if gradient.is_sparse else gradient
+        for name, gradient in zip(leaves, found, strict=True)
+        if gradient is not None
+    }
+
+
+def _weights(root: Tensor, generator: torch.Generator) -> Tensor:
+    weights = torch.empty(root.shape).uniform_(-1, 1, generator=generator)
+    # At the scale of a mean loss, half precision would underflow; at that of a sum, overflow.
+    return weights.mul_(max(root.numel(), 1) ** -0.5).to(root.device, root.dtype)
+
+
+def nodes_behind(tensors: Iterable[Tensor], seen: set[Any]) -> Iterator[Any]:
+    """Yield the autograd nodes behind `tensors` that are not in `seen`, and add them to it."""
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting.extend(below for below, _ in node.next_functions)

@@ -1,0 +1,118 @@
+"""Turns the search for a leak into a verdict."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import nn
+
+from neuraltypes.verification.dependence import Leak, Search, Trial
+from neuraltypes.verification.ports import Slot
+from neuraltypes.verification.precision import rounding
+from neuraltypes.verification.report import Result, place
+from neuraltypes.verification.specimen import Refused, Specimen, Values, class_name
+from neuraltypes.verification.variation import starting_values
+from neuraltypes.verification.zero_weights import give_values, is_nearly_zero
+
+
+class Blind(Exception):
+    """A check has nothing to look at. The message says why."""
+
+
+Design = Callable[[Values, Mapping[str, Slot], list[str]], list[Trial]]
+"""Makes the trials for some inputs and their outputs, or raises `Blind`. It may add notes."""
+
+
+def investigate(specimen: Specimen, design: Design, *, passed: str, failed: str) -> Result:
+    """Run the trials of `design`. `failed` is a sentence with the fields `output` and `input`."""
+    notes: list[str] = []
+    if count := len(specimen.batch_norms):
+        notes.append(f"batch norm was set aside: {count} of its layers ran on fixed statistics")
+    searches: list[Search] = []
+    try:
+        with specimen.altered(partial(_expose, specimen)), ExitStack() as modes:
+            values = starting_values(specimen)
+            for outputs in _in_each_mode(specimen, values, modes):
+                for trial in design(values, outputs, notes):
+                    search, leak = _search(specimen, trial, notes)
+                    if leak is not None:
+                        return _failure(leak, failed, notes)
+                    searches.append(search)
+    except (Blind, Refused) as obstacle:
+        return Result("skipped", str(obstacle), notes=_once(notes))
+    refusals = [refusal for search in searches for refusal in search.refusals]
+    if not any(search.probed and search.responsive for search in searches):
+        reason = "no output changes with the inputs, so a fault would not show"
+        return Result(
+            "skipped", f"for changed inputs, {refusals[0]}" if refusals else reason, notes=_once(notes)
+        )
+    if refusals:
+        notes.append(f"some changes were made gentler or left out, because {refusals[0]}")
+    return Result("passed", passed, notes=_once(notes))
+
+
+def _expose(specimen: Specimen) -> None:
+    """Open the paths that dropout, or a gate that starts at zero, would hide."""
+    generator = torch.Generator().manual_seed(specimen.seed)
+    for module in specimen.model.modules():
+        if "Dropout" in class_name(module) or isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            module.training = False
+    for name, parameter in specimen.model.named_parameters():
+        if parameter.requires_grad and "bias" not in name.rpartition(".")[2] and is_nearly_zero(parameter):
+            give_values(parameter, generator)
+
+
+def _in_each_mode(specimen: Specimen, values: Values, modes: ExitStack) -> Iterator[Mapping[str, Slot]]:
+    """Yield the outputs in the model's mode and then, if they are different there, in evaluation mode."""
+    outputs = specimen.run(values)
+    yield outputs
+    if not any(module.training for module in specimen.model.modules()):
+        return
+    modes.enter_context(specimen.altered(partial(specimen.set_training, False)))
+    try:
+        evaluated = specimen.run(values)
+    except Refused:  # It may need other arguments there.
+        return
+    if evaluated.keys() != outputs.keys() or not all(
+        torch.equal(evaluated[name].tensor, outputs[name].tensor) for name in specimen.layouts(outputs)
+    ):
+        yield evaluated
+
+
+def _search(specimen: Specimen, trial: Trial, notes: list[str]) -> tuple[Search, Leak | None]:
+    """Most sound models give the very same bits. For the others, look again with less rounding."""
+    search = Search(specimen, trial)
+    if search.suspect() is None:
+        return search, None
+    try:
+        search = Search(specimen, trial, rounding(torch.float64), in_double=True)
+        suspect = search.suspect()
+        if suspect is not None or (search.probed and search.responsive):
+            return search, suspect and search.explain(*suspect)
+    except Refused:
+        pass
+    search = Search(specimen, trial, _tolerance(specimen.model, trial))
+    if suspect := search.suspect():
+        return search, search.explain(*suspect)
+    notes.append(f"relative changes under {search.tolerance:.0e} were taken for rounding")
+    return search, None
+
+
+def _tolerance(model: nn.Module, trial: Trial) -> float:
+    tensors = [*model.parameters(), *(slot.tensor for slot in trial.outputs.values())]
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    return max(map(rounding, dtypes | {torch.float32}))
+
+
+def _failure(leak: Leak, sentence: str, notes: list[str]) -> Result:
+    witness = leak.witness
+    output = place(witness.output or "", witness.output_index or ())
+    source = place(witness.input or "", witness.input_index or ())
+    return Result(
+        "failed", f"{sentence.format(output=output, input=source)}\n{leak.blame}", witness, _once(notes)
+    )
+
+
+def _once(notes: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(notes))

@@ -1,0 +1,81 @@
+"""Other values for an input, which a model that takes the given ones should take too."""
+
+import torch
+from torch import Tensor
+
+from neuraltypes.verification.layout import Layout
+from neuraltypes.verification.specimen import Specimen, Values
+
+
+def starting_values(specimen: Specimen) -> Values:
+    """Return the inputs, with random numbers for the likes of `torch.zeros`, which hide most faults."""
+    values = dict(specimen.values)
+    generator = torch.Generator().manual_seed(specimen.seed)
+    for name, layout in specimen.inputs.items():
+        tensor = values[name]
+        is_dummy = tensor.is_floating_point() and tensor.numel() > 1 and tensor.amin() == tensor.amax()
+        if is_dummy and layout.role == "data" and (layout.batch or layout.time):
+            values[name] = torch.rand(tensor.shape, generator=generator).to(tensor)
+    return values
+
+
+def varied(tensor: Tensor, layout: Layout, axes: tuple[int, ...], seed: int) -> Tensor:
+    """Return a tensor that differs from `tensor` wherever it safely can.
+
+    Along `axes` the values are interchangeable. Even seeds lean high and odd ones low, so that
+    thresholds get crossed both ways.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    if tensor.numel() == 0:
+        return tensor
+    if tensor.is_complex():
+        return torch.complex(*(varied(part, layout, axes, seed) for part in (tensor.real, tensor.imag)))
+    if layout.role == "mask":
+        return _other_mask(tensor, layout, axes)
+    if layout.role == "data" and tensor.is_floating_point() and not _holds_codes(tensor):
+        return _other_numbers(tensor, generator, high=seed % 2 == 0)
+    return _other_codes(tensor, axes, generator)
+
+
+def borrowed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Return `tensor` with its neighbours' values, which keeps any rule that a sample or a step obeys."""
+    return tensor.roll([1] * len(axes), axes) if axes else tensor
+
+
+def _holds_codes(tensor: Tensor) -> bool:
+    return torch.equal(tensor, tensor.round()) or not bool(tensor.sum(dtype=torch.float32).isfinite())
+
+
+def _other_numbers(tensor: Tensor, generator: torch.Generator, high: bool) -> Tensor:
+    """Go past the extremes, to move any maximum, but keep the sign and stay within [-1, 1] if they do."""
+    least, most = (float(bound) for bound in tensor.aminmax())
+    limit = 1.0 if max(-least, most) <= 1 else torch.finfo(tensor.dtype).max
+    middle = (least + most) / 2
+    start, end = (middle, max(2 * most, most / 2)) if high else (min(2 * least, least / 2), middle)
+    start, end = max(start, -limit), min(end, limit)
+    return torch.empty(tensor.shape).uniform_(start, end, generator=generator).to(tensor)
+
+
+def _other_codes(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Draw each value from its own column, since another column may have another vocabulary."""
+    front = tuple(range(len(axes)))
+    moved = tensor.movedim(axes, front)
+    columns = moved.flatten(0, len(axes) - 1) if axes else moved[None]
+    rows = torch.randint(len(columns), columns.shape, generator=generator).to(tensor.device)
+    drawn, least, most = columns.gather(0, rows), columns.amin(0), columns.amax(0)
+    drawn = torch.where(drawn != columns, drawn, torch.where(columns == most, least, most))
+    if torch.equal(drawn, columns):
+        drawn = (
+            ~columns if columns.dtype is torch.bool else torch.where(columns > 0, columns - 1, columns + 1)
+        )
+    return drawn.view(moved.shape).movedim(front, axes)
+
+
+def _other_mask(mask: Tensor, layout: Layout, axes: tuple[int, ...]) -> Tensor:
+    """Take the neighbour's mask. If all masks are alike, change the last step."""
+    other = borrowed(mask, axes).clone()
+    steps = [at for at in layout.time or range(mask.ndim) if at not in axes and mask.shape[at] > 1]
+    if steps and torch.equal(other, mask) and torch.equal(mask, mask.bool().to(mask.dtype)):
+        last = other.select(steps[-1], -1)
+        last.copy_(last.logical_not())
+    return other

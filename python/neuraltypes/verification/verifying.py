@@ -1,0 +1,134 @@
+"""`verify`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from neuraltypes.checking.decorator import typecheck
+from neuraltypes.checking.plan import Plan
+from neuraltypes.graph.arguments import Arguments, arguments_for, device_of
+from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.examples import GuessError, examples_for
+from neuraltypes.graph.flow.tracing import trace
+from neuraltypes.verification.base import VerificationBase
+from neuraltypes.verification.checks.batch_independence import batch_independence
+from neuraltypes.verification.checks.causality import causality
+from neuraltypes.verification.checks.dead_parameters import dead_parameters
+from neuraltypes.verification.checks.declared_types import declared_types
+from neuraltypes.verification.checks.finite import finite
+from neuraltypes.verification.checks.padding_invariance import padding_invariance
+from neuraltypes.verification.laboratory import laboratory, unwrapped
+from neuraltypes.verification.ports import Types, described
+from neuraltypes.verification.report import Report, Result, one_line
+from neuraltypes.verification.specimen import Refused, Specimen
+
+Check = str | type[VerificationBase]
+
+_EXPERIMENTS: dict[str, Callable[[Specimen], Result]] = {
+    "batch_independence": batch_independence,
+    "padding_invariance": padding_invariance,
+    "causality": causality,
+    "dead_parameters": dead_parameters,
+    "finite": finite,
+}
+_NAMES = ("types", *_EXPERIMENTS)
+
+
+def verify(
+    model: nn.Module,
+    inputs: Any = None,
+    *,
+    checks: Check | Iterable[Check] | None = None,
+    causal: bool = False,
+    input_types: Types | None = None,
+    output_types: Types | None = None,
+    seed: int = 0,
+) -> Report:
+    """Look for the bugs that have the right shape, and leave the model and the process as they were.
+
+    In `inputs`, a tuple is positional, a dict is keywords, and anything else is one argument; the default is
+    `example_inputs(model)`. `checks` holds names and subclasses of `VerificationBase`; the default is every
+    name but `"causality"`, which `causal` adds. `input_types` and `output_types` describe a model that
+    declares none. What the model raises on `inputs` is passed on, unless a violated type explains it.
+    """
+    chosen = chosen_checks(checks, causal)
+    model = unwrapped(model)
+    subject = described(model, input_types, output_types)
+    if inputs is None:
+        inputs = _generated(model, None if input_types is None else subject.plan, seed)
+
+    results: dict[str, Result] = {}
+    with laboratory(model, seed):
+        arguments = arguments_for(model, inputs)
+        if "types" in chosen:
+            given = input_types is not None or output_types is not None
+            results["types"] = declared_types(model, subject, arguments, given=given)
+        if names := [name for name, check in chosen.items() if check in _EXPERIMENTS]:
+            results |= _experiments(model, subject, arguments, names, seed, Report(results).ok)
+    for name, check in chosen.items():
+        if not isinstance(check, str):
+            with laboratory(model, seed):
+                results[name] = _as_result(name, check(model).check(inputs))
+    return Report({name: results[name] for name in chosen})
+
+
+def chosen_checks(checks: Check | Iterable[Check] | None, causal: bool) -> dict[str, Check]:
+    """Return the checks to run by name, or raise `ValueError`."""
+    if checks is None:
+        checks = [name for name in _NAMES if causal or name != "causality"]
+    listed = [checks] if isinstance(checks, str | type) else list(checks)
+    chosen: dict[str, Check] = {}
+    for check in (*listed, "causality") if causal else listed:
+        if check not in _NAMES and not (isinstance(check, type) and issubclass(check, VerificationBase)):
+            raise ValueError(
+                f"unknown check {check!r}: use {', '.join(_NAMES)}, or a subclass of VerificationBase"
+            )
+        chosen[check if isinstance(check, str) else check.__name__] = check
+    if not chosen:
+        raise ValueError("checks is empty, so nothing would be verified")
+    return chosen
+
+
+def _generated(model: nn.Module, plan: Plan | None, seed: int) -> dict[str, Any]:
+    try:
+        return examples_for(model, plan, seed=seed)
+    except GuessError as error:
+        # No sizes fit a model that is miswired, and then its violation is the better answer.
+        with suppress(Exception):
+            if trace(model, error.inputs).violations:
+                return error.inputs
+        raise
+
+
+def _experiments(
+    model: nn.Module, subject: Subject, arguments: Arguments, names: list[str], seed: int, well_typed: bool
+) -> dict[str, Result]:
+    tensors = [tensor for _, tensor, _ in subject.leaves_of(arguments)]
+    if str(device_of(model)) == "meta" or any(tensor.is_meta for tensor in tensors):
+        return dict.fromkeys(names, Result("skipped", "tensors on the meta device have no values"))
+    # One violation should not hide the other faults.
+    with typecheck.disable_checks():
+        try:
+            specimen = Specimen(model, subject, arguments, seed)
+        except Exception as error:
+            if well_typed:
+                raise
+            return dict.fromkeys(names, Result("skipped", f"the model raised {one_line(error)}"))
+        return {name: _outcome(name, specimen) for name in names}
+
+
+def _outcome(name: str, specimen: Specimen) -> Result:
+    try:
+        return _EXPERIMENTS[name](specimen)
+    except Refused as refusal:
+        return Result("skipped", f"after its first pass, {refusal}")
+
+
+def _as_result(name: str, verdict: object) -> Result:
+    if isinstance(verdict, Result):
+        return verdict
+    if verdict is None:
+        raise TypeError(f"{name}.check returned None, and must return a bool or a Result")
+    return Result("passed") if verdict else Result("failed", f"{name}.check returned False")
