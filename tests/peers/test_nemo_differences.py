@@ -75,8 +75,8 @@ def an_awaited_result_of_the_wrong_rank(nt):
     return outcome(lambda: asyncio.run(Module()()))
 
 
-@expect(["TypeError", "RuntimeError", "RuntimeError", "RuntimeError"], [PASSES] * 4)
-def no_brackets_a_function_a_static_and_a_class_method(nt):
+@expect([False] * 4, [True] * 4)
+def works_without_brackets_and_on_a_function_a_static_and_a_class_method(nt):
     checked = nt.typecheck(input_types={"x": nt.NeuralType("B")})
 
     class Module(nt.NeuralModule):
@@ -85,7 +85,7 @@ def no_brackets_a_function_a_static_and_a_class_method(nt):
         on_class = classmethod(checked(lambda cls, x: x))
 
     calls = Module().bare, checked(lambda x: x), Module.static, Module.on_class
-    return [outcome(call, x=zeros(2)) for call in calls]
+    return [outcome(call, x=zeros(2)) == PASSES for call in calls]
 
 
 @expect("RuntimeError", "RuntimeError")

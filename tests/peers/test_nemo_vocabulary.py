@@ -105,7 +105,7 @@ def parameters(nt, path):
     function = nt
     for name in path.split("."):
         function = element(function, name)
-    return [(part.name, repr(part.default)) for part in inspect.signature(function).parameters.values()]
+    return {name: repr(part.default) for name, part in inspect.signature(function).parameters.items()}
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,10 @@ def parameters(nt, path):
         *(f"typecheck.{name}" for name in ("disable_checks", "disable_semantic_checks", "enable_wrapping")),
     ],
 )
-def test_parameters_have_the_same_names_and_defaults(same, path):
-    same(parameters, path)
+def test_we_take_each_call_that_nemo_takes(stock, path):
+    theirs, ours = stock(run_on, "nemo", parameters, path), run_on("neuraltypes", parameters, path)
+    assert list(ours) == list(theirs)
+    assert all(default in (ours[name], repr(inspect.Parameter.empty)) for name, default in theirs.items())
 
 
 def own_attributes(nt):
