@@ -4,6 +4,7 @@ import pickle
 import runpy
 import threading
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -86,16 +87,15 @@ def test_the_model_the_inputs_and_the_random_state_are_left_as_they_were(fails):
 
     model, x = miswired(wiring, norm=nn.BatchNorm1d(3), drop=nn.Dropout()), torch.ones(2, 3, 5)
     state, random = {key: value.clone() for key, value in model.state_dict().items()}, torch.get_rng_state()
-    if fails:
-        pytest.raises(AssertionError, trace, model, x)
-    else:
+    with pytest.raises(AssertionError) if fails else nullcontext():
         trace(model, x)
     torch.testing.assert_close(model.state_dict(), state)
     assert torch.equal(torch.get_rng_state(), random)
     assert torch.equal(x, torch.ones(2, 3, 5))
     assert not hasattr(x, "neural_type") and not hasattr(model, "steps")
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    pytest.raises(NeuralTypeError, model.sink, model.source(x))
+    with pytest.raises(NeuralTypeError):
+        model.sink(model.source(x))
 
 
 def test_an_error_that_follows_a_violation_ends_the_trace():
@@ -106,10 +106,29 @@ def test_an_error_that_follows_a_violation_ends_the_trace():
     assert "The pass ended with RuntimeError: mat1 and mat2" in str(result)
 
 
+@pytest.mark.parametrize("has_a_violation", [True, False])
+def test_a_violation_that_stops_the_model_on_generated_inputs_is_reported(has_a_violation):
+    def wiring(model, x):
+        return model.linear(model.sink(x.clone().transpose(0, 1) if has_a_violation else x))
+
+    class Model(Wired):
+        @typecheck
+        def forward(self, x: Annotated[Tensor, LOGITS]):
+            return self.wiring(self, x)
+
+    model = Model(wiring, sink=Sink(LOGITS), linear=nn.Linear(5, 5))
+    if has_a_violation:
+        assert [each.cure for each in trace(model).violations] == ["x.transpose(0, 1)"]
+    else:
+        with pytest.raises(ValueError, match="fails on the guessed sizes"):
+            trace(model)
+
+
 def test_a_model_may_catch_an_error_of_its_parts():
     def wiring(model, x):
         for part in model.linear, typecheck({"x": LOGITS})(lambda x: 1 / 0):
-            pytest.raises((RuntimeError, ZeroDivisionError), part, x)
+            with pytest.raises((RuntimeError, ZeroDivisionError)):
+                part(x)
         return model.sink(model.source(x) / 2)
 
     result = trace(miswired(wiring, linear=nn.Linear(9, 9)), torch.rand(2, 3, 5))
@@ -168,7 +187,9 @@ def test_other_threads_are_checked_as_usual_and_not_traced():
     raised = []
 
     def elsewhere(model, x):
-        raised.append(pytest.raises(NeuralTypeError, model.sink, model.source(model.linear(x))))
+        with pytest.raises(NeuralTypeError) as error:
+            model.sink(model.source(model.linear(x)))
+        raised.append(error)
 
     def wiring(model, x):
         thread = threading.Thread(target=elsewhere, args=(model, x))
@@ -198,7 +219,7 @@ def test_a_trace_converts_to_json_and_pickles():
 
 
 def test_what_cannot_be_traced_is_refused():
-    with pytest.raises(TypeError, match="takes an nn.Module or one of its methods, not a function"):
+    with pytest.raises(TypeError, match="or one of its methods, not a function"):
         trace(lambda x: x, torch.ones(1))
     with typecheck.disable_checks(), pytest.raises(RuntimeError, match="checks are switched off"):
         trace(miswired(), torch.rand(2, 3, 5))

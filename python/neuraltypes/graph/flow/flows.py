@@ -69,7 +69,7 @@ class Flows:
         return flow
 
     def set_result(self, tensor: Tensor, flow: Flow) -> None:
-        """Set the flow of an operation's result. If an old tensor gets a new meaning, its views lose theirs."""
+        """Set the flow of an operation's result. If it changes an old tensor's meaning, views lose theirs."""
         entry = self._entries.get(id(tensor))
         if entry and entry[0]() is tensor and not (flow.elements and flow.elements is entry[1].elements):
             self._writes[_storage_of(tensor)] += 1

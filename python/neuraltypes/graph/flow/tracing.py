@@ -1,13 +1,14 @@
 """`trace`: one forward pass in which types follow the tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from neuraltypes.checking.switches import is_typecheck_enabled
 from neuraltypes.graph.arguments import arguments_for
-from neuraltypes.graph.examples import example_inputs
+from neuraltypes.graph.examples import GuessError, example_inputs
 from neuraltypes.graph.flow.calls import Calls
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.recording import Recording
@@ -28,9 +29,7 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
         raise TypeError(f"trace takes an nn.Module or one of its methods, not a {type(model).__name__}")
     if not is_typecheck_enabled():
         raise RuntimeError("trace would find nothing, since type checks are switched off")
-    if inputs is None:
-        inputs = example_inputs(model)
-    args, kwargs = arguments_for(module, inputs)
+    args, kwargs = arguments_for(module, traceable_inputs(model) if inputs is None else inputs)
 
     recording = Recording()
     calls, error = Calls(recording, module), None
@@ -42,3 +41,14 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
             raise
         error = raised
     return Trace(tuple(recording.violations), tuple(recording.connections), error, recording.outside.steps)
+
+
+def traceable_inputs(model: Callable[..., Any], sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
+    """Return `example_inputs`, also for a model that cannot run because of a violation that a trace shows."""
+    try:
+        return example_inputs(model, sizes)
+    except GuessError as error:
+        with suppress(Exception):  # With no violation, the trace only meets the cause of `error` again.
+            if trace(model, error.inputs).violations:
+                return error.inputs
+        raise

@@ -1,0 +1,5 @@
+"""The `neuraltypes` command."""
+
+from neuraltypes.cli.running import main
+
+__all__ = ["main"]
