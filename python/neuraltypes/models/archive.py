@@ -53,6 +53,10 @@ class Archive:
     manifest: Manifest | None
     """None for an archive that NeMo wrote."""
 
+    @property
+    def artifacts(self) -> dict[str, Member]:
+        return {name: m for name, m in self.members.items() if name not in (CONFIG, MANIFEST, WEIGHTS)}
+
     def member(self, name: str) -> Member:
         if name not in self.members:
             held = ", ".join(map(repr, sorted(self.members)[:8])) or "nothing"

@@ -18,7 +18,7 @@ from neuraltypes.models.constructors import takes
 from neuraltypes.models.errors import ArchiveError, ConfigError, UntrustedError
 from neuraltypes.models.layout import ARTIFACT_PREFIX, StrPath
 from neuraltypes.models.members import is_inside
-from neuraltypes.models.values import Config, dotted, map_texts, put, steps, texts
+from neuraltypes.models.values import Config, map_texts, put, steps, texts
 
 _UNIQUE_PREFIX = re.compile(r"^([0-9a-f]{32})_(?=[^./\\]|\.[^./\\])")
 
@@ -131,7 +131,7 @@ def register(owner: object, key: str, path: StrPath, *, required: bool) -> str |
         if required:
             raise FileNotFoundError(errno.ENOENT, f"The artifact {key} must be a file that exists", text)
         return None
-    registered = vars(owner).get("_artifacts", {})
+    registered = _registered(owner)
     spellings = frozenset({text, str(found.path)}).union(
         registered[key].spellings if key in registered else ()
     )
@@ -142,23 +142,29 @@ def register(owner: object, key: str, path: StrPath, *, required: bool) -> str |
 def pack(model: Any, config: Config) -> tuple[dict[str, Path], dict[str, str]]:
     """Point `config` at members. Returns the file for each member, and the manifest's table of them."""
     files: dict[str, Path] = {}
-    table: dict[str, str] = {}
+    parts = [module for module in model.modules() if module is not model]
     members: dict[tuple[str, str], str] = {}
-    for module in model.modules():
-        for key, artifact in vars(module).get("_artifacts", {}).items():
-            member = _add(files, artifact)
-            for spelling in sorted(artifact.spellings):
-                members[steps(key)[-1], spelling] = member
-                if table.setdefault(_digest(key, spelling), member) != member:
-                    raise ConfigError(f"two modules have different files for {key}, both called {spelling!r}")
-    # A submodule's key is relative to its own config, so its place in the whole is found by its value.
+    for key, artifact in (item for part in parts for item in _registered(part).items()):
+        member = _add(files, artifact)
+        for spelling in artifact.spellings:
+            if members.setdefault((key, spelling), member) != member:
+                raise ConfigError(f"two modules have different files for {key}, both called {spelling!r}")
+    own = {key: _add(files, artifact) for key, artifact in _registered(model).items()}
+    for key, artifact in _registered(model).items():
+        members = {(key, spelling): own[key] for spelling in artifact.spellings} | members
+    # A part's key is relative to its own config, so its place in the whole is found by its value.
+    by_value = {(steps(key)[-1], spelling): member for (key, spelling), member in members.items()}
     unpacked = vars(model).get("_unpacked", {})
     for place, text in list(texts(config)):
-        if (registered := members.get((str(place[-1]), text))) or text in unpacked:
+        if (registered := by_value.get((str(place[-1]), text))) or text in unpacked:
             put(config, place, ARTIFACT_PREFIX + (registered or _add(files, unpacked[text])))
-    for key, artifact in vars(model).get("_artifacts", {}).items():
-        _set_key(config, key, ARTIFACT_PREFIX + table[_digest(key, min(artifact.spellings))], model)
-    return files, table
+    for key, member in own.items():
+        _set_key(config, key, ARTIFACT_PREFIX + member, model)
+    return files, dict(sorted((_digest(*call), member) for call, member in members.items()))
+
+
+def _registered(owner: object) -> dict[str, Artifact]:
+    return vars(owner).get("_artifacts", {})  # type: ignore[no-any-return]
 
 
 def _set_key(config: Config, key: str, value: str, model: object) -> None:
@@ -168,7 +174,7 @@ def _set_key(config: Config, key: str, value: str, model: object) -> None:
     try:
         put(config, place, value)
     except (LookupError, TypeError, ValueError, AttributeError):
-        raise ConfigError(f"the config has no place for the artifact {dotted(place)}") from None
+        raise ConfigError(f"the config has no place for the artifact {key}") from None
 
 
 def _local(text: str) -> Artifact | None:

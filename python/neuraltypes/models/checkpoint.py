@@ -6,6 +6,7 @@ So torch is left to unpickle, and the bytes of large tensors are read here, wher
 
 import ctypes
 import io
+import mmap
 import pickle
 import re
 import struct
@@ -16,6 +17,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,6 +32,7 @@ from neuraltypes.models.random_fills import new_storage
 
 _CHUNK = 2**19  # is still in the processor's cache when its CRC is taken
 _LARGE = 2**14
+_MADV_POPULATE_WRITE = 23
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _DATA_BLIND_REBUILDERS = {b"_rebuild_tensor_v2", b"_rebuild_tensor_v3", b"_rebuild_parameter"}
 
@@ -45,7 +48,7 @@ class Record:
 
 class Checkpoint:
     def __init__(self, archive: Archive) -> None:
-        self._source, self._member = archive.source, archive.weights()
+        self.source, self._member = archive.source, archive.weights()
         self._file = self._member.open()
         self.unread: WeakKeyDictionary[UntypedStorage, Record] = WeakKeyDictionary()
         """The storages that `outline` left without their bytes."""
@@ -65,7 +68,7 @@ class Checkpoint:
                 warnings.filterwarnings("ignore", "Detected pickle protocol")
                 state = torch.load(file, map_location=note, weights_only=True, mmap=False)  # type: ignore[arg-type]
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-            raise ArchiveError(f"{self._source}: {WEIGHTS} holds a {type(state).__name__}, not a state dict")
+            raise ArchiveError(f"{self.source}: {WEIGHTS} holds a {type(state).__name__}, not a state dict")
         return state  # type: ignore[return-value]
 
     def verify(self) -> None:
@@ -155,7 +158,7 @@ class Checkpoint:
         self._unchecked.discard(record)
 
     def _damage(self, detail: object) -> ArchiveError:
-        return ArchiveError(f"{self._source}: {WEIGHTS} is damaged ({detail}): copy or download it again")
+        return ArchiveError(f"{self.source}: {WEIGHTS} is damaged ({detail}): copy or download it again")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -168,7 +171,7 @@ class Checkpoint:
             if named is None:
                 raise self._damage("it is no checkpoint of tensors") from error
             raise UntrustedError(
-                f"{self._source}: {WEIGHTS} holds a {named[1]}, but only tensors and plain data are loaded. "
+                f"{self.source}: {WEIGHTS} holds a {named[1]}, but only tensors and plain data are loaded. "
                 f"If you trust it, restore inside torch.serialization.safe_globals([{named[1]}])"
             ) from None
         except Exception as error:  # zipfile, torch and pickle raise nearly every kind on bad bytes
@@ -195,7 +198,17 @@ class _Skipping(io.RawIOBase):
 
 
 def _memory(address: int, size: int) -> Any:
+    """Tensor memory, about to be written."""
+    if sys.platform == "linux":
+        # Mapping new pages in one call beats faulting on each. A kernel before 5.14 declines, harmlessly.
+        start = address - address % mmap.PAGESIZE
+        _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_POPULATE_WRITE)
     return (ctypes.c_char * size).from_address(address)
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise
 
 
 def _is_bytewise(target: Tensor, source: Tensor) -> bool:

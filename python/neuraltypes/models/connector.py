@@ -12,7 +12,7 @@ from neuraltypes.models.constructors import class_of, takes
 from neuraltypes.models.errors import WeightsMismatchError
 from neuraltypes.models.file_io import Device, Override
 from neuraltypes.models.layout import StrPath
-from neuraltypes.models.loading import Loading, loads_plainly
+from neuraltypes.models.loading import Loading
 from neuraltypes.models.packing import write_archive
 from neuraltypes.models.serialization import Trusted
 from neuraltypes.models.trust import Trust, is_dotted_name, name_of
@@ -58,7 +58,7 @@ class SaveRestoreConnector:
             config = unpacker.localized(config)
             with restoring.in_force(None if is_override else trust, unpacker), Loading(checkpoint) as loading:
                 model = restoring.build_model(target, config, trainer, archive.source)
-                self._load(model, config, loading, strict, archive.source)
+                load_weights(self, SaveRestoreConnector, model, config, loading, strict)
         if unpacker.unpacked:
             vars(model)["_unpacked"] = unpacker.unpacked
         return model if map_location is None else model.to(map_location)
@@ -71,18 +71,22 @@ class SaveRestoreConnector:
         """Override this to load the weights in another way."""
         instance.load_state_dict(state_dict, strict=strict)
 
-    def _load(self, model: nn.Module, config: Config, loading: Loading, strict: bool, source: str) -> None:
-        hooks = "modify_state_dict", "load_instance_with_state_dict"
-        is_stock = all(getattr(type(self), hook) is getattr(SaveRestoreConnector, hook) for hook in hooks)
-        state = loading.state_dict(lazy=is_stock and loads_plainly(model))
-        if not is_stock:
-            state = self.modify_state_dict(configs.dict_config(config), state)
-        try:
-            self.load_instance_with_state_dict(model, state, strict)
-        except RuntimeError as error:
-            if not str(error).startswith("Error(s) in loading state_dict"):
-                raise
-            raise WeightsMismatchError(f"{source} does not fit the model. {error}") from None
+
+def load_weights(
+    connector: Any, stock: type, model: nn.Module, config: Config, loading: Loading, strict: bool
+) -> None:
+    """Load through the connector's hooks. Those of `stock`, its base class, are known to read no tensor."""
+    hooks = "modify_state_dict", "load_instance_with_state_dict"
+    is_stock = all(getattr(type(connector), hook) is getattr(stock, hook) for hook in hooks)
+    state = loading.state_dict(model if is_stock else None)
+    if type(connector).modify_state_dict is not SaveRestoreConnector.modify_state_dict:
+        state = connector.modify_state_dict(configs.dict_config(config), state)
+    try:
+        connector.load_instance_with_state_dict(model, state, strict)
+    except RuntimeError as error:
+        if not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        raise WeightsMismatchError(f"{loading.source} does not fit the model. {error}") from None
 
 
 def _without_class(config: Config, cls: type) -> Config:

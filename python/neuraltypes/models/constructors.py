@@ -38,8 +38,10 @@ def config_of(model: Any) -> Config:
     kept = getattr(model, "_cfg", None)
     if kept is None and takes(cls, "cfg"):
         kept = getattr(model, "cfg", None)
-    origin: Config | Call = model._origin
+    origin: Config | Call | None = model._origin
     if kept is None:
+        if origin is None:
+            raise ConfigError(f"this {cls.__name__} has no config, since compiled code made it")
         return _as_config(origin, cls) if isinstance(origin, tuple) else dict(plain(origin))
     config = plain(kept)
     if not isinstance(config, dict):
@@ -47,12 +49,12 @@ def config_of(model: Any) -> Config:
     if "_target_" in config or not takes(cls, "cfg"):
         return config
     # The constructor may have had other arguments beside its config.
-    whole = _as_config(origin, cls, ignored="cfg") if isinstance(origin, tuple) else plain(origin)
+    whole = _as_config(origin, cls, ignored="cfg") if isinstance(origin, tuple) else plain(origin or {})
     return {**whole, "cfg": config} if "_target_" in whole and "cfg" in whole else config
 
 
 def _as_config(call: Call, cls: type, ignored: str = "") -> Config:
-    arguments, unfit, had_omegaconf = call
+    arguments, unfit, has_attributes = call
     signature = signature_of(cls) or inspect.Signature()
     names = [name for name, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     positions = [key for key in arguments if isinstance(key, int)]
@@ -70,7 +72,7 @@ def _as_config(call: Call, cls: type, ignored: str = "") -> Config:
         return dict(keywords["cfg"])
     config: Config = {"_target_": name_of(cls)}
     if any(isinstance(value, dict | list) for value in keywords.values()):
-        config |= {"_recursive_": False, "_convert_": "none" if had_omegaconf else "all"}
+        config |= {"_recursive_": False, "_convert_": "none" if has_attributes else "all"}
     if positions and not is_named:
         config["_args_"] = [keywords.pop(position) for position in positions]
     return config | keywords

@@ -9,7 +9,7 @@ import torch
 from neuraltypes.models import building
 from neuraltypes.models.archive import open_archive
 from neuraltypes.models.checkpoint import Checkpoint
-from neuraltypes.models.layout import CONFIG, MANIFEST, WEIGHTS, StrPath
+from neuraltypes.models.layout import StrPath
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,6 @@ def describe_archive(path: StrPath) -> ArchiveInfo:
         model_class=None if name is None else str(name),
         format_version=manifest.version if manifest else None,
         config=config,
-        artifacts={n: m.size for n, m in archive.members.items() if n not in (CONFIG, MANIFEST, WEIGHTS)},
+        artifacts={name: member.size for name, member in archive.artifacts.items()},
         tensors={n: TensorInfo(tuple(t.shape), t.dtype) for n, t in state.items() if torch.is_tensor(t)},
     )

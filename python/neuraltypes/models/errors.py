@@ -16,6 +16,9 @@ class ArchiveError(ModelError):
 class UntrustedError(ArchiveError):
     """An archive asks for code or files that the caller has not allowed."""
 
+    name: str | None = None
+    """The entry of `trusted` that would allow it, if one would."""
+
 
 class WeightsMismatchError(ArchiveError, RuntimeError):
     """An archive's weights have other names or shapes than the model's."""

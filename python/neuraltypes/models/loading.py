@@ -40,18 +40,20 @@ class Loading(TorchFunctionMode):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
+        self.source = checkpoint.source
         self._checkpoint = checkpoint
         self._fills = RandomFills()
         self._is_on = True
         self._damage: ArchiveError | None = None
 
-    def state_dict(self, *, lazy: bool) -> dict[str, Any]:
-        """The checkpoint. If `lazy`, its tensors may be used only through torch calls in this thread."""
+    def state_dict(self, model: nn.Module | None) -> dict[str, Any]:
+        """The checkpoint, for `model.load_state_dict` alone or, without a model, for any use."""
         self._is_on = False
         try:
             state = self._checkpoint.outline()
-            if not lazy:
-                self._checkpoint.fill_all()
+            lazy = set() if model is None else _seen_only_by_torch(model, state)
+            for storage in set(self._checkpoint.unread) - lazy:
+                self._checkpoint.fill(storage)
         finally:
             self._is_on = True
         return state
@@ -123,7 +125,7 @@ class Loading(TorchFunctionMode):
         if not is_from_file:
             self._settle(out_of)
         if target.is_contiguous() and target.nbytes == into.nbytes() and target.shape == source.shape:
-            self._fills.waiting.discard(into)
+            self._fills.waiting.pop(into, None)
         self._settle(into)
         if is_from_file:
             self._checkpoint.copy(target, source)
@@ -136,17 +138,23 @@ class Loading(TorchFunctionMode):
         self._checkpoint.fill(storage)
 
 
-def loads_plainly(model: nn.Module) -> bool:
-    """Whether only torch's own code sees the state dict. Other code might read it behind the mode's back."""
-    return not torch.__future__.get_swap_module_params_on_conversion() and all(
-        not module._load_state_dict_pre_hooks
-        and not module._load_state_dict_post_hooks
-        and all(
-            getattr(module, method).__module__.startswith("torch.nn.modules.")
-            for method in ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-        )
-        for module in model.modules()
+def _seen_only_by_torch(model: nn.Module, state: Mapping[str, Any]) -> set[UntypedStorage]:
+    """Other code might read a storage behind the mode's back: in a thread, or in an extension."""
+    if not _is_torchs(model.load_state_dict) or torch.__future__.get_swap_module_params_on_conversion():
+        return set()
+    # A module's own loading code is given only the keys under its name.
+    custom = tuple(
+        f"{name}." if name else ""
+        for name, module in model.named_modules(remove_duplicate=False)
+        if module._load_state_dict_pre_hooks or not _is_torchs(module._load_from_state_dict)
     )
+    storages = {key: value.untyped_storage() for key, value in state.items() if _is_ordinary(value)}
+    exposed = {storages[key] for key in storages if key.startswith(custom) or key.endswith("_extra_state")}
+    return set(storages.values()) - exposed
+
+
+def _is_torchs(method: object) -> bool:
+    return getattr(method, "__module__", "").startswith("torch.nn.modules.")
 
 
 def _is_ordinary(value: object) -> bool:
@@ -160,7 +168,8 @@ def _is_ordinary(value: object) -> bool:
 
 
 def _can_wait(tensor: Tensor) -> bool:
-    return _is_ordinary(tensor) and tensor.is_cpu and tensor.is_floating_point() and not tensor.is_neg()
+    is_simple = _is_ordinary(tensor) and tensor.is_cpu and tensor.is_floating_point() and not tensor.is_neg()
+    return is_simple and tensor.untyped_storage().resizable()  # it is not once NumPy shares it
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:

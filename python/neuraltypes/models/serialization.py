@@ -4,9 +4,11 @@ This is imported with the package, so what needs omegaconf is imported only when
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+import torch
 from typing_extensions import Self
 
 from neuraltypes.models.errors import ConfigError
@@ -19,7 +21,7 @@ Trusted: TypeAlias = Iterable[str | ModuleType | Callable[..., Any]]
 """Packages, modules, classes and functions, or their dotted names."""
 
 Call: TypeAlias = tuple[dict[Any, Any], dict[Any, str], bool]
-"""A constructor's arguments by position or name, why some have no plain form, and if any was omegaconf's.
+"""A constructor's arguments by position or name, why some have no plain form, and if any is read by attribute.
 
 It is made of builtins so that it adds no class to a model's pickle.
 """
@@ -28,11 +30,14 @@ It is made of builtins so that it adds no class to a model's pickle.
 class Serialization:
     """Gives a class `from_config_dict` and `to_config_dict`."""
 
-    _origin: Config | Call
+    _origin: Config | Call | None = None
 
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_origin", "_artifacts", "_unpacked"]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        if torch.compiler.is_dynamo_compiling():
+            return self
         # Copies, so that nothing is kept alive, and what the caller changes later is not saved.
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         arguments, unfit = {}, {}
@@ -41,8 +46,8 @@ class Serialization:
                 arguments[key] = plain(value)
             except ConfigError as error:
                 arguments[key], unfit[key] = None, str(error)
-        self = super().__new__(cls)
-        self.__dict__["_origin"] = arguments, unfit, any(map(is_omegaconf, given.values()))
+        has_attributes = any(is_omegaconf(value) or is_dataclass(value) for value in given.values())
+        self.__dict__["_origin"] = arguments, unfit, has_attributes
         return self
 
     @classmethod

@@ -48,10 +48,12 @@ class Trust:
         return any(found is known for known in self.objects) or _within(name_of(found), *self.packages)
 
     def refusal(self, request: str, name: str) -> UntrustedError:
-        return UntrustedError(
+        error = UntrustedError(
             f"{self.source} asks to {request}. An archive can run whatever it names: "
             f"if you trust this one, pass trusted=[{name!r}]"
         )
+        error.name = name
+        return error
 
 
 IN_FORCE: ContextVar[Trust | None] = ContextVar("trust", default=None)
@@ -95,9 +97,14 @@ def _member(owner: object, part: str, name: str, trust: Trust | None) -> object:
         return getattr(owner, part)
     if found is not _ABSENT:
         return found
-    if isinstance(owner, ModuleType) and hasattr(owner, "__path__"):
-        return _module(f"{owner.__name__}.{part}", name, trust)
-    raise ConfigError(f"cannot find {name}: {getattr(owner, '__name__', 'it')} has no {part!r}")
+    if isinstance(owner, ModuleType):
+        module = f"{owner.__name__}.{part}"
+        is_lazy = "__getattr__" in vars(owner) or hasattr(type(owner), "__getattr__")
+        if trust and is_lazy and not is_open:
+            raise trust.refusal(f"import {module}", name.partition(".")[0])
+        if "__path__" in vars(owner):
+            return _module(module, name, trust)
+    raise ConfigError(f"cannot find {name}: there is no {part!r} in {name.partition(f'.{part}')[0]}")
 
 
 def _module(module: str, name: str, trust: Trust | None) -> ModuleType:
@@ -105,12 +112,11 @@ def _module(module: str, name: str, trust: Trust | None) -> ModuleType:
         return loaded
     # The parent is imported by now, so this runs no code.
     exists = importlib.util.find_spec(module) is not None
-    parent, _, last = module.rpartition(".")
-    is_lazy = bool(parent) and hasattr(type(sys.modules[parent]), "__getattr__")
-    if trust and (exists or is_lazy) and not trust.may_import(module):
+    if trust and exists and not trust.may_import(module):
         raise trust.refusal(f"import {module}, for {name}", name.partition(".")[0])
     if not exists:
-        problem = f"{parent} has no {last!r}" if parent else f"no module is named {module!r}"
+        parent, _, last = module.rpartition(".")
+        problem = f"there is no {last!r} in {parent}" if parent else f"no module is named {module!r}"
         raise ConfigError(f"cannot find {name}: {problem}")
     return importlib.import_module(module)
 

@@ -135,6 +135,6 @@ def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
         message += f" ({error.context}, from line {start.line + 1})"
     if "cannot start any token" in str(error.problem):
         message += "; indent with spaces, not tabs, and quote a value that starts with @, % or `"
-    elif error.context and "quoted scalar" in error.context and "find expected" in str(error.problem):
+    elif error.context and "quoted scalar" in error.context and re.search("escape|hex", str(error.problem)):
         message += "; put a path with backslashes in single quotes"
     return message

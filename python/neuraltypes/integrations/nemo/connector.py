@@ -1,0 +1,84 @@
+"""Gives NeMo's own models our reader of archives."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from nemo.core.connectors.save_restore_connector import SaveRestoreConnector as NemoConnector
+from omegaconf import OmegaConf
+
+from neuraltypes.models import configs, restoring
+from neuraltypes.models.archive import Archive, open_archive
+from neuraltypes.models.artifacts import Unpacker
+from neuraltypes.models.checkpoint import Checkpoint
+from neuraltypes.models.connector import load_weights
+from neuraltypes.models.errors import UntrustedError
+from neuraltypes.models.file_io import Device, Override
+from neuraltypes.models.layout import StrPath
+from neuraltypes.models.loading import Loading
+from neuraltypes.models.values import Config, dotted, texts
+
+
+class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
+    """Pass one to NeMo's `restore_from` or `from_pretrained` for a faster restore that checks the archive.
+
+    NeMo still builds the model, under its own list of allowed classes, and still saves it.
+    """
+
+    def restore_from(
+        self,
+        calling_cls: Any,
+        restore_path: StrPath,
+        override_config_path: Override = None,
+        map_location: Device = None,
+        strict: bool = True,
+        return_config: bool = False,
+        trainer: object = None,
+        validate_access_integrity: bool = True,
+    ) -> Any:
+        with open_archive(restore_path) as archive:
+            config = restoring.chosen_config(archive, override_config_path)
+            is_override = override_config_path is not None
+            if not is_override:
+                _refuse_escapes(config, archive)
+            if return_config:
+                return configs.dict_config(config)
+            checkpoint = Checkpoint(archive)
+            unpacker = Unpacker(archive, allow_local=is_override)
+            for member in archive.artifacts:  # NeMo also looks for files that the config does not name
+                unpacker.unpack(member)
+            config = unpacker.localized(config)
+            calling_cls._set_model_restore_state(is_being_restored=True, folder=str(unpacker.folder.path))
+            try:
+                with Loading(checkpoint) as loading:
+                    model = _build(calling_cls, config, trainer)
+                    if not is_override:
+                        _refuse_local_artifacts(model, unpacker)
+                    load_weights(self, NemoConnector, model, config, loading, strict)
+            finally:
+                calling_cls._set_model_restore_state(is_being_restored=False)
+        model._artifact_folder = unpacker.folder  # keeps the files for as long as the model
+        default = "cuda" if torch.cuda.is_available() else "cpu"  # NeMo's
+        return model.to(default if map_location is None else map_location)
+
+
+def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
+    cfg = configs.dict_config(config)
+    OmegaConf.set_struct(cfg, True)
+    return calling_cls.from_config_dict(config=cfg, trainer=trainer)
+
+
+def _refuse_escapes(config: Config, archive: Archive) -> None:
+    """NeMo resolves a config several times over, and each pass would bring more escaped text to life."""
+    for place, text in texts(config):
+        if "${" in text:
+            raise UntrustedError(f"{archive.source}: NeMo would take {dotted(place)} for an interpolation")
+
+
+def _refuse_local_artifacts(model: Any, unpacker: Unpacker) -> None:
+    """NeMo's constructors register their artifacts with a connector of their own, so we look afterwards."""
+    for module in model.modules():
+        for key, item in (getattr(module, "artifacts", None) or {}).items():
+            is_packed = Path(item.path).is_relative_to(unpacker.folder.path)
+            if item.path_type.name == "LOCAL_PATH" and not is_packed:
+                raise unpacker.refusal(key, item.path)

@@ -1,0 +1,343 @@
+import errno
+import gzip
+import io
+import json
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from models.networks import (
+    CONFIG,
+    MANIFEST,
+    WEIGHTS,
+    Child,
+    Layer,
+    Net,
+    assert_same_weights,
+    checkpoint,
+    handmade,
+    members_of,
+    write_tar,
+)
+from omegaconf import OmegaConf
+from torch import nn
+
+from neuraltypes import Model, NeuralModule, SaveRestoreConnector
+from neuraltypes.models.describing import TensorInfo, describe_archive
+from neuraltypes.models.errors import ArchiveError, ConfigError, WeightsMismatchError
+
+VERSION_1 = Path(__file__).with_name("format_version_1.nemo")
+
+
+@pytest.fixture
+def model(path):
+    """Saved at `path`, with one weight large enough to be read straight into place."""
+    model = Net({"width": 80})
+    model.save_to(path)
+    return model
+
+
+def test_an_archive_of_format_version_1_opens():
+    """Never write this file again: it stands for what users have stored."""
+    model = Model.restore_from(VERSION_1)
+    assert (type(model), model.cfg.name, model.words) == (Child, "größe ${kept}", ["ja", "nein"])
+    assert (model.part.width, Path(model.part.path).read_text()) == (1, "part")
+    assert model.linear.weight.tolist() == [[0, 1], [2, 3]]
+    assert describe_archive(VERSION_1).format_version == 1
+
+
+@pytest.mark.parametrize(
+    ("saved", "caller", "restored"),
+    [
+        (Child, Model, Child),
+        (Child, NeuralModule, Child),
+        (Child, Net, Child),
+        (Net, Child, Child),
+        (Net, Net, Net),
+    ],
+)
+def test_a_restore_gives_the_saved_class_or_the_calling_subclass(saved, caller, restored, path):
+    model = saved({"width": 2})
+    model.save_to(path)
+    again = caller.restore_from(str(path))
+    assert type(again) is restored
+    assert_same_weights(again, model)
+
+
+def test_the_real_class_is_recorded_whatever_the_config_says(path):
+    model = Child.from_config_dict({"target": "models.networks.Net", "width": 2})
+    model.cfg = OmegaConf.create({"width": 2, "new": True, "target": "data.price"})
+    model.save_to(path)
+    again = Model.restore_from(path)
+    assert (type(again), again.cfg) == (Child, model.cfg)
+
+
+def test_a_subclass_that_a_base_built_by_keywords_is_recorded(path):
+    class Wide(Layer):
+        pass
+
+    Layer(3).save_to(path)
+    Wide.restore_from(path).save_to(path)
+    assert describe_archive(path).config["_target_"].endswith("Wide")
+
+
+@pytest.mark.parametrize("old_name", ["__main__.Net", "moved_away.Net", "models.networks.old.Net"])
+def test_a_class_that_has_moved_restores_itself(old_name, model, path):
+    members = members_of(path)
+    write_tar(
+        path, members | {MANIFEST: members[MANIFEST].replace(b"models.networks.Net", old_name.encode())}
+    )
+    assert_same_weights(Net.restore_from(path), model)
+    with pytest.raises(ConfigError, match=r"cannot find .*override_config_path"):
+        Layer.restore_from(path)
+    assert type(Model.restore_from(path, {"target": "models.networks.Child", "width": 80})) is Child
+
+
+def test_a_failing_constructor_is_not_replaced_by_another(path):
+    with pytest.raises(KeyError, match="width"):
+        Layer.restore_from(handmade(path, {"target": "models.networks.Net"}))
+
+
+def unpacked(path, members):
+    path.unlink()
+    path.mkdir()
+    for name, data in members.items():
+        (path / name).write_bytes(data)
+
+
+def recompressed(data):
+    file = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return file.getvalue()
+
+
+def rewritten(data, *, crcs=True, **options):
+    torch.serialization.set_crc32_options(crcs)
+    try:
+        return checkpoint(torch.load(io.BytesIO(data)), **options)
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+FORMS = {
+    "gzip": lambda path, m: write_tar(path, m, "w:gz"),
+    "directory": unpacked,
+    "dot-slash": lambda path, m: write_tar(path, {f"./{name}": data for name, data in m.items()}),
+    "unknown members": lambda path, m: write_tar(path, {"._junk": b"x", "notes/a.txt": b""} | m),
+    "whole run": lambda path, m: write_tar(
+        path, {CONFIG: b"n: 80\nmodel: {width: '${n}'}", WEIGHTS: m[WEIGHTS]}
+    ),
+    "deflated": lambda path, m: write_tar(path, m | {WEIGHTS: recompressed(m[WEIGHTS])}),
+    "no CRCs": lambda path, m: write_tar(path, m | {WEIGHTS: rewritten(m[WEIGHTS], crcs=False)}),
+    "before torch 1.6": lambda path, m: write_tar(
+        path, m | {WEIGHTS: rewritten(m[WEIGHTS], _use_new_zipfile_serialization=False)}
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_archive_loads(form, model, path):
+    FORMS[form](path, members_of(path))
+    assert_same_weights(Net.restore_from(path), model)
+
+
+@pytest.mark.parametrize("shard", ["mp_rank_00", "tp_rank_00_pp_rank_000"])
+def test_a_model_parallel_archive_is_refused(shard, path):
+    write_tar(path, {CONFIG: b"width: 2", f"{shard}/{WEIGHTS}": b""})
+    with pytest.raises(ArchiveError, match="is model-parallel"):
+        Net.restore_from(path)
+    assert Net.restore_from(path, return_config=True) == {"width": 2}
+
+
+def flipped(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b"\n<!DOCTYPE html><html>" + b" " * 2000, "is a web page"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (lambda data: checkpoint({}), "bare torch.save checkpoint"),
+        (lambda data: b"width: 2\n", "is not a .nemo archive"),
+        (lambda data: data[:300], "cut short"),
+        (lambda data: data[:1024], "cut short"),
+        (lambda data: data[:20_000], "cut short"),
+        (lambda data: flipped(data, 1030), "cut short or damaged"),
+        (lambda data: gzip.compress(data)[:9000], "cut short"),
+        (lambda data: flipped(gzip.compress(data), -6), "CRC check failed"),
+        (lambda data: flipped(data, 15_000), "checksum does not match"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_is_named_with_what_is_wrong(damage, message, model, path):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ArchiveError, match=f"a model.nemo.*{message}"):
+        Net.restore_from(path)
+
+
+def test_no_flipped_bit_in_the_weights_changes_a_model(model, path):
+    members = members_of(path)
+    size = len(members[WEIGHTS])
+    refused = 0
+    for position in [*range(0, 1400, 7), size // 2, *range(size - 1500, size, 7)]:
+        write_tar(path, members | {WEIGHTS: flipped(members[WEIGHTS], position)})
+        try:
+            assert_same_weights(Net.restore_from(path), model)  # padding, or a field that nothing reads
+        except ArchiveError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: {f"model/{name}": data for name, data in m.items()}, f"no {CONFIG}.*'model/{CONFIG}'"),
+        (lambda m: {CONFIG: m[CONFIG]}, f"has no {WEIGHTS}"),
+        (lambda m: m | {WEIGHTS: b""}, f"{WEIGHTS} is damaged"),
+        (lambda m: m | {WEIGHTS: checkpoint([1])}, "holds a list, not a state dict"),
+        (lambda m: m | {MANIFEST: b"[1"}, f"{MANIFEST} is damaged"),
+        (lambda m: m | {MANIFEST: json.dumps({"format_version": 2}).encode()}, "version 2.*upgrade"),
+        (lambda m: m | dict.fromkeys(map(str, range(10_000)), b""), "more than 10,000 members"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_archive_with_the_wrong_members_is_refused(change, message, model, path):
+    with pytest.raises(ArchiveError, match=message):
+        Net.restore_from(write_tar(path, change(members_of(path))))
+
+
+@pytest.mark.parametrize("encode", [bytes, gzip.compress])
+def test_a_config_past_the_limit_is_refused_from_its_header(encode, path):
+    entry = tarfile.TarInfo(CONFIG)
+    entry.size = 2**40
+    path.write_bytes(encode(entry.tobuf(tarfile.GNU_FORMAT)))
+    with pytest.raises(ArchiveError, match="the limit is 64 MiB"):
+        Net.restore_from(path)
+
+
+def test_a_missing_file_is_the_usual_error(path):
+    with pytest.raises(FileNotFoundError, match=r"a model\.nemo"):
+        Net.restore_from(path)
+
+
+@pytest.mark.parametrize("wrap", [lambda config: config, lambda config: {"model": config, "trainer": {}}])
+@pytest.mark.parametrize("form", ["dict", "DictConfig", "file"])
+def test_an_override_replaces_the_stored_config(form, wrap, tmp_path, path):
+    Child({"width": 2, "old": 1}).save_to(path)
+    config = wrap({"width": 2, "new": 1})
+    OmegaConf.save(config, tmp_path / "new.yaml")
+    override = {"dict": config, "DictConfig": OmegaConf.create(config), "file": tmp_path / "new.yaml"}[form]
+    again = Model.restore_from(path, override)
+    assert (type(again), again.cfg) == (Child, {"width": 2, "new": 1})
+
+
+def test_weights_that_do_not_fit_name_the_archive_and_the_tensor(model, path):
+    with pytest.raises(WeightsMismatchError, match=r"(?s)a model.nemo does not fit.*linear.weight"):
+        Net.restore_from(path, {"width": 3})
+
+
+def test_the_trainer_and_the_device_reach_the_model(model, path):
+    trainer = object()
+    again = Net.restore_from(path, map_location="meta", trainer=trainer)
+    assert again.trainer is trainer
+    assert again.linear.weight.is_meta
+
+
+def test_a_connector_replaces_steps_and_stays_with_its_model(model, path):
+    class Doubling(SaveRestoreConnector):
+        def modify_state_dict(self, conf, state_dict):
+            return {name: torch.from_numpy(value.numpy() * conf.width) for name, value in state_dict.items()}
+
+        def save_to(self, model, save_path):
+            super().save_to(model, save_path.with_suffix(".mine"))
+
+    again = Net.restore_from(path, save_restore_connector=Doubling())
+    assert torch.equal(again.linear.weight, model.linear.weight * 80)
+    again.save_to(path)
+    assert_same_weights(Net.restore_from(path.with_suffix(".mine")), again)
+
+
+def test_a_class_with_its_own_config_methods_has_them_used(path):
+    class Own(nn.Linear, Model):
+        def to_config_dict(self):
+            return {"shape": [self.in_features, self.out_features]}
+
+        @classmethod
+        def from_config_dict(cls, config, trainer=None):
+            return cls(*config.shape)
+
+    model = Own(2, 3, dtype=torch.float32)
+    model.save_to(path)
+    assert_same_weights(Own.restore_from(path), model)
+
+
+def test_a_description_builds_nothing_and_reads_no_weights(path, vocabulary):
+    Net({"width": 80, "vocabulary": vocabulary}).save_to(path)
+    path.write_bytes(flipped(path.read_bytes(), 15_000).replace(b"models.networks", b"absent.networks"))
+    info = describe_archive(path)
+    ((member, size),) = info.artifacts.items()
+    assert (info.model_class, size) == ("absent.networks.Net", 7)
+    assert info.config == {"width": 80, "vocabulary": f"nemo:{member}"}
+    assert info.tensors["linear.weight"] == TensorInfo((80, 80), torch.float32)
+
+
+def test_overwriting_an_archive_leaves_a_restored_model_alone(model, path):
+    again = Net.restore_from(path)
+    path.write_bytes(bytes(100))
+    assert_same_weights(again, model)
+
+
+def test_saving_makes_directories_and_keeps_links_and_modes(model, path, tmp_path):
+    model.save_to(tmp_path / "new" / "deeper" / "b.nemo")
+    link = tmp_path / "latest.nemo"
+    link.symlink_to(path)
+    path.chmod(0o640)
+    Net({"width": 3}).save_to(link)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, Net.restore_from(path).cfg.width) == (
+        True,
+        0o640,
+        3,
+    )
+    with pytest.raises(FileExistsError, match="over a directory"):
+        model.save_to(tmp_path / "new")
+
+
+def test_a_failed_sync_leaves_the_old_file_whole(model, path, monkeypatch):
+    failures = [OSError(errno.EIO, "I/O error")]
+
+    def fail_once(descriptor):  # as Linux does
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(OSError, match="I/O error"):
+        Net({"width": 2100}).save_to(path)
+    assert_same_weights(Net.restore_from(path), model)
+
+
+def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(model, path, run_python):
+    program = """
+        import os, resource, signal, sys
+        from models.networks import Net
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        model = Net({"width": 400})
+        try:
+            model.save_to(sys.argv[1])
+        except OSError as error:
+            print(error.strerror, len(os.listdir(os.path.dirname(sys.argv[1]))), flush=True)
+        if not os.fork():
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            model.save_to(sys.argv[1])
+        print(signal.Signals(os.WTERMSIG(os.wait()[1])).name)
+    """
+    printed = run_python(program, path, PYTHONPATH=str(Path(__file__).parent.parent))
+    assert printed == "File too large 1\nSIGXFSZ"
+    assert_same_weights(Net.restore_from(path), model)

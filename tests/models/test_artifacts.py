@@ -1,0 +1,146 @@
+import copy
+import gc
+import pickle
+from pathlib import Path
+
+import pytest
+from models.networks import CONFIG, MANIFEST, Layer, Net, handmade, members_of
+from torch import nn
+
+from neuraltypes import NeuralModule
+from neuraltypes.models.errors import ArchiveError, UntrustedError
+
+MEMBER = f"{'0' * 32}_words.txt"
+
+
+def text_of(path):
+    return Path(path).read_text(encoding="utf-8")
+
+
+def test_an_artifact_is_packed_and_restored_under_its_own_name(vocabulary, path, monkeypatch):
+    monkeypatch.chdir(vocabulary.parent)
+    model = Net({"width": 2, "vocabulary": vocabulary.name})
+    monkeypatch.chdir(path.parent)
+    model.save_to(path)
+    vocabulary.unlink()
+    again = Net.restore_from(path)
+    assert (model.path, model.cfg["vocabulary"]) == (str(vocabulary), vocabulary.name)
+    assert (again.words, Path(again.path).name) == (["ja", "nein"], vocabulary.name)
+
+
+def test_an_archive_holds_no_local_path_of_an_artifact(vocabulary, path):
+    Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
+    assert b"my files" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_saving_again_needs_neither_the_source_nor_the_first_model(duplicate, vocabulary, path):
+    Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
+    first = members_of(path)
+    model = duplicate(Net.restore_from(path))
+    vocabulary.unlink()
+    path.unlink()
+    gc.collect()
+    model.save_to(path)
+    assert Net.restore_from(path).words == ["ja", "nein"]
+    assert (members_of(path).keys(), members_of(path)[CONFIG]) == (first.keys(), first[CONFIG])
+
+
+def test_unpacked_files_live_exactly_as_long_as_the_model(vocabulary, path):
+    Net({"width": 2, "part": {"_target_": "models.networks.Layer", "vocabulary": vocabulary}}).save_to(path)
+    part = Net.restore_from(path).part
+    gc.collect()
+    file = Path(part.path)
+    assert text_of(file) == "ja nein"
+    del part
+    gc.collect()
+    assert not file.exists()
+
+
+class Pair(NeuralModule):
+    """Its parts' files have the same name, and are not in its config."""
+
+    def __init__(self, root):
+        super().__init__()
+        self.parts = nn.ModuleList(Layer(vocabulary=Path(root, side, "words.txt")) for side in "ab")
+        self.own = self.register_artifact("licence.file", f"{root}/a/words.txt")
+
+
+def test_a_path_that_the_constructor_works_out_finds_its_packed_file(tmp_path, path):
+    files = [tmp_path / side / "words.txt" for side in "ab"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(file.parent.name)
+    Pair(tmp_path).save_to(path)
+    for file in files:
+        file.write_text("changed since")
+    Pair.restore_from(path).save_to(path)
+    again = Pair.restore_from(path)
+    assert [text_of(file) for file in (again.parts[0].path, again.parts[1].path, again.own)] == [
+        "a",
+        "b",
+        "a",
+    ]
+
+
+@pytest.mark.parametrize("owner", [lambda model: model, lambda model: model.part], ids=["model", "part"])
+def test_registering_again_replaces_the_file(owner, vocabulary, tmp_path, path):
+    part = {"_target_": "models.networks.Layer", "vocabulary": vocabulary}
+    Net({"width": 2, "vocabulary": vocabulary, "part": part}).save_to(path)
+    model = Net.restore_from(path)
+    (tmp_path / "new.txt").write_text("new")
+    owner(model).register_artifact("vocabulary", tmp_path / "new.txt")
+    model.save_to(path)
+    again = Net.restore_from(path)
+    assert text_of(owner(again).path) == "new"
+    assert {text_of(again.path), text_of(again.part.path)} == {"new", "ja nein"}
+
+
+def test_text_that_equals_a_path_is_left_alone(vocabulary, path):
+    config = {"width": 2, "vocabulary": str(vocabulary), "words": [str(vocabulary)], "image": "nemo:24.01"}
+    Net(config).save_to(path)
+    again = Net.restore_from(path).cfg
+    assert (again.words, again.image) == (config["words"], "nemo:24.01")
+
+
+def test_a_file_that_nothing_registers_is_saved_again(path):
+    model = Net.restore_from(handmade(path, {"width": 2, "notes": f"nemo:{MEMBER}"}, **{MEMBER: b"kept"}))
+    model.save_to(path)
+    again = Net.restore_from(path)
+    assert text_of(again.cfg.notes) == "kept"
+
+
+def test_an_early_archive_has_its_file_under_the_bare_name(path):
+    handmade(path, {"width": 2, "vocabulary": "/gone/words.txt"}, **{"words.txt": b"early"})
+    assert Net.restore_from(path).words == ["early"]
+
+
+def test_an_override_may_name_packed_and_local_files(vocabulary, path):
+    handmade(path, {"width": 2, "vocabulary": f"nemo:{MEMBER}"}, **{MEMBER: b"packed"})
+    config = Net.restore_from(path, return_config=True)
+    assert Net.restore_from(path, config).words == ["packed"]
+    config.vocabulary = str(vocabulary)
+    assert Net.restore_from(path, config).words == ["ja", "nein"]
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{absolute}", "{name}", "nemo:{absolute}", "nemo:../{name}", "nemo:C:\\a"]
+)
+def test_an_archive_cannot_name_a_local_file(spelling, vocabulary, path, monkeypatch):
+    monkeypatch.chdir(vocabulary.parent)
+    handmade(path, {"width": 2, "vocabulary": spelling.format(absolute=vocabulary, name=vocabulary.name)})
+    with pytest.raises(UntrustedError, match="outside the archive"):
+        Net.restore_from(path)
+
+
+def test_a_missing_artifact_is_named(vocabulary, path):
+    with pytest.raises(ArchiveError, match=f"lacks the file 'nemo:{MEMBER}'"):
+        Net.restore_from(handmade(path, {"width": 2, "vocabulary": f"nemo:{MEMBER}"}))
+    with pytest.raises(FileNotFoundError, match="vocabulary must be a file"):
+        Layer(vocabulary=vocabulary.parent)
+    assert Layer().register_artifact("optional", "absent.txt", verify_src_exists=False) is None
+    model = Layer(vocabulary=vocabulary)
+    vocabulary.unlink()
+    with pytest.raises(FileNotFoundError, match=vocabulary.name):
+        model.save_to(path)
+    assert MANIFEST not in members_of(path)

@@ -1,0 +1,265 @@
+import copy
+import dataclasses
+import functools
+import gc
+import inspect
+import pickle
+import weakref
+from pathlib import Path
+
+import hydra
+import numpy as np
+import pytest
+import torch
+from models.networks import Child, Layer, Net
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch import nn
+
+from neuraltypes import NeuralModule, Serialization
+from neuraltypes.models.errors import ConfigError
+
+LAYER, NET = "models.networks.Layer", "models.networks.Net"
+RELU = {"_target_": "torch.nn.ReLU"}
+CALL = "builtins.dict"
+
+
+def shown(value):
+    """The value with the type of each container, which `==` does not compare."""
+    if isinstance(value, dict | DictConfig):
+        return type(value), {key: shown(value[key]) for key in value}
+    if isinstance(value, list | ListConfig):
+        return type(value), [shown(item) for item in value]
+    if isinstance(value, functools.partial):
+        return value.func, shown(list(value.args)), shown(value.keywords)
+    return repr(value)
+
+
+@pytest.mark.parametrize("form", [dict, OmegaConf.create])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"_target_": "torch.nn.Linear", "in_features": 2, "out_features": 3},
+        {"_target_": "torch.nn.Linear", "_args_": [2, 3], "bias": False},
+        {"_target_": "torch.nn.Linear", "_partial_": True, "_args_": [2], "bias": False},
+        {"_target_": "torch.nn.Sequential", "_args_": [RELU, {"_target_": "torch.nn.Dropout", "p": 0.1}]},
+        {"_target_": "torch.nn.ModuleList", "modules": [RELU, RELU]},
+        {"_target_": "fractions.Fraction.from_float", "f": 0.5},
+        {"_target_": CALL, "a": 1, "b": "${a}", "c": {"d": "${..a} and ${.e}", "e": None}},
+        {"_target_": CALL, "a": {"b": [RELU, {"c": RELU}]}, "params": 3, "target": "x.y"},
+        {"_target_": CALL, "a": RELU | {"_partial_": True}},
+        {"_target_": CALL, "_recursive_": False, "a": RELU, "b": [RELU]},
+        {"_target_": CALL, "a": {"_target_": CALL, "_recursive_": False, "b": RELU}, "c": RELU},
+        {"_target_": CALL, "_convert_": "all", "a": {"b": [1, RELU]}, "c": {"_target_": CALL, "d": [1]}},
+        {"_target_": CALL, "_convert_": "partial", "a": {"b": [1]}},
+        {"_target_": CALL, "a": {"_target_": CALL, "_convert_": "object", "b": [1]}, "c": [1]},
+    ],
+    ids=str,
+)
+def test_a_target_builds_what_hydra_builds(config, form):
+    ours = Serialization.from_config_dict(form(config))
+    assert shown(ours) == shown(hydra.utils.instantiate(form(config)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"_target_": LAYER, "width": 3, "extra": RELU},
+        {"cls": LAYER, "params": {"width": 3, "extra": {"cls": "torch.nn.ReLU", "params": None}}},
+        {"target": LAYER, "params": {"width": 3, "extra": {"cls": "torch.nn.ReLU"}}},
+        {"target": LAYER, "width": 3, "extra": RELU},
+    ],
+    ids=str,
+)
+def test_each_spelling_of_a_class_builds_it(config):
+    before = copy.deepcopy(config)
+    layer = Net.from_config_dict(config)
+    assert (type(layer), layer.width, type(layer.extra)) == (Layer, 3, nn.ReLU)
+    assert config == before
+
+
+@pytest.mark.parametrize(
+    ("caller", "target", "built"),
+    [
+        (NeuralModule, NET, Net),
+        (Child, NET, Child),
+        (Net, "models.networks.Child", Child),
+        (Child, None, Child),
+    ],
+)
+def test_a_calling_subclass_wins_over_its_base(caller, target, built):
+    model = caller.from_config_dict({"target": target, "width": 2})
+    assert (type(model), model.cfg.width) == (built, 2)
+
+
+def test_a_config_without_a_class_is_the_callers_keywords():
+    assert Layer.from_config_dict({"width": 5}).width == 5
+
+
+@pytest.mark.parametrize(
+    "innocent",
+    [{"params": 3}, {"params": {"a": 1}}, {"cls": "[CLS]"}, {"target": "price"}, {"model": {"a": 1}}],
+)
+def test_a_key_that_only_looks_special_is_data(innocent, path):
+    config = {"width": 2, "inner": innocent, **innocent}
+    Net.from_config_dict(config).save_to(path)
+    assert Net.restore_from(path).cfg == config
+
+
+def test_the_trainer_goes_only_to_a_constructor_that_takes_it():
+    class Passing(Net):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    trainer = object()
+    assert Net.from_config_dict({"width": 2}, trainer).trainer is trainer
+    assert Passing.from_config_dict({"width": 2}, trainer).trainer is trainer
+    assert Net.from_config_dict({"_target_": NET, "cfg": {"width": 2}}, trainer).trainer is trainer
+    assert Net.from_config_dict({"_target_": CALL, "a": 1}, trainer) == {"a": 1}
+    assert Layer.from_config_dict({"width": 2}, trainer).width == 2
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, TypeError])
+def test_a_constructor_runs_once_and_its_own_error_comes_out(error):
+    calls = []
+
+    class Failing(Net):
+        def __init__(self, cfg):
+            calls.append(cfg)
+            raise error("mine")
+
+    with pytest.raises(error, match=r"^mine$"):
+        Failing.from_config_dict({"target": NET, "width": 2})
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"width": 2}, "does not say which NeuralModule"),
+        ("config.yaml", "a dict or a DictConfig, not a str"),
+        ({"_target_": "torch.nn.Liner"}, "no 'Liner' in torch.nn"),
+        ({"_target_": "absent.Net"}, "no module is named 'absent'"),
+        ({"_target_": "Linear"}, "not the name of a class"),
+        ({"_target_": "math.pi"}, "is a float"),
+        ({"_target_": LAYER, "widht": 2}, "does not fit Layer.*'widht'"),
+        ({"_target_": LAYER, "extra": [{"_target_": "torch.nn.Linear"}]}, "extra.0 does not fit Linear"),
+        ({"_target_": LAYER, "width": "???"}, "width is .* needs a value"),
+        ({"_target_": LAYER, "width": "${depth}"}, "width: .*'depth' not found"),
+        ({"_target_": LAYER, "_args_": 2}, "_args_ must be a list"),
+        ({"_target_": LAYER, "_convert_": "some"}, "_convert_ is 'some'"),
+        ({"_target_": LAYER, "extra": nn.ReLU()}, "of type ReLU"),
+    ],
+    ids=str,
+)
+def test_a_mistake_in_a_config_is_explained(config, message):
+    with pytest.raises(ConfigError, match=message):
+        NeuralModule.from_config_dict(config)
+
+
+def test_a_config_of_the_users_own_may_call_resolvers(monkeypatch):
+    monkeypatch.setenv("NAME", "${not} resolved again")
+    assert Net.from_config_dict({"width": 2, "name": "${oc.env:NAME}"}).cfg.name == "${not} resolved again"
+
+
+def test_part_of_a_config_keeps_its_references_to_the_rest():
+    whole = OmegaConf.create({"size": 3, "layer": {"_target_": LAYER, "width": "${size}"}})
+    assert Net.from_config_dict(whole.layer).to_config_dict() == {"_target_": LAYER, "width": 3}
+
+
+class Variadic(NeuralModule):
+    def __init__(self, first, /, *rest, **named):
+        super().__init__()
+        self.got = first, rest, named
+
+
+@dataclasses.dataclass
+class Options:
+    depth: int = 4
+
+
+@pytest.mark.parametrize(
+    ("given", "restored"),
+    [
+        ({"a": [1, 2.5, None], "_target_": "os.system"}, {"a": [1, 2.5, None], "_target_": "os.system"}),
+        ((3, 3), [3, 3]),
+        ("${a} \\${b} ${", "${a} \\${b} ${"),
+        (Path("a/b"), str(Path("a/b"))),
+        (np.int64(3), 3),
+        (OmegaConf.create({"a": [1]}), OmegaConf.create({"a": [1]})),
+        (Options(), OmegaConf.create({"depth": 4})),
+    ],
+    ids=repr,
+)
+def test_a_module_is_rebuilt_from_its_constructors_arguments(given, restored, path):
+    layer = Layer(3, extra=given)
+    layer.save_to(path)
+    for again in Layer.from_config_dict(layer.to_config_dict()), Layer.restore_from(path):
+        assert (again.width, shown(again.extra)) == (3, shown(restored))
+
+
+def test_variadic_arguments_are_kept(path):
+    Variadic(1, 2, 3, cls="a.b", params={}).save_to(path)
+    assert Variadic.restore_from(path).got == (1, (2, 3), {"cls": "a.b", "params": {}})
+
+
+def test_arguments_beside_the_config_are_kept(path):
+    class Deep(Net):
+        def __init__(self, cfg, depth=1, trainer=None):
+            super().__init__(cfg)
+            self.depth = depth
+
+    model = Deep({"width": 2}, 7, trainer=object())
+    model.cfg["name"] = "later"
+    model.save_to(path)
+    again = Deep.restore_from(path)
+    assert (again.cfg, again.depth) == ({"width": 2, "name": "later"}, 7)
+
+
+def test_arguments_are_recorded_as_they_were_and_not_kept_alive():
+    class Forgetful(NeuralModule):
+        def __init__(self, value):
+            super().__init__()
+
+    sizes, tensor = [1], torch.zeros(1)
+    first, second, alive = Forgetful(sizes), Forgetful(tensor), weakref.ref(tensor)
+    sizes.append(2)
+    del tensor
+    gc.collect()
+    assert (first.to_config_dict().value, alive()) == ([1], None)
+    with pytest.raises(ConfigError, match=r"argument 'value'.*Tensor.*self\._cfg"):
+        second.to_config_dict()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_has_the_same_config(duplicate):
+    assert duplicate(Layer(3)).to_config_dict() == {"_target_": LAYER, "width": 3}
+
+
+def test_recording_arguments_hides_no_signature():
+    assert list(inspect.signature(Child).parameters) == ["cfg", "trainer"]
+
+
+def test_a_module_can_be_scripted_and_made_in_compiled_code(compiler):
+    class Scale(NeuralModule):
+        def __init__(self, factors):
+            super().__init__()
+            self.factor = factors[0]
+
+        def forward(self, x):
+            return x * self.factor
+
+    x = torch.ones(2)
+    assert torch.jit.script(Scale([2, "mixed"]))(x).tolist() == [2, 2]
+    assert compiler(lambda x: Scale([3])(x))(x).tolist() == [3, 3]
+
+
+def test_importing_the_package_imports_nothing_for_configs_or_downloads(run_python):
+    program = """
+        import sys, torch
+        before = set(sys.modules)
+        from neuraltypes import FileIO, Model, NeuralModule, PretrainedModelInfo
+        NeuralModule()
+        heavy = {"omegaconf", "yaml", "pooch", "requests", "filelock", "tqdm", "huggingface_hub", "hydra"}
+        print(sorted(heavy & set(sys.modules) - before))
+    """
+    assert run_python(program) == "[]"

@@ -1,0 +1,75 @@
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from models.networks import Net, assert_same_weights
+from ranks import on_two_ranks
+
+from neuraltypes import Model, SaveRestoreConnector
+from neuraltypes.models.errors import ArchiveError
+
+
+def same_on_each_rank():
+    torch.manual_seed(0)
+    return Net({"width": 80, "part": {"_target_": "models.networks.Layer", "width": 5}})
+
+
+def late(rank):
+    time.sleep(0.3 * (dist.get_rank() == rank))
+
+
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_rank_0_writes_and_every_rank_can_then_read(slow_rank, path):
+    def run():
+        model, seen = same_on_each_rank(), []
+        for step in range(2):
+            model.cfg["step"] = step, dist.get_rank()
+            late(slow_rank)
+            model.save_to(path)
+            seen.append(list(Net.restore_from(path).cfg.step))
+            dist.barrier()
+        return seen
+
+    assert on_two_ranks(run) == [[[0, 0], [1, 0]]] * 2
+
+
+def test_rank_0_may_save_alone_and_a_later_joint_save_is_still_waited_for(path):
+    def run():
+        model = same_on_each_rank()
+        if dist.get_rank() == 0:
+            model.save_to(path)
+        dist.barrier()
+        model.linear.weight.data.add_(1)
+        late(0)
+        model.save_to(path)
+        assert_same_weights(Net.restore_from(path), model)
+        return True
+
+    assert on_two_ranks(run) == [True, True]
+
+
+def test_a_failure_on_rank_0_is_raised_on_every_rank(tmp_path):
+    def run():
+        with pytest.raises((FileExistsError, ArchiveError), match="over a directory") as caught:
+            SaveRestoreConnector().save_to(same_on_each_rank(), tmp_path)
+        dist.barrier()
+        return caught.type
+
+    assert on_two_ranks(run) == [FileExistsError, ArchiveError]
+
+
+def test_a_sharded_model_saves_its_full_weights_and_its_own_class(path):
+    def run():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        model, mesh = same_on_each_rank(), init_device_mesh("cpu", (2,))
+        fully_shard(model.part, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        model.save_to(path)
+        again = Model.restore_from(path)
+        assert_same_weights(again, same_on_each_rank())
+        return type(again), model.linear.weight.to_local().shape
+
+    assert on_two_ranks(run) == [(Net, (40, 80))] * 2

@@ -1,0 +1,110 @@
+"""Hugging Face's real client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from models.networks import CONFIG, WEIGHTS, Net, members_of
+from models.servers import Reply, serving
+from workers import Worker
+
+from neuraltypes.models.errors import DownloadError, UnknownModelError
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """The client reads its settings at import, so it gets a process of its own."""
+    home = tmp_path_factory.mktemp("hub")
+    with serving() as server, closing(Worker()) as worker:
+        settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+        def configure():
+            for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+                del os.environ[name]
+            os.environ.update(settings)
+
+        worker(configure)
+        yield server, worker, home
+
+
+@pytest.fixture
+def hub(shared):
+    server, worker, home = shared
+    shutil.rmtree(home / "hub", ignore_errors=True)
+    server.replies.clear()
+    server.otherwise = Reply(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+    server.words = lambda **options: worker(lambda: Net.from_pretrained("team/tiny", **options).words)
+    return server
+
+
+def publish(hub, files, commit=COMMIT):
+    tree = []
+    for name, body in files.items():
+        oid = hashlib.sha1(body).hexdigest()
+        tree.append({"type": "file", "path": name, "size": len(body), "oid": oid})
+        for revision in "main", commit:
+            reply = Reply(body, headers={"ETag": f'"{oid}"', "X-Repo-Commit": commit})
+            hub.replies[f"/team/tiny/resolve/{revision}/{name}"] = reply
+    info = {"id": "team/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+    hub.replies["/api/models/team/tiny/revision/main"] = Reply(json.dumps(info).encode())
+    hub.replies[f"/api/models/team/tiny/tree/{commit}"] = Reply(json.dumps(tree).encode())
+
+
+@pytest.fixture(params=["archive", "snapshot"])
+def files_with(request, vocabulary, path):
+    def files(words):
+        vocabulary.write_text(words)
+        Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
+        packed = {"tiny.nemo": path.read_bytes()}
+        return {"README.md": b"# tiny"} | (packed if request.param == "archive" else members_of(path))
+
+    return files
+
+
+def test_a_model_is_fetched_cached_and_refreshed(hub, files_with):
+    publish(hub, files_with("old"))
+    assert hub.words() == ["old"]
+    publish(hub, files_with("new"), commit="d" * 40)
+    hub.requests.clear()
+    assert (hub.words(), hub.requests) == (["old"], [])
+    assert hub.words(refresh_cache=True) == ["new"]
+    assert hub.words() == ["new"]
+
+
+def test_a_download_that_failed_half_way_is_not_taken_for_the_model(hub, files_with):
+    files = files_with("whole")
+    publish(hub, files)
+    for url, reply in hub.replies.items():
+        if Path(url).name in (WEIGHTS, "tiny.nemo"):
+            reply.status = 403
+    with pytest.raises(DownloadError, match=r"cannot download team/tiny from Hugging Face: .*403"):
+        hub.words()
+    publish(hub, files)
+    assert hub.words() == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("RepoNotFound", UnknownModelError, "has no model 'team/tiny'"),
+        ("GatedRepo", DownloadError, "is gated"),
+    ],
+)
+def test_a_repository_that_cannot_be_had_is_explained(code, error, message, hub):
+    hub.otherwise = Reply(status=401, headers={"X-Error-Code": code})
+    with pytest.raises(error, match=message):
+        hub.words()
+
+
+def test_a_repository_of_another_kind_is_not_downloaded(hub):
+    publish(hub, {"model.safetensors": b"large"})
+    hub.requests.clear()
+    with pytest.raises(UnknownModelError, match=f"has neither tiny.nemo nor {CONFIG}"):
+        hub.words()
+    assert not any("safetensors" in url for _, url in hub.requests)

@@ -1,0 +1,253 @@
+"""A restore skips work, and must still give exactly what a constructor and `load_state_dict` give."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from models.networks import WEIGHTS, handmade, members_of, write_tar
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from neuraltypes import NeuralModule
+from neuraltypes.models.errors import ArchiveError
+
+N = 96
+"""Wide enough for a weight to be read straight into place."""
+
+
+def tied(m):
+    m.embedding, m.head = nn.Embedding(N, N, padding_idx=0), nn.Linear(N, N)
+    m.head.weight = m.embedding.weight
+
+
+def views(m):
+    flat = torch.empty(2, N, N).normal_()
+    m.a, m.b = nn.Parameter(flat[0]), nn.Parameter(flat[1].t())
+    m.register_buffer("alias", m.first.weight.data[3], persistent=False)
+
+
+def partly_saved(m):
+    m.register_buffer("whole", torch.rand(2, N, N), persistent=False)
+    m.half_of_it = nn.Parameter(m.whole[0])
+
+
+def unsaved_buffers(m):
+    m.register_buffer("table", torch.arange(N).sin(), persistent=False)
+    m.register_buffer("noise", torch.randn(N, N), persistent=False)
+    m.register_buffer("order", torch.randperm(N), persistent=False)
+
+
+def read_while_building(m):
+    m.register_buffer("norm", torch.tensor(m.first.weight.norm().item()), persistent=False)
+    m.register_buffer("initial", torch.cat([m.first.weight.data]), persistent=False)
+    m.register_buffer("array", torch.from_numpy(nn.Linear(N, N).weight.detach().numpy()), persistent=False)
+
+
+def seeded(m):
+    for name in "ab":
+        torch.manual_seed(5)
+        m.register_buffer(name, torch.empty(N).uniform_(), persistent=False)
+    with torch.random.fork_rng():
+        torch.manual_seed(6)
+        m.forked = nn.Linear(N, N)
+        m.register_buffer("c", torch.rand(N), persistent=False)
+    m.register_buffer("d", torch.rand(N), persistent=False)
+    m.register_buffer(
+        "e", torch.empty(N).normal_(generator=torch.Generator().manual_seed(1)), persistent=False
+    )
+
+
+def reinitialised(m):
+    nn.init.xavier_uniform_(m.first.weight)
+    nn.init.constant_(m.first.bias, 0.5)
+    m.first.weight.data.mul_(2)[1].zero_()
+    m.token = nn.Parameter(torch.randn(N, N) * 0.02)
+    m.truncated = nn.Parameter(nn.init.trunc_normal_(torch.empty(N, N)))
+    m.orthogonal = nn.Parameter(nn.init.orthogonal_(torch.empty(N, N)))
+
+
+def overwritten(m):
+    table = torch.empty(N, N).normal_().copy_(torch.ones(N, N))
+    table[0].uniform_()
+    m.register_buffer("table", table, persistent=False)
+    shared = torch.zeros(N)
+    array = shared.numpy()
+    shared.normal_()
+    m.register_buffer("through_numpy", torch.tensor(array.tolist()), persistent=False)
+
+
+def layers(m):
+    m.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(N, 2, N, batch_first=True), 2)
+    m.rnn, m.norm = nn.LSTM(N, N), nn.BatchNorm1d(N)
+    m.conv = nn.Conv2d(32, 32, 3).to(memory_format=torch.channels_last)
+
+
+def parametrized(m):
+    m.a, m.b = parametrizations.weight_norm(nn.Linear(N, N)), parametrizations.spectral_norm(nn.Linear(N, N))
+
+
+def dtypes(m):
+    m.a, m.b = nn.Linear(N, N, dtype=torch.bfloat16), nn.Linear(N, N, dtype=torch.cfloat)
+    m.register_buffer("counts", torch.randint(9, (N, N)))
+    m.register_buffer("small", torch.randn(2 * N, N).to(torch.float8_e4m3fn))
+    m.register_buffer("nothing", torch.empty(0, N))
+
+
+def sparse(m):
+    m.register_buffer("graph", torch.randn(N, N).to_sparse())
+
+
+def hooks(m):
+    def before(module, state, prefix, *_):
+        reader = threading.Thread(target=lambda: state.update({"first.weight": state["first.weight"] * 2}))
+        reader.start()
+        reader.join()
+
+    m.register_load_state_dict_pre_hook(before)
+    m.register_load_state_dict_post_hook(
+        lambda module, _: module.register_buffer(
+            "total", module.first.weight.sum().detach(), persistent=False
+        )
+    )
+
+
+class WithExtraState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", torch.randn(N, N), persistent=False)
+
+    def get_extra_state(self):
+        return {"kept": self.kept}
+
+    def set_extra_state(self, state):
+        self.kept = state["kept"]
+
+
+def extra_state(m):
+    m.extra = WithExtraState()
+
+
+RECIPES = {
+    recipe.__name__: recipe
+    for recipe in [
+        *(tied, views, partly_saved, unsaved_buffers, read_while_building, seeded, reinitialised),
+        *(overwritten, layers, parametrized, dtypes, sparse, hooks, extra_state),
+    ]
+}
+
+
+class Subject(NeuralModule):
+    def __init__(self, recipe=None):
+        super().__init__()
+        self.first = nn.Linear(N, N)
+        if recipe:
+            RECIPES[recipe](self)
+        self.last = nn.Linear(N, N)
+
+
+def everything(model):
+    """Each tensor's bytes and properties, and which tensors share memory."""
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+    dense = {name: tensor.detach().to_dense() for name, tensor in tensors.items()}
+    owners = {}
+    return {
+        name: (
+            (type(tensors[name]), tensors[name].requires_grad, tensor.dtype, tensor.shape, tensor.stride()),
+            owners.setdefault(tensor.untyped_storage().data_ptr(), name),
+            hash(tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes()),
+        )
+        for name, tensor in dense.items()
+    }
+
+
+def halved(state):
+    return {
+        k: v.half() if getattr(v, "dtype", None) == torch.float32 and not v.is_sparse else v
+        for k, v in state.items()
+    }
+
+
+CHANGES = {
+    "as saved": (lambda state: state, True),
+    "other dtypes": (halved, True),
+    "the last missing": (lambda state: {k: v for k, v in state.items() if "last" not in k}, False),
+    "most missing": (lambda state: {"first.weight": state["first.weight"], "other": torch.ones(N, N)}, False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_restore_equals_a_plain_load(recipe, change, path):
+    edit, strict = CHANGES[change]
+    trained = Subject(recipe)
+    for parameter in trained.parameters():
+        parameter.data.add_(1)
+    state = edit(trained.state_dict())
+    handmade(path, {"recipe": recipe}, state)
+    torch.manual_seed(0)
+    plain = Subject(recipe)
+    plain.load_state_dict(copy.deepcopy(state), strict=strict)
+    torch.manual_seed(0)
+    assert everything(Subject.restore_from(path, strict=strict)) == everything(plain)
+
+
+def test_a_lazy_module_takes_its_shape_from_the_archive(path):
+    state = nn.Linear(N, N).state_dict()
+    again = Subject.restore_from(
+        handmade(path, {"_target_": "torch.nn.LazyLinear", "out_features": N}, state)
+    )
+    torch.testing.assert_close(again.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_constructor_may_restore_another_model(path, tmp_path):
+    class Student(NeuralModule):
+        def __init__(self):
+            super().__init__()
+            self.own = nn.Linear(N, N)
+            self.teachers = [Subject.restore_from(tmp_path / "teacher.nemo")]  # outside the state dict
+
+    teacher = Subject("tied")
+    teacher.save_to(tmp_path / "teacher.nemo")
+    student = Student()
+    student.save_to(path)
+    again = Student.restore_from(path)
+    assert (everything(again), everything(again.teachers[0])) == (everything(student), everything(teacher))
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.large = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable and args[0].numel() >= N * N and "set_" not in func.__name__:
+            self.large.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("recipe", [None, "tied"])
+def test_a_restore_neither_initialises_nor_copies_large_weights(recipe, path):
+    with Counting() as building:
+        model = Subject(recipe)
+    model.save_to(path)
+    with Counting() as restoring:
+        Subject.restore_from(path)
+    assert "uniform_.default" in building.large
+    assert restoring.large == []
+
+
+@pytest.mark.parametrize("recipe", [None, "hooks", "views", "sparse"])
+def test_damage_is_found_even_in_a_tensor_that_the_model_does_not_use(recipe, path):
+    handmade(
+        path,
+        {"recipe": recipe},
+        Subject(recipe).state_dict() | {"unused": torch.full([N * N * 4], 77).byte()},
+    )
+    members = members_of(path)
+    write_tar(path, members | {WEIGHTS: members[WEIGHTS].replace(b"M" * 99, b"M" * 98 + b"L", 1)})
+    with pytest.raises(ArchiveError, match="checksum does not match"):
+        Subject.restore_from(path, strict=False)

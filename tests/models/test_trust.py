@@ -1,0 +1,193 @@
+import importlib
+import os
+import sys
+import tarfile
+
+import pytest
+from models.networks import CONFIG, Layer, Net, handmade, members_of, write_tar
+from torch import nn, serialization
+
+from neuraltypes import Model
+from neuraltypes.models.errors import ConfigError, UntrustedError
+
+PLUGIN = """
+import os
+from torch import nn
+from models.networks import Net
+
+class Part(nn.Identity): pass
+class Big(Net): pass
+def make(): return Part()
+"""
+
+
+def with_part(path, part):
+    """`Net` builds its part in a nested `from_config_dict`."""
+    return handmade(path, {"width": 2, "part": part})
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda call: call,
+        lambda call: {"width": 2, "part": call},
+        lambda call: {"width": 2, "part": {"_target_": "torch.nn.Identity", "_args_": [[{"a": call}]]}},
+        lambda call: {"width": 2, "part": call | {"_partial_": True}},
+        lambda call: {"width": 2, "part": {"cls": call["_target_"], "params": {"path": call["path"]}}},
+        lambda call: {"target": call["_target_"], "path": call["path"]},
+    ],
+    ids=["top", "nested call", "argument", "partial", "cls", "target"],
+)
+@pytest.mark.parametrize("name", ["os.mkdir", "torch.os.mkdir", "models.networks.torch.os.mkdir"])
+def test_an_archive_cannot_call_a_function_under_any_name(name, place, path, tmp_path):
+    handmade(path, place({"_target_": name, "path": str(tmp_path / "made")}))
+    with pytest.raises(UntrustedError, match=rf"asks to call {name}.*trusted=\['{os.name}.mkdir'\]"):
+        Net.restore_from(path, trusted=["models"])
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch.nn.Parameter", "torch.nn.functional.relu", "neuraltypes.Model.restore_from", "pathlib.Path"],
+)
+def test_only_module_classes_are_built(name, path):
+    with pytest.raises(UntrustedError, match=f"asks to call {name}"):
+        Net.restore_from(with_part(path, {"_target_": name}))
+
+
+def test_an_import_is_refused_before_it_happens_and_the_refusal_says_what_to_pass(path, write_module):
+    write_module("plugin.parts", PLUGIN)
+    with_part(path, {"_target_": "plugin.parts.Part"})
+    for trusted in [], ["plug"], ["plugin_two"]:
+        with pytest.raises(UntrustedError, match=r"asks to import plugin.*trusted=\['plugin'\]"):
+            Net.restore_from(path, trusted=trusted)
+    assert "plugin" not in sys.modules
+    assert type(Net.restore_from(path, trusted=["plugin"]).part).__name__ == "Part"
+    assert type(Net.restore_from(path).part).__name__ == "Part"  # it is imported now
+
+
+def test_a_saved_class_is_held_to_the_same_rule(path, write_module):
+    write_module("plugin", PLUGIN)
+    importlib.import_module("plugin").Big({"width": 2}).save_to(path)
+    del sys.modules["plugin"]
+    for override in None, {"width": 2}:
+        with pytest.raises(UntrustedError, match="asks to import plugin"):
+            Model.restore_from(path, override)
+    assert type(Model.restore_from(path, trusted="plugin")).__name__ == "Big"
+
+
+def test_the_callers_own_package_may_be_imported_but_not_called_or_run(path, write_module):
+    write_module("plugin.base", PLUGIN)
+    write_module("plugin.more", PLUGIN)
+    write_module("plugin.__main__", "raise SystemExit")
+    caller = importlib.import_module("plugin.base").Big
+    assert (
+        caller.restore_from(with_part(path, {"_target_": "plugin.more.Part"})).part.__module__
+        == "plugin.more"
+    )
+    for name in "plugin.more.make", "plugin.__main__.Part":
+        with pytest.raises(UntrustedError):
+            caller.restore_from(with_part(path, {"_target_": name}))
+
+
+def test_a_lazy_attribute_is_no_way_to_import(path, write_module):
+    write_module("plugin_lazy", "def __getattr__(name):\n    import plugin\n    return getattr(plugin, name)")
+    write_module("plugin", PLUGIN)
+    importlib.import_module("plugin_lazy")
+    sys.modules.pop("plugin", None)
+    with_part(path, {"_target_": "plugin_lazy.Part"})
+    with pytest.raises(UntrustedError, match=r"trusted=\['plugin_lazy'\]"):
+        Net.restore_from(path)
+    assert "plugin" not in sys.modules
+    assert isinstance(Net.restore_from(path, trusted=["plugin_lazy"]).part, nn.Identity)
+
+
+@pytest.mark.parametrize(
+    "entry", [lambda m: "plugin", lambda m: "plugin.make", lambda m: m, lambda m: m.make]
+)
+def test_a_trusted_function_may_be_called(entry, path, write_module):
+    write_module("plugin", PLUGIN)
+    trusted = [entry(importlib.import_module("plugin"))]
+    assert isinstance(
+        Net.restore_from(with_part(path, {"_target_": "plugin.make"}), trusted=trusted).part, nn.Identity
+    )
+    with pytest.raises(UntrustedError):
+        Net.restore_from(with_part(path, {"_target_": "plugin.os.getpid"}), trusted=trusted)
+
+
+def test_the_users_own_config_is_not_restricted_even_after_a_refusal(path):
+    config = {"width": 2, "part": {"_target_": "os.getpid"}}
+    with pytest.raises(UntrustedError):
+        Net.restore_from(handmade(path, config))
+    assert Net.from_config_dict(config).part == Net.restore_from(path, config).part == os.getpid()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"a": "${oc.env:HOME}"},
+        {"a": ["x ${ oc.env : HOME } y"]},
+        {"a": "${${b}:HOME}", "b": "oc.env"},
+        {"a": "\\${oc.env:HOME}"},
+        {"a": "${b}{oc.env:HOME}", "b": "$"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("return_config", [False, True])
+def test_resolvers_do_not_run_on_an_archive(config, return_config, path):
+    with pytest.raises(UntrustedError, match="may not call a resolver"):
+        Net.restore_from(handmade(path, {"width": 2} | config), return_config=return_config)
+
+
+def test_what_could_not_be_restored_is_not_saved(path):
+    with pytest.raises(UntrustedError, match=r"cannot save .*extra"):
+        Layer(extra="${oc.env:HOME}").save_to(path)
+    assert not path.exists()
+
+
+def special(kind):
+    entry = tarfile.TarInfo("words.txt")
+    entry.type, entry.linkname = kind, CONFIG
+    return entry
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+@pytest.mark.parametrize(
+    "member",
+    [
+        "../a",
+        "a/../../b",
+        "/a",
+        "..\\a",
+        "C:/a",
+        *map(special, [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE]),
+    ],
+)
+def test_a_member_that_leads_outside_is_refused(member, mode, path):
+    write_tar(path, members_of(handmade(path, {"width": 2})) | {member: b""}, mode)
+    with pytest.raises(UntrustedError, match=r"points outside|is a link"):
+        Net.restore_from(path)
+
+
+def test_a_link_in_an_unpacked_directory_is_refused(path, vocabulary):
+    path.mkdir()
+    (path / "words.txt").symlink_to(vocabulary)
+    with pytest.raises(UntrustedError, match=r"'words\.txt' is a link"):
+        Net.restore_from(path)
+
+
+class Note:
+    pass
+
+
+def test_weights_hold_no_objects_but_those_that_the_caller_allows(path):
+    handmade(path, {"width": 2}, Layer().state_dict() | {"note": Note()})
+    with pytest.raises(UntrustedError, match=r"holds a .*Note.*safe_globals"):
+        Net.restore_from(path, strict=False)
+    with serialization.safe_globals([Note]):
+        assert Net.restore_from(path, strict=False).cfg.width == 2
+
+
+def test_an_archive_must_build_something(path):
+    with pytest.raises(ConfigError, match="does not say which Model"):
+        Model.restore_from(handmade(path, {"width": 2}))

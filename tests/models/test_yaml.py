@@ -1,0 +1,160 @@
+import codecs
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models.networks import CONFIG, WEIGHTS, Layer, Net, checkpoint, handmade, write_tar
+from omegaconf import OmegaConf
+
+from neuraltypes import NeuralModule
+from neuraltypes.models.errors import ConfigError
+
+CLEAN = "width: 2\nname: größe 語 🙂\nrate: 1e-3\nfile: C:\\My Models\\a b.txt\nnote: |\n  two\n  lines\n"
+VALUES = {
+    "width": 2,
+    "name": "größe 語 🙂",
+    "rate": 0.001,
+    "file": "C:\\My Models\\a b.txt",
+    "note": "two\nlines\n",
+}
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "my config.yaml"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode(),
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        f"# a title\n\n---\n{CLEAN}...\n".encode(),
+    ],
+    ids=["clean", "BOM", "CRLF", "CR", "UTF-16", "markers"],
+)
+def test_yaml_as_people_save_it_reads_like_a_clean_file(data, file, path):
+    file.write_bytes(data)
+    write_tar(path, {CONFIG: data, WEIGHTS: checkpoint(Layer().state_dict())})
+    assert Net.from_config_file(file).cfg == Net.restore_from(path).cfg == VALUES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: [1e3, 1E-3, 1.5e3, -1_0e+2, 1., .5, .inf, 0x10, 010, 1_000, e3, 1e]",
+        "a: [yes, No, on, y, n, ~, null, '', 2024-01-31, 2024-01-31 10:00:00]",
+        "base: &base {x: 1, y: 2}\nmid: &mid {<<: *base, x: 3}\ntop: {<<: *mid, y: 4}",
+        "a: {b: [5, {c: 6}]}\nd: ${a.b[1].c}\ne: ${a.b.0}\nf: ${a}\ng: ${f.b[0]}\nh: x${d}y${ e }",
+        "a: {b: 1, c: '${.b}', d: ['${..b}', '${...width}']}",
+        "a: 1\nb: ['\\${a}', '\\\\${a}', '\\\\\\${a}', 'a\\b', '$a {a}', '\\\\x${a}']",
+        "a: {1: one, 2.5: two, false: three}\nb: ???",
+    ],
+)
+def test_an_archives_config_reads_as_omegaconf_reads_it(text, path):
+    text = f"width: 2\n{text}"
+    ours = Net.restore_from(handmade(path, text), return_config=True)
+    expected = OmegaConf.to_container(OmegaConf.create(text), resolve=True)
+    assert repr(OmegaConf.to_container(ours, resolve=True)) == repr(expected)
+
+
+def test_a_path_that_omegaconf_wrote_is_text(file):
+    OmegaConf.save({"width": 2, "paths": [Path("/a/b c"), Path("d")]}, file)
+    assert Net.from_config_file(file).cfg.paths == ["/a/b c", "d"]
+
+
+TEXT = (
+    st.text()
+    | st.text("${}\\a ")
+    | st.sampled_from(["no", "1e3", "1_0", "~", "=", "<<", "1:30", "\x85", ".5"])
+)
+SCALARS = TEXT.filter("???".__ne__) | st.integers() | st.floats(allow_nan=False) | st.booleans() | st.none()
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=8))
+def test_any_value_survives_a_config_file(tmp_path_factory, value):
+    file = tmp_path_factory.getbasetemp() / "config.yaml"
+    Layer(extra=value).to_config_file(file)
+    assert repr(Layer.from_config_file(file).extra) == repr(value)
+    assert repr(OmegaConf.to_container(OmegaConf.load(file), resolve=True)["extra"]) == repr(value)
+
+
+def test_a_large_vocabulary_survives_an_archive(path):
+    words = [f"▁wört{index}" for index in range(50_000)] + [
+        "no",
+        "null",
+        "1e3",
+        "${",
+        " ",
+        "\n",
+        "???",
+        "nemo:",
+    ]
+    Layer(extra=words).save_to(path)
+    assert Layer.restore_from(path).extra == words
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "_target_: models.networks.Layer\nwidth: 3",
+        "size: 3\nmodel:\n  target: models.networks.Layer\n  width: ${size}",
+    ],
+)
+def test_a_file_may_hold_the_model_or_a_whole_run(text, file):
+    file.write_text(text)
+    assert NeuralModule.from_config_file(str(file)).width == 3
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "line 1: .* holds nothing"),
+        (b"- a", "line 1: .* holds a list"),
+        (b"width:2", "line 1: .* holds a str"),
+        (b"width: 2\nname: gr\xf6\xdfe", "line 2: .*UTF-8"),
+        (b"width: 2\na:\n\tb: 1", "line 3: .*not tabs"),
+        (b"width: 2\nwidth: 3", "line 2: the key 'width' appears twice"),
+        (b"width: 2\na: [1, 2\nb: 3", "line 3: .*from line 2"),
+        (b'width: 2\na: "C:\\Users\\me"', "line 2: .*single quotes"),
+        (b'width: 2\na: "C:\\models"', "line 2: .*single quotes"),
+        (b"width: 2\n---\nwidth: 3", "line 2: .*another document"),
+        (b"width: !!int two", "line 1: this is no int"),
+        (b"width: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
+        (b"a: &a [*a]", "line 1: .*at most 2,000,000 values"),
+        (LAUGHS.encode(), "line 19: .*at most 2,000,000 values"),
+        (b"a: " + b"[" * 1_000_000, "line 1: .*nest"),
+        (b"a:\n" + b"- " * 100, "line 2: .*at most 64 levels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_a_message_with_its_name_and_line(data, message, file, path):
+    file.write_bytes(data)
+    with pytest.raises(ConfigError, match=f"my config.yaml, {message}"):
+        Net.from_config_file(file)
+    with pytest.raises(ConfigError, match=f"a model.nemo: {CONFIG}, {message}"):
+        Net.restore_from(write_tar(path, {CONFIG: data}))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"a": "${b}"}, "a: it refers to b, which is not there"),
+        ({"a": "${b}", "b": "${a}"}, "go round in a circle"),
+        ({"a": "${${b}}", "b": "c", "c": 1}, "no plain reference"),
+        ({"a0": "x" * 2**20} | {f"a{n + 1}": f"${{a{n}}}" * 9 for n in range(9)}, "expands past the limit"),
+        ({"a0": ""} | {f"a{n + 1}": f"${{a{n}}}" * 9 for n in range(9)}, "more than 100,000 references"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_references_that_cannot_be_resolved_are_refused(config, message, path):
+    with pytest.raises(ConfigError, match=message):
+        Net.restore_from(handmade(path, config))

@@ -1,0 +1,169 @@
+"""Archives pass between real NeMo and us, in both directions, bit for bit."""
+
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+from peers.nemo_models import conformer_ctc, conformer_rnnt, speech_batch
+from torch import nn
+
+WORDS = "größe ja nein"
+
+
+def speller(base):
+    """One model, with an artifact, on NeMo's base class or on ours."""
+
+    class Speller(base):
+        setup_training_data = setup_validation_data = list_available_models = None
+
+        def __init__(self, cfg):
+            super().__init__(*[cfg] if base.__name__ == "ModelPT" else [])
+            self.file = self.register_artifact("tokenizer.file", cfg.tokenizer.file)
+            self.embedding = nn.Embedding(300, cfg.width, dtype=torch.bfloat16)
+            self.body = self.from_config_dict(cfg.body)
+
+    return Speller
+
+
+def nemo_speller():
+    from nemo.core import ModelPT
+
+    return speller(ModelPT)
+
+
+def our_speller():
+    from neuraltypes import NeuralModule
+
+    return speller(NeuralModule)
+
+
+def contents(model):
+    return (
+        model.state_dict(),
+        Path(model.file).read_text(encoding="utf-8"),
+        list(model.to_config_dict().labels),
+    )
+
+
+def save_speller(make_class, directory):
+    from omegaconf import OmegaConf
+
+    (directory / "words.txt").write_text(WORDS, encoding="utf-8")
+    body = {"_target_": "torch.nn.Linear", "in_features": 80, "out_features": 80}
+    labels = ["no", "1e3", "語", " ", "~"]
+    config = {
+        "width": 80,
+        "tokenizer": {"file": str(directory / "words.txt")},
+        "body": body,
+        "labels": labels,
+    }
+    model = make_class()(OmegaConf.create(config))
+    model.save_to(str(directory / "speller.nemo"))
+    saved = contents(model)
+    (directory / "words.txt").unlink()
+    return saved
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got[0], expected[0], rtol=0, atol=0)
+    assert got[1:] == expected[1:]
+
+
+def test_nemo_restores_what_we_write(stock, tmp_path):
+    def restore():
+        class Reading(nemo_speller()):
+            def __init__(self, cfg):
+                super().__init__(cfg)
+                self.words = Path(self.file).read_text(encoding="utf-8")  # NeMo deletes it afterwards
+
+        model = Reading.restore_from(str(tmp_path / "speller.nemo"))
+        return model.state_dict(), model.words, list(model.cfg.labels)
+
+    saved = save_speller(our_speller, tmp_path)
+    assert_same(stock(restore), saved)
+
+
+def test_we_restore_what_nemo_writes(stock, tmp_path):
+    saved = stock(save_speller, nemo_speller, tmp_path)
+    assert_same(contents(our_speller().restore_from(tmp_path / "speller.nemo")), saved)
+
+
+def transcribed(model):
+    audio, samples, *_ = speech_batch()
+    with torch.no_grad():
+        outputs = model.eval()(input_signal=audio, input_signal_length=samples)
+    # The copy has no tag, which could not be unpickled in another process.
+    return model.state_dict(), type(model).__name__, outputs[0].tolist()
+
+
+def save_speech_model(make, path):
+    model = make()
+    for parameter in model.parameters():
+        parameter.data.add_(0.01)
+    model.save_to(str(path))
+    return transcribed(model)
+
+
+def with_our_connector(path, cls=None, **options):
+    from nemo.collections.asr.models import ASRModel
+
+    from neuraltypes.integrations.nemo import SaveRestoreConnector
+
+    return (cls or ASRModel).restore_from(str(path), save_restore_connector=SaveRestoreConnector(), **options)
+
+
+@pytest.mark.parametrize("make", [conformer_ctc, conformer_rnnt])
+def test_our_connector_restores_nemos_models_which_nemo_can_save_again(make, stock, unpatched, tmp_path):
+    def restore_and_save():
+        model = with_our_connector(tmp_path / "first.nemo")
+        model.save_to(str(tmp_path / "second.nemo"))
+        assert with_our_connector(tmp_path / "first.nemo", return_config=True).encoder.n_layers == 2
+        return transcribed(model)
+
+    def restore_in_nemo():
+        from nemo.collections.asr.models import ASRModel
+
+        return transcribed(ASRModel.restore_from(str(tmp_path / "second.nemo")))
+
+    saved = stock(save_speech_model, make, tmp_path / "first.nemo")
+    assert_same(unpatched(restore_and_save), saved)
+    assert_same(stock(restore_in_nemo), saved)
+
+
+def test_with_our_connector_artifacts_outlive_the_restore_and_the_archive(unpatched, tmp_path):
+    def restore_and_save():
+        model = with_our_connector(tmp_path / "speller.nemo", nemo_speller())
+        (tmp_path / "speller.nemo").unlink()
+        gc.collect()
+        model.save_to(str(tmp_path / "second.nemo"))
+        return contents(model)
+
+    saved = save_speller(our_speller, tmp_path)
+    assert_same(unpatched(restore_and_save), saved)
+    assert_same(contents(our_speller().restore_from(tmp_path / "second.nemo")), saved)
+
+
+@pytest.mark.parametrize(
+    ("member", "old", "new", "message"),
+    [
+        ("model_weights.ckpt", b"embedding", b"embeddinf", "checksum does not match"),
+        ("model_config.yaml", b"width: 80", b"width: ${oc.env:HOME}", "may not call a resolver"),
+        ("model_config.yaml", b"width: 80", b"width: \\${a}", "for an interpolation"),
+        ("model_config.yaml", b"file: nemo:", b"file: nemo:../", "outside the archive"),
+        ("model_config.yaml", b"file: nemo:", f"file: {__file__} #".encode(), "outside the archive"),
+    ],
+    ids=["flipped bit", "resolver", "escape", "dot dot", "local file"],
+)
+def test_our_connector_refuses_what_nemo_would_load(member, old, new, message, unpatched, tmp_path):
+    from models.networks import members_of, write_tar
+
+    from neuraltypes import ModelError
+
+    path = tmp_path / "speller.nemo"
+    save_speller(our_speller, tmp_path)
+    members = members_of(path)
+    write_tar(path, members | {member: members[member].replace(old, new)})
+    with pytest.raises(ModelError, match=message):
+        unpatched(lambda: with_our_connector(path, nemo_speller()) and None)
+    assert not unpatched(lambda: nemo_speller()._is_model_being_restored())
