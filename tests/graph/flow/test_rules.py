@@ -73,6 +73,7 @@ OPERATIONS = {
     "None and ...": (lambda x: x[None, ..., 0], "(1, B=2, T=3) LogitsType"),
     "an array": (lambda x: x[:, torch.tensor([0, 1])], "(B=2, 2, V=5) LogitsType"),
     "two arrays": (lambda x: x[[0, 1], :, [0, 1]], "(2, 3) LogitsType"),
+    "a scalar mask": (lambda x: x[0, 0, 0][torch.tensor(True)], "(1) LogitsType"),
     "iteration": (lambda x: next(iter(x)), "(T=3, V=5) LogitsType"),
     "expand": (lambda x: x.expand(4, -1, -1, -1), "(4, B=2, T=3, V=5) LogitsType"),
     "reshape": (lambda x: x.reshape(3, 2, 5), "(3, 2, 5) LogitsType"),

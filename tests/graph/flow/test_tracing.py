@@ -14,7 +14,7 @@ from graph.flow.wiring import Sink, Source, Wired, through
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from neuraltypes import LogitsType, LogprobsType, NeuralTypeError, spec, trace, typecheck
+from neuraltypes import LogitsType, LogprobsType, NeuralType, NeuralTypeError, spec, trace, typecheck
 
 LOGITS, LOGPROBS = spec("B T V", LogitsType), spec("B T V", LogprobsType)
 DEMO = runpy.run_path(str(Path(__file__).parents[3] / "examples/train_characters.py"))
@@ -55,6 +55,20 @@ def test_each_connection_says_how_far_it_was_checked():
         ("far", (), "add", "nothing"),
         ("add", (), "Wired", "nothing"),
     ]
+
+
+def test_the_ports_of_the_model_itself_count_as_connections():
+    assert trace(Sink(LOGITS)).coverage == {"meaning": 0, "shape": 1, "nothing": 1}
+
+
+def test_a_nest_with_a_billion_paths_is_refused_at_once():
+    def wiring(model, x):
+        for _ in range(30):
+            x = [x, x]
+        model.sink(x)
+
+    [violation] = trace(Wired(wiring, sink=Sink(NeuralType())), torch.ones(1)).violations
+    assert "past the limit" in violation.problem
 
 
 def test_a_residual_stream_has_connections_in_proportion_to_its_depth():

@@ -87,6 +87,7 @@ def retagged(x):
         (of(MaskType), lambda x: x.double(), of(FloatType), "shape"),
         (of(EncodedRepresentation), lambda x: x.mean(1), spec("B V", LogitsType), "shape"),
         (LOGITS, torch.clone, NeuralType("BTD"), "shape"),
+        (NeuralType("BTD"), lambda x: x.mean(1, keepdim=True), NeuralType("BSD"), "shape"),
         (LOGITS, torch.clone, NeuralType(), "nothing"),
     ],
 )

@@ -25,6 +25,8 @@ class Conflict(NamedTuple):
     problem: str
     """A phrase that follows the name of the tensor."""
     cure: str
+    expected: str | None = None
+    got: str | None = None
 
 
 def at_input(stated: Known, found: Known, name: str) -> Conflict | None:

@@ -48,12 +48,14 @@ def unknown(rank: int) -> Known:
 @functools.lru_cache(maxsize=1024)
 def stated_by(declared: NeuralType, rank: int) -> Known:
     """Return what `declared` says about a tensor of this rank."""
-    axes = [Axis() if dim.variadic else _axis(dim) for dim in dims_by_axis(declared.dims or (), rank)]
+    axes = [_axis(dim) for dim in dims_by_axis(declared.dims or (), rank)]
     elements = None if isinstance(declared.elements_type, VoidType) else declared.elements_type
     return Known(tuple(axes) if len(axes) == rank else unknown(rank).axes, elements)
 
 
 def _axis(dim: Dim) -> Axis:
+    if dim.variadic or dim.kind is AxisKind.Singleton:  # Its size says all, and it may yet be expanded.
+        return Axis()
     return Axis(dim.name or ("" if dim.kind is AxisKind.Any else AxisType(dim.kind).label), dim.kind)
 
 

@@ -54,17 +54,23 @@ class _Drawing:
 
     def __init__(self, folded: Folded) -> None:
         self._folded = folded
-        self._edges = folded.edges()
+        # The model's own inputs are its ports, and need no edge unless they are wrong.
+        own = {edge for part in folded.parts if isinstance(part, Box) for edge in part.steps[0].inputs}
+        self._edges = [edge for edge, *_ in folded.edges() if edge not in own or edge.connection.violation]
         self._numbers: dict[object, int] = {}
         self._ports: dict[Box, dict[str, End]] = {}
-        self._faulty = {self._node(edge.target) for edge, *_ in self._edges if edge.connection.violation}
-        for edge, *_ in self._edges:
+        self._faulty = {self._node(edge.target) for edge in self._edges if edge.connection.violation}
+        self._loose: dict[Box, list[str]] = {}
+        """The dots that stand for tensors from no port, by the box that these enter."""
+        for edge in self._edges:
             for end in filter(None, (edge.source, edge.target)):
                 self._ports.setdefault(folded.box_of[end.step], {})[self._node(end)] = end
+            if edge.source is None:
+                self._loose.setdefault(folded.box_of[edge.target.step], []).append(self._name(edge))
 
     def fill(self, graph: Any) -> None:
         self._parts(graph, self._folded.parts)
-        for edge, *_ in self._edges:
+        for edge in self._edges:
             self._edge(graph, edge)
 
     def _name(self, thing: object) -> str:
@@ -76,6 +82,8 @@ class _Drawing:
 
     def _parts(self, graph: Any, parts: list[Part]) -> None:
         for part in parts:
+            for dot in self._loose.get(part, ()) if isinstance(part, Box) else ():
+                graph.node(dot, "", shape="point", width="0.06", color=_GREY)
             if isinstance(part, Run):
                 with graph.subgraph(name=f"cluster_{self._name(part)}") as frame:
                     label = _label([_line(f"\N{MULTIPLICATION SIGN} {part.times}", bold=True)])
@@ -118,10 +126,7 @@ class _Drawing:
         if found.violation:
             lines.append(_line(found.violation.problem, _RED, bold=True))
             style = {"color": _RED, "penwidth": "2.4"}
-        if source is None:
-            graph.node(start := self._name(object()), "", shape="point", width="0.06", color=_GREY)
-        else:
-            start = self._node(source)
+        start = self._node(source) if source else self._name(edge)
         graph.edge(start, self._node(target), _label(lines, "left") if lines else "", **style)
 
 

@@ -1,7 +1,7 @@
 """Builds the graph and the list of violations while the model runs."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
@@ -23,8 +23,6 @@ class Arrival:
     shape: Sequence[int | None]
     checked: Checked = "nothing"
     conflict: Conflict | None = None
-    facts: Mapping[str, str | None] | None = None
-    """What to say about the conflict, by the label of the line."""
     stated: Known | None = None
     """What the port declares."""
 
@@ -61,9 +59,9 @@ class Recording:
         self.violations: list[Violation] = []
 
     def begin(self, step: Step, arrivals: Iterable[Arrival]) -> None:
-        """Start a step inside the one that is running."""
+        """Start a step inside the one that is running. The model's own inputs count if they are checked."""
         for arrival in arrivals:
-            if arrival.conflict or len(self.running) > 1:
+            if len(self.running) > 1 or arrival.checked != "nothing":
                 step.inputs.append(self._edge(arrival, End(step, "input", arrival.port)))
         self.running[-1].steps.append(step)
         self.running.append(step)
@@ -83,19 +81,18 @@ class Recording:
         self.running.pop()
         return End(step, "output")
 
-    def problem(
-        self, step: Step, side: Side, port: str | None, conflict: Conflict, facts: Mapping[str, str | None]
-    ) -> None:
-        """Report a violation that belongs to no tensor."""
-        step.problems.append(f"{side} {port!r} {conflict.problem}" if port else conflict.problem)
-        self._violation(End(step, side, port or ""), None, (), conflict, facts)
+    def problems(self, step: Step, side: Side, problems: Iterable[tuple[str | None, Conflict]]) -> None:
+        """Report violations that belong to no tensor, each with its port if it has one."""
+        for port, conflict in problems:
+            step.problems.append(f"{side} {port!r} {conflict.problem}" if port else conflict.problem)
+            self._violation(End(step, side, port or ""), None, (), conflict)
 
     def _edge(self, arrival: Arrival, target: End) -> Edge:
         flow, violation = arrival.flow, None
         tensor = describe(arrival.known if arrival.conflict else arrival.beyond, tuple(arrival.shape))
         if arrival.conflict:
-            facts = {"expected": None, "got": tensor, **(arrival.facts or {})}
-            violation = self._violation(target, *_producer(flow), arrival.conflict, facts)
+            conflict = arrival.conflict._replace(got=arrival.conflict.got or tensor)
+            violation = self._violation(target, *_producer(flow), conflict)
         source = self._source(flow.origin) if flow else None
         return self._connect(source, _operations(flow), target, tensor, arrival.checked, violation)
 
@@ -137,7 +134,6 @@ class Recording:
         source: End | None,
         operations: tuple[str, ...],
         conflict: Conflict,
-        facts: Mapping[str, str | None],
     ) -> Violation:
         step, side, port = target.step, target.side, target.port
         inside = step.kind == "operation" and self.running[-1] is not self.outside
@@ -147,7 +143,8 @@ class Recording:
         lines = {
             "from": source and _describe_end(source),
             "through": abridged(operations),
-            **facts,
+            "expected": conflict.expected,
+            "got": conflict.got,
             "cure": conflict.cure,
             "at": location,
         }
@@ -156,7 +153,16 @@ class Recording:
         producer = source.step.name if source else None
         module = next((each.path for each in (step, *reversed(self.running)) if each.path), "")
         violation = Violation(
-            producer, operations, step.name, module, side, port or None, *conflict, location, message
+            producer,
+            operations,
+            step.name,
+            module,
+            side,
+            port or None,
+            conflict.problem,
+            conflict.cure,
+            location,
+            message,
         )
         self.violations.append(violation)
         return violation

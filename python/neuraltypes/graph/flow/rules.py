@@ -1,6 +1,7 @@
 """The table of what each operation does to the type of its first tensor."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -137,7 +138,7 @@ def _index(known: Known, operation: Operation) -> Known:
     index = operation.args[1]
     parts = index if isinstance(index, tuple) else (index,)
     lookups = [part for part in parts if not (part is None or part is ... or isinstance(part, slice))]
-    arrays = [part for part in lookups if isinstance(part, Sequence | bool) or getattr(part, "ndim", 0) > 0]
+    arrays = [part for part in lookups if not _is_position(part)]
     # Beside other indices, an array may move to the front, and a mask may stand for several axes.
     if arrays and (len(lookups) > 1 or getattr(arrays[0], "ndim", None) != 1):
         return known._replace(axes=())
@@ -156,6 +157,12 @@ def _index(known: Known, operation: Operation) -> Known:
             remaining.pop(0)
             axes += [Axis()] * len(arrays)
     return known._replace(axes=(*axes, *remaining))
+
+
+def _is_position(index: Any) -> bool:
+    if isinstance(index, Tensor):
+        return index.ndim == 0 and index.dtype is not torch.bool
+    return isinstance(index, Integral) and not isinstance(index, bool)
 
 
 def _has_a_rate(known: Known) -> bool:

@@ -2,15 +2,19 @@
 
 import functools
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
 from neuraltypes.checking.arrays import field_names
-from neuraltypes.checking.faults import Fault
-from neuraltypes.checking.plan import MAX_DEPTH, Choice, Leaf, Plan, Port, leaves
+from neuraltypes.checking.faults import Fault, Problem
+from neuraltypes.checking.messages import Side
+from neuraltypes.checking.plan import MAX_DEPTH, Choice, Leaf, Port, leaves
+from neuraltypes.checking.site import Site
 from neuraltypes.checking.walk import Walk
+from neuraltypes.graph.flow.conflicts import Conflict
 
 
 class Sighting(NamedTuple):
@@ -19,25 +23,50 @@ class Sighting(NamedTuple):
     path: str
     tensor: Tensor
     leaves: tuple[Leaf, ...] = ()
-    """What is declared about it. In a union, that may be any of several things."""
-    fault: Fault | None = None
+    """What is declared about it, if its shape fits. In a union, that may be any of several things."""
+    objection: Conflict | None = None
+    """The checker's."""
+
+
+Problems: TypeAlias = list[tuple[str | None, Conflict]]
+"""The checker's objections that belong to no tensor, each with its port if it has one."""
 
 
 class Survey(Walk):
-    """After `check_inputs` or `check_outputs`, `sightings` gives all that the check has come across."""
+    """The check of one call. `inputs` and `outputs` give each tensor on their side, and all the faults."""
 
-    def __init__(self, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        super().__init__(plan, args, kwargs)
+    def __init__(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(site.plan(args[0] if args else None), args, kwargs)
+        self._site = site
+        self._side: Side = "input"
         # By port and value, since a formula that had to wait makes the walk go round twice.
-        self._found: dict[tuple[str, int], tuple[list[Sighting], Fault | None]] = {}
+        self._found: dict[tuple[str, int], tuple[list[Sighting], list[Fault]]] = {}
         self._met: dict[int, tuple[tuple[Leaf, ...], Fault | None]] = {}
         self._unions = 0
         self._alternatives: tuple[Leaf, ...] = ()
 
-    def sightings(self) -> tuple[list[Sighting], list[Fault]]:
-        """Return the tensors, and the faults that belong to none of them; and start afresh."""
-        found, self._found = self._found.values(), {}
-        return [each for seen, _ in found for each in seen], [fault for _, fault in found if fault]
+    def inputs(self) -> tuple[list[Sighting], Problems]:
+        return self._findings(self.check_inputs())
+
+    def outputs(self, result: Any) -> tuple[list[Sighting], Problems]:
+        self._side, self._found = "output", {}
+        return self._findings(None if self.plan.outputs is None else self.check_outputs(result))
+
+    def _findings(self, last: Fault | None) -> tuple[list[Sighting], Problems]:
+        sightings, faults = [], []
+        for seen, others in self._found.values():
+            sightings += seen
+            faults += others
+        return sightings, [
+            (fault.port.name + fault.path if fault.port else None, self._explained(fault))
+            for fault in filter(None, (*faults, last))
+        ]
+
+    def _explained(self, fault: Fault) -> Conflict:
+        error = self._site.error(fault, self, self._side)
+        verb = "pass" if self._side == "input" else "return"
+        cure = error.hint or f"{verb} {error.expected}, or correct the declaration"
+        return Conflict(str(error.problem), cure, error.expected, error.got)
 
     def _port(self, port: Port, value: Any) -> None:
         if port.node is None and isinstance(value, nn.Module):
@@ -46,17 +75,18 @@ class Survey(Walk):
         other = super()._port(port, value)
         if other and isinstance(other.value, Tensor):
             met[id(other.value)], other = (tuple(leaves(other.node)), other), None
-        seen = []
-        for path, tensor in tensors_in(value):
+        faults = {address: fault for address, (_, fault) in met.items() if fault}
+        sightings = []
+        for path, tensor in tensors_in(value, port.name):
             declared, fault = met.get(id(tensor), ((), None))
             if fault:
-                fault.port, fault.path = port, path
-            seen.append(Sighting(port.name + path, tensor, declared, fault))
-        # A tensor that only the plan knows how to reach, such as one in a set, still has its fault reported.
-        for hidden in met.keys() - {id(each.tensor) for each in seen} if len(met) > 1 or not seen else ():
-            if fault := met[hidden][1]:
-                fault.port, other = port, other or fault
-        self._found[port.name, id(value)] = seen, other
+                faults.pop(id(tensor), None)
+                fault.port, fault.path = port, path.removeprefix(port.name)
+                declared = declared if fault.problem is Problem.TAG else ()
+            sightings.append(Sighting(path, tensor, declared, self._explained(fault) if fault else None))
+        for fault in faults.values():  # Only the plan knows how to reach these tensors, as in a set.
+            fault.port = port
+        self._found[port.name, id(value)] = sightings, [*faults.values(), *filter(None, [other])]
 
     def _leaf(self, leaf: Leaf, value: Any, depth: int, level: int = 0) -> Fault | None:
         fault = super()._leaf(leaf, value, depth, level)
@@ -81,22 +111,26 @@ def _alternatives(union: Choice) -> tuple[Leaf, ...]:
     return tuple(leaves(union)) if sum(bool(leaves(arm)) for arm in union.arms) > 1 else ()
 
 
-def tensors_in(value: Any, path: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor in lists, tuples, mappings and dataclasses, with a path such as `[2].mask`."""
-    if isinstance(value, Tensor):
-        yield path, value
+def tensors_in(value: Any, path: str = "") -> Iterable[tuple[str, Tensor]]:
+    """Give each tensor in lists, tuples, dicts and dataclasses, with a path such as `[2].mask`."""
+    return [(path, value)] if isinstance(value, Tensor) else _tensors_below(value, path, {}, MAX_DEPTH)
+
+
+def _tensors_below(value: Any, path: str, seen: dict[int, Any], depth: int) -> Iterator[tuple[str, Tensor]]:
+    if id(value) in seen or not depth:
         return
-    parts: list[tuple[str, Any]]
+    seen[id(value)] = value
+    parts: Iterable[tuple[Any, Any]]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        parts = [(f".{name}", item) for name, item in zip(value._fields, value, strict=True)]
+        parts, step = zip(value._fields, value, strict=True), ".{}"
     elif isinstance(value, (list, tuple)):
-        parts = [
-            (f"[{at}]", item) for at, item in enumerate(value) if not isinstance(item, (int, float, str))
-        ]
-    elif isinstance(value, dict):
-        parts = [(f"[{reprlib.repr(key)}]", item) for key, item in value.items()]
+        parts, step = enumerate(value), "[{}]"
+    elif isinstance(value, (dict, UserDict)):
+        parts, step = ((reprlib.repr(key), item) for key, item in value.items()), "[{}]"
     else:
-        parts = [(f".{name}", getattr(value, name, None)) for name in field_names(value)]
-    if parts and id(value) not in around and len(around) < MAX_DEPTH:
-        for step, item in parts:
-            yield from tensors_in(item, path + step, (*around, id(value)))
+        parts, step = ((name, getattr(value, name, None)) for name in field_names(value)), ".{}"
+    for key, item in parts:
+        if isinstance(item, Tensor):
+            yield path + step.format(key), item
+        elif not isinstance(item, (int, float, str)):
+            yield from _tensors_below(item, path + step.format(key), seen, depth - 1)
