@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import neuraltypes as nt
 from neuraltypes import NeuralModule, NeuralType, NeuralTypeError, example_inputs, typecheck
+from neuraltypes.graph.examples import GuessError
 
 
 @pytest.mark.parametrize("device", [None, "meta"])
@@ -66,6 +67,13 @@ def test_a_failure_on_a_guessed_size_says_which_size_to_pass(model, message, cur
     model(**example_inputs(model, cure))
 
 
+def test_the_error_keeps_the_inputs_that_show_the_mix_up():
+    with pytest.raises(GuessError) as caught:
+        example_inputs(declaring(T("B D T"), nn.Linear(80, 3)))
+    assert caught.value.inputs["x"].shape == (3, 4, 16)
+    assert "cannot be multiplied" in str(caught.value.__cause__)
+
+
 def test_sizes_are_not_made_equal_to_hide_a_mix_up():
     with pytest.raises(ValueError, match="must match the size"):
         example_inputs(declaring(T("B X Y"), lambda x: x + x.transpose(1, 2)))
@@ -116,7 +124,7 @@ def test_a_model_that_reads_values_gets_meta_inputs_all_the_same():
     assert example_inputs(declaring(T("B D"), lambda x: x.sum().item()), device="meta")["x"].is_meta
 
 
-@pytest.mark.parametrize("wrap", [nn.Sequential, torch.compile])
+@pytest.mark.parametrize("wrap", [nn.Sequential, torch.compile, nn.DataParallel])
 def test_a_wrapper_takes_what_it_wraps_takes(wrap):
     (x,) = example_inputs(wrap(declaring(T("B D"), nn.Linear(7, 2)))).values()
     assert x.shape[1] == 7

@@ -26,7 +26,7 @@ def input_shapes(program):
     """Each size as a number or as the text of its symbol."""
     values = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
     return [
-        tuple(int(text) if (text := str(size)).isdigit() else text for size in values[name].shape)
+        tuple(size if type(size) is int else str(size) for size in values[name].shape)
         for name in program.graph_signature.user_inputs
     ]
 
@@ -226,6 +226,17 @@ def test_onnx_names_the_tensors_of_nests_by_their_paths(tmp_path):
     inputs = {"batch.tokens": tokens, "batch.states.0": state, "batch.states.1": state + 1}
     expected = {"add": tokens * 6, "same.0": state, "same.1": state}
     torch.testing.assert_close(run_onnx(tmp_path / "split.onnx", inputs), expected)
+
+
+def test_onnx_takes_the_state_of_an_rnn_whose_size_the_weights_fix(tmp_path):
+    class Step(nn.GRU):
+        def run(self, x: T("T B D"), state: T("layers B H")):
+            return self(x, state)
+
+    model = Step(3, 5)
+    inputs = example_inputs(model.run, {"B": 7, "T": 4})
+    export_onnx(model.run, tmp_path / "step.onnx")
+    torch.testing.assert_close(tuple(run_onnx(tmp_path / "step.onnx", inputs).values()), model.run(**inputs))
 
 
 def test_onnx_says_which_extra_it_needs(monkeypatch):

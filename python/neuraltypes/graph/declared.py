@@ -78,6 +78,8 @@ class Subject:
 def subject_of(model: Callable[..., Any], plan: Plan | None = None) -> Subject:
     """Return what calling `model` comes down to. A `plan` takes the place of its own."""
     model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
+    if plan is None and isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return subject_of(model.module)
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"expected a module, a method or a function, not {model!r}")
     function = model.forward if isinstance(model, nn.Module) else model

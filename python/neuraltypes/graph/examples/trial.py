@@ -6,8 +6,9 @@ import re
 import sys
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -20,7 +21,8 @@ from neuraltypes.types.errors import NeuralTypeError
 
 _MAX_ATTEMPTS = 60
 """How many corrections are tried for one failure."""
-_MAX_ELEMENTS = 2**22
+_MAX_ELEMENTS, _MAX_GROWTH = 2**22, 256
+"""A correction is not tried if it makes a tensor larger than the first and by more than the second."""
 _MAX_STEPS = 1024
 """The longest batch or time axis that is tried, since attention takes memory in its square."""
 _IMAGE_SIZES = (28, 32, 64, 224)
@@ -41,12 +43,14 @@ class _Progress(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.done: set[Any] = set()
+        self.work = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         caller = sys._getframe(1)
         weights = (id(argument) for argument in args if type(argument) is nn.Parameter)
         self.done.add((caller.f_code, caller.f_lasti, getattr(func, "__name__", ""), *weights))
+        self.work += 1
         return result
 
 
@@ -55,7 +59,8 @@ class _Attempt:
     sizes: Sizes
     error: Exception | None
     progress: int
-    corrections: Sizes = field(default_factory=dict)
+    work: int
+    corrections: Sizes
 
     @property
     def numbers(self) -> list[int]:
@@ -91,11 +96,11 @@ class Trial:
             raise self._error(
                 furthest,
                 f"{self.layout.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
-                f"If it is right that a batch or time axis is fixed, pass sizes={needed!r} to example_inputs.",
+                f"If a batch or time axis is meant to be fixed, pass sizes={needed!r} to example_inputs.",
             )
         # The checker explains its own objection better, when the user makes the call.
         if attempt.error is None or isinstance(attempt.error, NeuralTypeError):
-            return attempt.sizes
+            return furthest.sizes
         raise self._error(furthest, self._explain(attempt))
 
     def _error(self, furthest: _Attempt, message: str) -> GuessError:
@@ -111,23 +116,24 @@ class Trial:
                 warnings.simplefilter("ignore")
                 self.call(**inputs)
         except Exception as caught:  # noqa: BLE001
-            wrong_output = isinstance(caught, NeuralTypeError) and caught.side == "output"
             needs_values = self.on_meta and re.search(r"meta|data.dependent", str(caught), re.IGNORECASE)
-            error = None if wrong_output or needs_values else caught
-        return _Attempt(sizes, error, len(progress.done), corrections)
+            error = None if needs_values or _is_the_models_fault(caught) else caught
+        return _Attempt(sizes, error, len(progress.done), progress.work, corrections)
 
     def _improve(self, failed: _Attempt, complaints: set[str]) -> tuple[_Attempt, Sizes] | None:
         """Return an attempt that gets further, and the sizes that had to be exactly so for it."""
-        sideways = None
+        sideways, loops = None, False
         moves = itertools.chain(
             ((move, False) for move in self._longer(failed, (2,))),
             ((move, True) for move in self._exact(failed, open_axes=False)),
-            ((move, False) for move in self._longer(failed, (4, 16, 64))),
+            ((move, False) for move in self._longer(failed, (4, 16, 64)) if not loops),
             ((move, True) for move in self._exact(failed, open_axes=True)),
         )
         possible = (entry for entry in moves if self._is_possible(failed.corrections | entry[0]))
         for move, exact in itertools.islice(possible, _MAX_ATTEMPTS):
             attempt = self._attempt(failed.corrections | move)
+            # If Python loops over the steps, longer attempts would only take longer to fail.
+            loops = loops or (not exact and attempt.work > failed.work)
             if attempt.error is None or attempt.progress > failed.progress:
                 return attempt, move if exact else {}
             # One operation can have two objections, as a convolution has to channels and to length.
@@ -135,36 +141,42 @@ class Trial:
                 sideways = sideways or (attempt, move if exact else {})
         return sideways
 
-    def _free(self, *roles: Any) -> list[str]:
-        return [key for key, role in self.layout.roles.items() if key not in self.given and role in roles]
+    def _guessed(self, attempt: _Attempt) -> Sizes:
+        return {key: attempt.sizes[key] for key in self.layout.roles if key not in self.given}
 
     def _longer(self, failed: _Attempt, factors: tuple[int, ...]) -> Iterator[Sizes]:
         """Kernels and strides need room."""
-        keys = self._free(AxisKind.Time, *SPATIAL)
+        keys = [key for key in self._guessed(failed) if self.layout.role(key) in (AxisKind.Time, *SPATIAL)]
         if keys and not isinstance(failed.error, NeuralTypeError):
             yield from ({key: failed.sizes[key] * factor for key in keys} for factor in factors)
 
     def _exact(self, failed: _Attempt, *, open_axes: bool) -> Iterator[Sizes]:
-        layout, mentioned = self.layout, failed.numbers
-        shared = list(layout.alone.values())
-        alone = [key for key, label in layout.alone.items() if shared.count(label) > 1]
-        sizes = {
-            key: failed.sizes.get(key) or failed.sizes[layout.alone[key]]
-            for key in (*self._free(*layout.roles.values()), *alone)
-            if key not in self.given and layout.alone.get(key) not in self.given
-        }
-        keys = [key for key in sizes if (layout.role(key) in _OPEN) == open_axes]
-        keys.sort(key=lambda key: sizes[key] not in mentioned)
-        numbers = [n for n in dict.fromkeys((*mentioned, *_sizes_near(failed.error))) if n > 0]
+        """Give one axis, or both sides of an image, a number from the error or from where it arose."""
+        sizes, mentioned = self._correctable(failed), failed.numbers
+        keys = [key for key in sizes if (self.layout.role(key) in _OPEN) == open_axes]
+        numbers = [*mentioned, *_sizes_near(failed.error)]
+        numbers += [number + 1 for number in numbers]  # It may be an index, such as that of CTC's blank.
         # A number that is one of the guesses is more likely an echo of it than what the model wants.
-        numbers.sort(key=lambda number: (number in sizes.values(), number == 1))
-        likely = [{key: n} for key in keys for n in numbers if sizes[key] in mentioned and n in mentioned]
-        spatial = [] if open_axes else self._free(*SPATIAL)
-        squares = [dict.fromkeys(spatial, n) for n in (*_IMAGE_SIZES, *numbers) if len(spatial) > 1]
-        others = [{key: n} for n in numbers for key in keys if {key: n} not in likely]
-        for move in (*likely, *squares, *others):
+        numbers = sorted(filter(None, dict.fromkeys(numbers)), key=lambda n: n == 1 or n in sizes.values())
+        suspects = [key for key in keys if sizes[key] in mentioned]
+        likely = [{key: n} for key in suspects for n in numbers if n in mentioned]
+        sides = [key for key in keys if key in self.layout.roles and self.layout.role(key) in SPATIAL]
+        squares = [dict.fromkeys(sides, n) for n in (*_IMAGE_SIZES, *numbers) if len(sides) > 1]
+        others = ({key: n} for n in numbers for key in keys if {key: n} not in likely)
+        for move in itertools.chain(
+            likely, _aligned(failed, {key: sizes[key] for key in suspects}), squares, others
+        ):
             if any(sizes[key] != number for key, number in move.items()):
                 yield move
+
+    def _correctable(self, attempt: _Attempt) -> Sizes:
+        """Return the guesses, and then each axis that shares one with others but need not."""
+        sizes, sharing = self._guessed(attempt), Counter(self.layout.alone.values())
+        return sizes | {
+            key: attempt.sizes.get(key, sizes[label])
+            for key, label in self.layout.alone.items()
+            if label in sizes and sharing[label] > 1 and key not in self.given
+        }
 
     def _is_possible(self, corrections: Sizes) -> bool:
         if any(
@@ -172,14 +184,19 @@ class Trial:
         ):
             return False
         try:
-            sizes = self.layout.guess(self.given | corrections)
-            shapes = [self.layout.shape(blank, sizes) for blank in self.layout.outline.blanks]
+            elements = self._elements(corrections)
         except ValueError:
             return False
-        return bool(self.given) or max(map(math.prod, shapes)) <= _MAX_ELEMENTS
+        return self.on_meta or elements <= max(_MAX_ELEMENTS, _MAX_GROWTH * self._elements({}))
+
+    def _elements(self, corrections: Sizes) -> int:
+        sizes = self.layout.guess(self.given | corrections)
+        return max(
+            (math.prod(self.layout.shape(blank, sizes)) for blank in self.layout.outline.blanks), default=0
+        )
 
     def _explain(self, failed: _Attempt) -> str:
-        guessed = {key: failed.sizes[key] for key in self._free(*self.layout.roles.values())}
+        guessed = self._guessed(failed)
         unsettled = [key for key in guessed if self.layout.role(key) is not AxisKind.Batch] or list(guessed)
         suspects = [key for key in unsettled if guessed[key] in failed.numbers] or unsettled
         wanted = ", ".join(f"{key!r}: ..." for key in suspects)
@@ -189,6 +206,22 @@ class Trial:
             f"  hint      pass sizes={{{wanted}}} to example_inputs; if no size is at fault, declare "
             "the dtype or the meaning, or define input_example()"
         )
+
+
+def _aligned(failed: _Attempt, guesses: Sizes) -> Iterator[Sizes]:
+    """Correct several axes at once from two shapes, as in "expected (1, 7, 5), got [6, 7, 16]"."""
+    texts = re.findall(r"[\[(](\d+(?:, \d+)+)[\])]", str(failed.error))
+    for got, wanted in itertools.permutations((text.split(", ") for text in texts[:4]), 2):
+        if len(got) == len(wanted):
+            changes = {int(old): int(new) for old, new in zip(got, wanted, strict=True) if old != new}
+            yield {key: changes[size] for key, size in guesses.items() if size in changes}
+
+
+def _is_the_models_fault(error: Exception) -> bool:
+    """Tell whether the checker objects to something that other sizes would at best hide."""
+    if not isinstance(error, NeuralTypeError):
+        return False
+    return error.side == "output" or not re.match(r"has (size |\S+=)", error.problem or "")
 
 
 def _sizes_near(error: Exception | None) -> list[int]:

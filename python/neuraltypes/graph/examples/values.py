@@ -105,27 +105,32 @@ class Filler:
         return -1 if axis is None else axis
 
     @cached_property
-    def _times(self) -> dict[Blank, int]:
-        """The size of the time axis of each sequence. Where none has one, the second axis stands in."""
-        others = [blank for blank in self.shapes if not isinstance(_meaning_of(blank), _LENGTHS)]
-        timed = {
-            blank: roles.index(AxisKind.Time)
-            for blank in others
-            if AxisKind.Time in (roles := self._roles(blank))
-        }
-        timed = timed or {blank: 1 for blank in others if len(self.shapes[blank]) > 1}
-        return {blank: self.shapes[blank][axis] for blank, axis in timed.items()}
+    def _all_lengths(self) -> dict[Blank, int]:
+        """Each blank that holds lengths, with its place among those."""
+        found = (blank for blank in self.shapes if isinstance(_meaning_of(blank), _LENGTHS))
+        return {blank: at for at, blank in enumerate(found)}
+
+    @cached_property
+    def _times(self) -> dict[str, int]:
+        """The size of each sequence's time axis, by name. Where none has one, the second axis stands in."""
+        roles = {blank: self._roles(blank) for blank in self.shapes if blank not in self._all_lengths}
+        timed = {blank: axes.index(AxisKind.Time) for blank, axes in roles.items() if AxisKind.Time in axes}
+        timed = timed or {blank: 1 for blank, axes in roles.items() if len(axes) > 1}
+        times: dict[str, int] = {}
+        for blank, axis in timed.items():
+            times.setdefault(blank.name, self.shapes[blank][axis])
+        return times
 
     def _time_for(self, lengths: Blank) -> int:
         """Find the sequence that `lengths` measures: by name, as `targets` for `target_lens`, or by order."""
         stem = re.sub(r"[._]?(lengths?|lens?)$", "", lengths.name)
-        shared = {other: _shared_letters(stem, other.name) for other in self._times}
-        best = max(shared.values(), default=0)
-        alike = [other for other in shared if shared[other] == best or best < min(3, len(stem))]
-        rivals = [other for other in self.shapes if isinstance(_meaning_of(other), _LENGTHS)]
-        if len(alike) == len(rivals) > 1:
-            return self._times[alike[rivals.index(lengths)]]
-        return min((self._times[other] for other in alike), default=_NO_TIME_AXIS)
+        if stem in self._times:
+            return self._times[stem]
+        alike = [name for name in self._times if name.startswith(stem) or stem.startswith(name)]
+        times = [self._times[name] for name in alike or self._times]
+        if len(times) == len(self._all_lengths):
+            return times[self._all_lengths[lengths]]
+        return min(times, default=_NO_TIME_AXIS)
 
     def _mask(self, blank: Blank) -> Tensor:
         """Mark the steps that the lengths cover, or what each step may attend to if there is no batch."""
@@ -182,10 +187,6 @@ def _dtype(blank: Blank, natural: torch.dtype) -> torch.dtype:
         if dtype in allowed:
             return dtype
     raise ValueError(f"torch has no dtype for {blank.name!r}, which takes {allowed.text}")
-
-
-def _shared_letters(first: str, second: str) -> int:
-    return max(count for count in range(len(first) + 1) if second.startswith(first[:count]))
 
 
 def _lengths(count: int, longest: int) -> Tensor:

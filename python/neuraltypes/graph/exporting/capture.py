@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from neuraltypes.checking.plan import Leaf
 from neuraltypes.graph.arguments import Arguments, Path, arguments_for, map_tensors, tagged_like
 from neuraltypes.graph.axes import role_of
 from neuraltypes.graph.declared import Subject, subject_of
@@ -19,9 +20,11 @@ from neuraltypes.graph.examples.supplied import with_batch_size
 from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
 from neuraltypes.graph.isolation import ModelState
 from neuraltypes.types.axes import AxisKind
+from neuraltypes.types.formulas import Lookup, operands
 
 _BATCH = 2
 """The least size that torch does not take for a constant."""
+_STEPS = 16
 
 
 @dataclass
@@ -33,11 +36,14 @@ class Capture:
     example: Arguments
     axes: list[Axis] = field(default_factory=list)
     """The declared axes with their symbols, once the call has been traced."""
+    shapes: dict[Path, torch.Size] = field(default_factory=dict)
+    """Likewise the shape of each tensor, declared or not."""
 
     def call(self, traced: Arguments) -> Any:
         """Make the call, from inside the trace."""
         tie_sizes(self.subject, self.example, traced)
         self.axes = axes_of(self.subject, traced)
+        self.shapes = {path: tensor.shape for path, tensor, _ in self.subject.leaves_of(traced)}
         return self.subject.function(*traced.args, **traced.kwargs)
 
     def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
@@ -55,19 +61,27 @@ class Capture:
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         stand_in.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         self.root.forward = stand_in
+        given = self.subject.leaves_of(self.example)
+        free = {tensor: _free_axes(tensor.shape, leaf) for _, tensor, leaf in given}
+        program = self._export(inputs, free)
+        # A size that turned out to be fixed stays a symbol in torch's program, which trips up ONNX.
+        still_free = {
+            tensor: {axis for axis in free[tensor] if not is_fixed(self.shapes[path][axis])}
+            for path, tensor, _ in given
+        }
+        if list(still_free.values()) != list(free.values()):
+            program = self._export(inputs, still_free)
+        self._warn_of_fixed_axes()
+        return program
+
+    def _export(self, inputs: Arguments, free: dict[Tensor, set[int]]) -> ExportedProgram:
         shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
-
-        def mark(_: Path, tensor: Tensor) -> Tensor:
-            shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size >= _BATCH}
-            return tensor
-
-        map_tensors(mark, tuple(inputs))
+        for tensor, axes in free.items():
+            shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
         with warnings.catch_warnings():
             # `nn.LSTM` and `nn.GRU` cause this themselves, and it does no harm.
             warnings.filterwarnings("ignore", "The tensor attributes? self.*_flat_weights")
-            program = torch.export.export(self.root, *inputs, dynamic_shapes=shapes, strict=False)
-        self._warn_of_fixed_axes()
-        return program
+            return torch.export.export(self.root, *inputs, dynamic_shapes=shapes, strict=False)
 
     def _warn_of_fixed_axes(self) -> None:
         fixed = {
@@ -84,6 +98,19 @@ class Capture:
             )
 
 
+def _free_axes(shape: torch.Size, leaf: Leaf | None) -> set[int]:
+    fixed = {
+        axis % len(shape)
+        for dim, axis in (leaf.sized if leaf else ())
+        if dim.formula is not None and all(map(_is_constant, operands(dim.formula)))
+    }
+    return {axis for axis, size in enumerate(shape) if size >= _BATCH} - fixed
+
+
+def _is_constant(operand: int | str | Lookup) -> bool:
+    return isinstance(operand, int) or (isinstance(operand, Lookup) and operand.arguments == ("self",))
+
+
 def is_fixed(size: Any) -> bool:
     """Tell whether a size of a finished trace is a constant."""
     return isinstance(size, int) or size.node.expr.is_number
@@ -98,9 +125,18 @@ def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
         stack.callback(ModelState(root, weights=False).restore)
         root.eval()
         subject = subject_of(model)  # What a model declares can depend on its mode.
-        given = examples_for(model, batch=_BATCH) if inputs is None else inputs
+        given = _generated(subject) if inputs is None else inputs
         stack.enter_context(_rnns_of_any_length())
         yield Capture(subject, root, _traceable(subject, arguments_for(root, given)))
+
+
+def _generated(subject: Subject) -> dict[str, Any]:
+    inputs = examples_for(subject.call, batch=_BATCH)
+    axes = axes_of(subject, Arguments((), inputs))
+    if any(role_of(axis.dim) is AxisKind.Time and axis.size == 1 for axis in axes):
+        with suppress(ValueError):  # NeMo's decoders offer a single step unless they are asked for more.
+            return examples_for(subject.call, sizes={"T": _STEPS}, batch=_BATCH)
+    return inputs
 
 
 def _traceable(subject: Subject, arguments: Arguments) -> Arguments:

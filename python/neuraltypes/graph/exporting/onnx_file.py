@@ -118,12 +118,10 @@ def _name_ports(graph: Any, ports: dict[Any, str]) -> None:
 
 
 def _name_axes(graph: Any, names: dict[str, str]) -> None:
-    """Also make a number of each symbol that turned out to be one, which torch leaves as text."""
     for value in _values(graph):
         if value.shape is not None and not value.shape.is_static():
             shape = value.shape.copy()
             for axis, size in enumerate(value.shape):
                 if text := getattr(size, "value", None):
-                    renamed = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
-                    shape[axis] = int(text) if text.isdigit() else renamed
+                    shape[axis] = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
             value.shape = shape
