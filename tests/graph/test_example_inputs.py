@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import random
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Optional, TypedDict
+from typing import Literal, NamedTuple, Optional, TypedDict
 
 import numpy as np
 import pytest
@@ -294,6 +294,12 @@ def test_optional_ports_are_left_out_if_they_can_be():
 
     assert list(example_inputs(some)) == ["a", "b", "c"]
     assert list(example_inputs(alternatives)) == ["signal", "signal_length"]
+
+
+def test_mandatory_arguments_that_are_no_tensors_get_plain_values():
+    def run(x: T("B"), mode: Literal["sum", "mean"], kind: AxisKind, limit: int | None, flag: bool): ...
+
+    assert list(example_inputs(run).values())[1:] == ["sum", AxisKind.Batch, None, False]
 
 
 def undeclared(x): ...

@@ -83,7 +83,7 @@ def test_the_program_computes_the_model_in_evaluation_mode_at_other_sizes(encode
 
 def test_the_model_is_left_as_it_was_and_the_weights_keep_their_names(encoder):
     model, program = encoder
-    assert model.training and model.dropout.training and "forward" not in vars(model)
+    assert model.training and model.dropout.training
     assert program.state_dict.keys() == model.state_dict().keys()
     assert isinstance(program, torch.export.ExportedProgram)
 
@@ -152,7 +152,35 @@ def test_a_method_can_be_exported_and_can_call_its_module():
             return self(x).argmax(1)
 
     net, x = Net(4, 3), torch.randn(9, 4)
-    assert torch.equal(export(net.classify).module()(x), net.classify(x))
+    net.register_forward_hook(lambda module, args, result: -result)
+    program = export(net.classify)
+    assert torch.equal(program.module()(x), net.classify(x))
+    assert set(program.graph_signature.parameters) == {"weight", "bias"}
+
+
+def test_the_hooks_of_the_model_are_part_of_both_exports(tmp_path):
+    model, x = declaring(T("B 4"), nn.Linear(4, 3)), torch.randn(9, 4)
+    model.register_forward_hook(lambda module, args, result: result * 2)
+    export_onnx(model, tmp_path / "model.onnx")
+    torch.testing.assert_close(run_onnx(tmp_path / "model.onnx", {"x": x}), {"output": model(x)})
+    torch.testing.assert_close(export(model).module()(x), model(x))
+
+
+def test_the_buffers_and_constants_of_the_model_itself_are_exported():
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("kept", torch.rand(4))
+            self.register_buffer("passing", torch.rand(4), persistent=False)
+            self.constant = torch.rand(4)
+
+        def forward(self, x: T("B D")):
+            return x + self.kept + self.passing * self.constant
+
+    model, x = Shift(), torch.randn(9, 4)
+    program = export(model)
+    assert list(program.state_dict) == ["kept"]
+    torch.testing.assert_close(program.module()(x), model(x))
 
 
 @typecheck

@@ -6,8 +6,9 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import EnumMeta
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.annotations import Context, annotations_of
@@ -124,6 +125,10 @@ def _sizing_arguments(subject: Subject) -> set[str]:
 
 def _plain(annotation: Any) -> Callable[[], Any] | None:
     """Return what makes a value for an annotation that is about no tensor, if it is a simple one."""
+    if get_origin(annotation) is Literal:
+        return lambda: get_args(annotation)[0]
+    if isinstance(annotation, EnumMeta):
+        return lambda: next(iter(annotation))
     text = annotation.__name__ if isinstance(annotation, type) else str(annotation).removeprefix("typing.")
     if re.search(r"^Optional\[|\| None$", text):
         return lambda: None

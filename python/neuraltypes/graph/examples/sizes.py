@@ -86,7 +86,7 @@ class Layout:
 
     def read(self, sizes: Mapping[str, Any]) -> Sizes:
         """Return a user's sizes under their keys, or raise `ValueError`."""
-        given = {self._key_for(name): size for name, size in sizes.items()}
+        given = {self._key_for(str(name)): size for name, size in sizes.items()}
         for key, size in given.items():
             is_run = isinstance(size, tuple | list) and self.alone.get(key, key) in self._runs
             parts = size if is_run else [size]

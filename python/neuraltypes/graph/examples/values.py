@@ -70,7 +70,7 @@ class Filler:
         options: dict[str, Any] = {"generator": self.generator, "device": "cpu"}
         if isinstance(meaning, _LENGTHS):
             longest = self._time_for(blank)
-            longest = longest if dtype.is_floating_point else min(longest, torch.iinfo(dtype).max)
+            longest = min(longest, torch.iinfo(dtype).max) if dtype in _INTEGERS else longest
             return _lengths(math.prod(shape), longest).reshape(shape)
         if isinstance(meaning, meanings.MaskType) and shape:
             return self._mask(blank)

@@ -25,6 +25,7 @@ from neuraltypes.types.formulas import Lookup, operands
 _BATCH = 2
 """The least size that torch does not take for a constant."""
 _STEPS = 16
+_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
 
 @dataclass
@@ -32,7 +33,6 @@ class Capture:
     """A model in evaluation mode, and the call that is to be traced."""
 
     subject: Subject
-    root: nn.Module
     example: Arguments
     axes: list[Axis] = field(default_factory=list)
     """The declared axes with their symbols, once the call has been traced."""
@@ -44,44 +44,23 @@ class Capture:
         tie_sizes(self.subject, self.example, traced)
         self.axes = axes_of(self.subject, traced)
         self.shapes = {path: tensor.shape for path, tensor, _ in self.subject.leaves_of(traced)}
-        return self.subject.function(*traced.args, **traced.kwargs)
+        return self.subject.call(*traced.args, **traced.kwargs)
 
     def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
-        """Export the root as if its `forward` were this one, with parameters of these names."""
-        own = vars(self.root).copy().get("forward")
-
-        # torch cannot match dynamic shapes to `**kwargs`, and a wrapper module would rename the weights.
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            self.root.forward = own or type(self.root).forward.__get__(self.root)
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                self.root.forward = stand_in
-
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-        stand_in.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        self.root.forward = stand_in
+        """Export `forward`, with parameters of these names and with the model's weights."""
+        root = _stand_in(self.subject.module, forward, names)
         given = self.subject.leaves_of(self.example)
         free = {tensor: _free_axes(tensor.shape, leaf) for _, tensor, leaf in given}
-        program = self._export(inputs, free)
+        program = _export(root, inputs, free)
         # A size that turned out to be fixed stays a symbol in torch's program, which trips up ONNX.
         still_free = {
             tensor: {axis for axis in free[tensor] if not is_fixed(self.shapes[path][axis])}
             for path, tensor, _ in given
         }
         if list(still_free.values()) != list(free.values()):
-            program = self._export(inputs, still_free)
+            program = _export(root, inputs, still_free)
         self._warn_of_fixed_axes()
         return program
-
-    def _export(self, inputs: Arguments, free: dict[Tensor, set[int]]) -> ExportedProgram:
-        shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
-        for tensor, axes in free.items():
-            shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
-        with warnings.catch_warnings():
-            # `nn.LSTM` and `nn.GRU` cause this themselves, and it does no harm.
-            warnings.filterwarnings("ignore", "The tensor attributes? self.*_flat_weights")
-            return torch.export.export(self.root, *inputs, dynamic_shapes=shapes, strict=False)
 
     def _warn_of_fixed_axes(self) -> None:
         fixed = {
@@ -96,6 +75,31 @@ class Capture:
                 "Python code depend on that size, or it is 1 in the example",
                 stacklevel=4,
             )
+
+
+def _stand_in(module: nn.Module | None, forward: Callable[..., Any], names: list[str]) -> nn.Module:
+    """Return a module that has this `forward` and shares the tables of `module`, so weights keep their names.
+
+    The model itself will not do: torch cannot match dynamic shapes to `**kwargs`, or export another method.
+    """
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    root = nn.Module().eval()
+    root.forward = forward
+    if module is not None:
+        vars(root).update({table: vars(module)[table] for table in _TABLES})
+    return root
+
+
+def _export(root: nn.Module, inputs: Arguments, free: dict[Tensor, set[int]]) -> ExportedProgram:
+    shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
+    for tensor, axes in free.items():
+        shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    with warnings.catch_warnings():
+        # `nn.LSTM` causes the first itself, and the stand-in the second. Neither does harm.
+        warnings.filterwarnings("ignore", "The tensor attributes? self.*_flat_weights")
+        warnings.filterwarnings("ignore", "Unable to find the path of the module")
+        return torch.export.export(root, *inputs, dynamic_shapes=shapes, strict=False)
 
 
 def _free_axes(shape: torch.Size, leaf: Leaf | None) -> set[int]:
@@ -127,7 +131,7 @@ def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
         subject = subject_of(model)  # What a model declares can depend on its mode.
         given = _generated(subject) if inputs is None else inputs
         stack.enter_context(_rnns_of_any_length())
-        yield Capture(subject, root, _traceable(subject, arguments_for(root, given)))
+        yield Capture(subject, _traceable(subject, arguments_for(root, given)))
 
 
 def _generated(subject: Subject) -> dict[str, Any]:

@@ -88,15 +88,15 @@ def _unique(names: Iterable[str], suffix: str) -> list[str]:
 
 
 def _axis_names(axes: list[Axis]) -> dict[str, str]:
-    """Name each symbol for its first axis. A label that stands for two sizes gets the second's port too."""
+    """Name each symbol for its first axis or, if that has no label of its own, for where it is."""
     names: dict[str, str] = {}
     for axis in sorted(axes, key=lambda axis: axis.name is None):
         if is_fixed(axis.size) or not axis.size.node.expr.is_symbol or str(axis.size) in names:
             continue
         label = (axis.dim.name or axis.dim.text).lstrip("*")
-        qualified = f"{'_'.join(map(str, axis.path))}_{label.strip('._') or 'size'}"
-        name = label if label.isidentifier() and label != "_" and label not in names.values() else qualified
-        names[str(axis.size)] = _unique((*names.values(), name), "_")[-1]
+        if label in ("_", "any") or not label.isidentifier() or label in names.values():
+            label = "_".join(map(str, (*axis.path, f"axis{axis.position}")))
+        names[str(axis.size)] = _unique((*names.values(), label), "_")[-1]
     return names
 
 

@@ -24,6 +24,7 @@ class Axis:
     """One declared axis of an input."""
 
     path: Path
+    position: int
     dim: Dim
     size: Any
     """An `int`, or a `SymInt` in a trace."""
@@ -41,7 +42,7 @@ def axes_of(subject: Subject, arguments: Arguments) -> list[Axis]:
             name = dim.name or ("B" if dim.kind is AxisKind.Batch and dim.formula is None else None)
             if name and dim.variadic:
                 name += f"[{sum(later is dim for later in dims[at + 1 :])}]"  # Runs line up from the right.
-            axes.append(Axis(path, dim, size, name))
+            axes.append(Axis(path, at, dim, size, name))
     return axes
 
 
