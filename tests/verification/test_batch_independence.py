@@ -51,6 +51,7 @@ BUGS = {
     "a path through NumPy": (lambda: sandwich(through_numpy), "middle"),
     "a global maximum": (lambda: sandwich(lambda m, x: x / x.abs().max()), "middle"),
     "a branch on the whole batch": (lambda: Step(lambda m, x: x if x.mean() > 0 else -x), ""),
+    "a broadcast in a second output": (lambda: Step(lambda m, x: (x, x[:, 0, :1] - x[:, 0, 0])), ""),
     "a faint leak": (lambda: sandwich(lambda m, x: x + 1e-5 * x.flip(0)), "middle"),
     "behind a gate at zero": (lambda: sandwich(lambda m, x: x + m.gate * x.mean(0), gate=gate()), "middle"),
     "behind layer scale": (lambda: sandwich(lambda m, x: x + m.gate * x.mean(0), gate=gate(1e-9)), "middle"),
@@ -105,6 +106,7 @@ SOUND = {
     "a lazy layer": lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()),
     "a loss beside the output": lambda: Step(lambda m, x: (x.tanh(), x.square().mean())),
     "as many layers as samples": lambda: nn.LSTM(D, D, num_layers=B, batch_first=True),
+    "as many classes as samples": lambda: Step(lambda m, x: (x, x.flatten(0, 1)[:, :B], x.mean((0, 1))[:B])),
     "a distribution": lambda: Step(lambda m, x: torch.distributions.Normal(x, x.exp())),
 }
 

@@ -70,6 +70,7 @@ SOUND = {
     "a causal stride": lambda: convolving((2, 0), 2),
     "a convolution without padding": lambda: sandwich(lambda m, x: conv(m.a, x), a=nn.Conv1d(D, D, 4, 2)),
     "stacked frames": lambda: sandwich(stacking),
+    "frames that must be whole": lambda: sandwich(lambda m, x: x.unflatten(1, (-1, 4)).sum(2)),
     "repeated frames": lambda: sandwich(lambda m, x: x.repeat_interleave(2, 1)),
     "a padded FFT": lambda: sandwich(by_fft, kernel=nn.Parameter(torch.randn(T, D)), room=2),
     "a mixture of experts": lambda: Sandwich(Experts()),
@@ -95,6 +96,12 @@ def test_a_planted_bug_is_found_and_its_module_named(bug, dtype):
 def test_a_sound_model_passes(name, dtype):
     result = check(SOUND[name]().to(dtype))
     assert (result.status, result.reason) == ("passed", "every cut of the 12 steps of x")
+
+
+def test_undeclared_outputs_are_not_judged_beside_declared_ones():
+    model = Step(lambda m, x: {"logits": x.cumsum(1), "memory": x.flip(1)})
+    assert check(model).witness.output == "output['memory']"
+    assert check(model, output_types={"logits": SEQUENCE}).status == "passed"
 
 
 @pytest.mark.parametrize("step", range(1, T))
@@ -155,6 +162,7 @@ def test_a_time_axis_needs_no_batch():
         (lambda m, x: x, sequences(), {}, "no input has a time axis"),
         (lambda m, x: x.sum(1), sequences(), None, "no output has a time axis"),
         (lambda m, x: x, sequences(steps=1), None, "no output has a time axis"),
+        (lambda m, x: x[:, :3].flip(1), sequences(), None, "no output has a time axis"),
         (lambda m, x: x * 0, sequences(), None, "no output changes"),
     ],
 )

@@ -139,6 +139,23 @@ def test_a_loss_may_not_count_the_padding(masked, status):
     assert check(model, output_types={"loss": NeuralType((), LossType())}).status == status
 
 
+def test_nan_in_the_padding_is_no_cover_for_a_leak():
+    inputs = sequences().masked_fill(~valid(sequences(), lengths()), torch.nan), lengths()
+    assert check(Step(lambda m, x, n: x.sum(1)), inputs).status == "failed"
+    assert check(Step(lambda m, x, n: x.where(valid(x, n), 0).sum(1)), inputs).status == "passed"
+
+
+def test_two_masks_may_describe_one_sequence():
+    padding, mask = ~valid(sequences(), lengths())[..., 0], NeuralType(("B", "T"), MaskType())
+    masks = ["src_key_padding_mask", "memory_key_padding_mask"]
+    inputs = {"src": sequences(), "tgt": sequences().flip(0)} | dict.fromkeys(masks, padding)
+    types = {"src": SEQUENCE, "tgt": SEQUENCE} | dict.fromkeys(masks, mask)
+    model = nn.Transformer(D, 2, 1, 1, 16, batch_first=True)
+    assert check(model, inputs, types).status == "passed"
+    del inputs["memory_key_padding_mask"]
+    assert check(model, inputs, types).witness.module == "decoder.layers.0.multihead_attn"
+
+
 def test_a_time_major_layout_is_followed():
     types = {"x": NeuralType(("T", "B", "D")), "lengths": LENGTHS}
     inputs = sequences().transpose(0, 1), lengths()

@@ -12,12 +12,9 @@ from torch import Tensor
 from neuraltypes.verification.dependence import occupied
 from neuraltypes.verification.layout import Layout
 from neuraltypes.verification.ports import Slot
-from neuraltypes.verification.specimen import Refused, Specimen, Values
+from neuraltypes.verification.specimen import Shapes, Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
-Shapes = Mapping[str, torch.Size]
-_COPIES = 2
-"""The batch size of a short run. A lone sample is often squeezed."""
 _MEASURED = 8
 """For how many samples the model is asked, where no output says how many of their steps are valid."""
 
@@ -46,10 +43,9 @@ class Alignment:
         shrunk = self._shrunk(timeline)
         for name, layout in self.outputs.items():
             if shrunk is not None and len(sizes := shrunk.get(name, ())) == len(layout.shape):
-                # The short run has its own batch size, which tells the batch from an axis of the same size.
-                batch = tuple(axis for axis in layout.batch if sizes[axis] == _COPIES)[:1] or layout.batch
-                self.outputs[name] = replace(layout, batch=batch)
-                found = [at for at, size in enumerate(sizes) if size != layout.shape[at] and at not in batch]
+                found = [
+                    at for at, size in enumerate(sizes) if size != layout.shape[at] and at not in layout.batch
+                ]
             else:
                 found = [
                     axis for axis in (*layout.time, *layout.open_axes) if layout.shape[axis] == timeline.size
@@ -62,7 +58,9 @@ class Alignment:
                 self.follows.setdefault((name, axis), timeline)
 
     def _shrunk(self, timeline: Timeline) -> Shapes | None:
-        cuts = dict.fromkeys((timeline.size // 2, timeline.size * 3 // 4))
+        # A model may need some least length, or a multiple of its stride.
+        size = timeline.size
+        cuts = dict.fromkeys((size // 2, size * 3 // 4, (1 << (size - 1).bit_length()) // 2))
         return next(filter(None, (self.shapes_for(self._values, timeline, cut) for cut in cuts if cut)), None)
 
     def shapes_for(self, values: Values, timeline: Timeline, steps: int, sample: int = 0) -> Shapes | None:
@@ -81,16 +79,7 @@ class Alignment:
                 for axis in layout.time or layout.open_axes:
                     if layout.shape[axis] == timeline.size:
                         cut[name] = cut[name].narrow(axis, 0, steps)
-            for axis in layout.batch[:1]:
-                rows = [sample] * min(_COPIES, layout.shape[axis])
-                cut[name] = cut[name].index_select(axis, torch.tensor(rows, device=cut[name].device))
-        try:
-            with self._specimen.running(cut) as outputs:
-                return {
-                    name: slot.tensor.shape for name, slot in outputs.items() if not slot.tensor.is_nested
-                }
-        except Refused:
-            return None
+        return self._specimen.shapes(cut, [sample] * 2)  # A lone sample is often squeezed.
 
     def valid_counts(
         self, values: Values, outputs: Mapping[str, Slot], *, measure: bool
@@ -120,7 +109,7 @@ class Alignment:
                 sizes = [
                     s[name][axis] if s and len(s.get(name, ())) == rank else 0 for s in measured[timeline]
                 ]
-                counts[name, axis] = torch.tensor(sizes)
+                counts[name, axis] = torch.tensor(sizes, device="cpu")
         return counts
 
     def _measure(self, values: Values, timeline: Timeline, lengths: Tensor) -> list[Shapes | None]:
@@ -133,7 +122,7 @@ class Alignment:
     def valid(self, name: str, counts: Mapping[tuple[str, int], Tensor]) -> Tensor:
         """Return where an output is valid, as far as `counts` tell."""
         layout = self.outputs[name]
-        mask = torch.ones([1] * len(layout.shape), dtype=torch.bool)
+        mask = torch.ones([1] * len(layout.shape), dtype=torch.bool, device="cpu")
         for axis in layout.time:
             if (name, axis) in counts:
                 mask = mask & layout.before(axis, counts[name, axis])

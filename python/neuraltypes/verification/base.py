@@ -4,10 +4,11 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
 from torch import nn
 
-from neuraltypes.graph.arguments import Arguments, arguments_for, split_inputs
-from neuraltypes.graph.examples import example_inputs
+from neuraltypes.graph.arguments import Arguments, arguments_for, map_tensors, split_inputs
+from neuraltypes.verification.generated_inputs import generated_inputs
 from neuraltypes.verification.report import Result
 
 
@@ -41,9 +42,17 @@ def input_array_copy(model: nn.Module, input_array: Any = None) -> Any:
     """
     is_example = input_array is None
     if is_example and (input_array := getattr(model, "example_input_array", None)) is None:
-        return example_inputs(model)
+        return generated_inputs(model)
     (moved,), _ = arguments_for(model, Arguments((input_array,), {}))
     batch = copy.deepcopy(moved)
     if transfer := getattr(model, "transfer_batch_to_device", None):
         batch = transfer(batch, model.device, 0)
-    return tuple(batch) if is_example and type(batch) is list else batch  # As Lightning reads it.
+    if not is_example:
+        return batch
+    # Lightning unpacks a list too, and gives batches the precision that it gave the model.
+    dtype = getattr(model, "dtype", torch.float32)
+    if dtype is not torch.float32:
+        batch = map_tensors(
+            lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch
+        )
+    return tuple(batch) if type(batch) is list else batch

@@ -15,9 +15,11 @@ from neuraltypes.graph.isolation import RandomState
 from neuraltypes.verification.blame import Crossing, first_at_fault, watching
 from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.precision import InDouble, differences
-from neuraltypes.verification.report import Index, Witness
+from neuraltypes.verification.report import Witness
 from neuraltypes.verification.specimen import Refused, Specimen, Values
 from neuraltypes.verification.variation import borrowed, varied
+
+_UNREPEATABLE = "the model gives different outputs for the same inputs and seed"
 
 
 @dataclass(frozen=True)
@@ -65,16 +67,17 @@ class Search:
         self._variants: dict[tuple[str, int], Tensor] = {}
         self._baseline: Values = {name: slot.tensor for name, slot in self.trial.outputs.items()}
         self._randomness: RandomState | None = None
-        self._signals = [n for n, o in self.specimen.layouts(self.trial.outputs).items() if o.role == "data"]
-        self._numbers = {
-            n: ~t.isnan() for n, t in self._baseline.items() if n in self._signals and _has_nan(t)
-        }
+        layouts = self.specimen.layouts(self.trial.outputs)
+        self._signals = {name for name, layout in layouts.items() if layout.role == "data"}
+        self._with_nan = {name for name in layouts if _has_nan(self._baseline[name])}
 
     def suspect(self) -> tuple[Probe, Values] | None:
         """Return the first probe that does not hold, with the values that it put in."""
         if self.in_double:
             self._rerun_baseline()
         for at, probe in enumerate(self.trial.probes):
+            if self.responsive and not probe.kept:
+                continue
             for replacements in self._replacements(probe, self.specimen.seed + at % 2):
                 try:
                     if self._moved(probe, replacements):
@@ -89,13 +92,15 @@ class Search:
     def explain(self, probe: Probe, replacements: Values) -> Leak:
         """Narrow a probe that does not hold down to one place, and follow that through the model."""
         if self._moved(replace(probe, changed={}), {}):
-            raise Refused("the model gives different outputs for the same inputs and seed")
+            raise Refused(_UNREPEATABLE)
         probe = self._narrowed(probe, replacements)
-        output, moved = self._moved(probe, replacements) or ("", torch.tensor(True))
+        if (found := self._moved(probe, replacements)) is None:
+            raise Refused(_UNREPEATABLE)
+        output, moved = found
         source = next(name for name in probe.changed if name in replacements)
         mask = probe.changed[source]
-        index: Index = tuple(
-            at if size > 1 else None for at, size in zip(first_place(mask), mask.shape, strict=True)
+        index = tuple(
+            at if axis in self.trial.axes[source] else None for axis, at in enumerate(first_place(mask))
         )
         module, blame = self._blame(probe, replacements, partial(self.trial.spreads, source, mask))
         return Leak(Witness(output, first_place(moved), source, index, module=module), blame)
@@ -136,8 +141,8 @@ class Search:
             if not is_wanted or name not in outputs or outputs[name].ndim != before.ndim:
                 continue
             differs = differences(before, outputs[name], self.tolerance)
-            if name in self._numbers:
-                differs &= self._numbers[name]
+            if name in self._with_nan and before.shape == outputs[name].shape:
+                differs &= ~(before.isnan() & outputs[name].isnan())
             if name in self._signals and not self.responsive:
                 self.responsive = bool(differs.any())
             if name in probe.kept and (moved := differs & probe.kept[name].to(differs.device)).any():
@@ -170,7 +175,7 @@ class Search:
         for axis in range(mask.ndim):
             while len(places := occupied(mask, axis).nonzero()) > 1:
                 shape = [-1 if at == axis else 1 for at in range(mask.ndim)]
-                lower = (torch.arange(mask.shape[axis]) < places[len(places) // 2]).view(shape)
+                lower = (torch.arange(mask.shape[axis], device="cpu") < places[len(places) // 2]).view(shape)
                 half = next((half for half in (mask & lower, mask & ~lower) if leaks({source: half})), None)
                 if half is None:
                     break

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -77,9 +78,11 @@ def gradients(outputs: Mapping[str, Slot], leaves: Mapping[str, Tensor], seed: i
     weights = [_weights(root, generator) for root in roots]
     found: Iterable[Tensor | None]
     # `grad` leaves the hooks of DDP alone, but misses a backward pass that a custom function starts itself.
-    if any(isinstance(node, BackwardCFunction) for node in nodes_behind(roots, set())):
-        torch.autograd.backward(roots, weights, retain_graph=True)
-        found = [leaf.grad for leaf in leaves.values()]
+    nodes = list(nodes_behind(roots, set()))
+    if any(isinstance(node, BackwardCFunction) for node in nodes):
+        with _gradients_kept([node.variable for node in nodes if hasattr(node, "variable")]):
+            torch.autograd.backward(roots, weights, retain_graph=True)
+            found = [leaf.grad for leaf in leaves.values()]
     else:
         found = torch.autograd.grad(
             roots, list(leaves.values()), weights, retain_graph=True, allow_unused=True
@@ -91,8 +94,21 @@ def gradients(outputs: Mapping[str, Slot], leaves: Mapping[str, Tensor], seed: i
     }
 
 
+@contextmanager
+def _gradients_kept(leaves: list[Tensor]) -> Iterator[None]:
+    """A graph may also reach leaves that are not the model's, which `isolated` does not know."""
+    kept = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        yield
+    finally:
+        for leaf, gradient in zip(leaves, kept, strict=True):
+            leaf.grad = gradient
+
+
 def _weights(root: Tensor, generator: torch.Generator) -> Tensor:
-    weights = torch.empty(root.shape).uniform_(-1, 1, generator=generator)
+    weights = torch.empty(root.shape, device="cpu").uniform_(-1, 1, generator=generator)
     # At the scale of a mean loss, half precision would underflow; at that of a sum, overflow.
     return weights.mul_(max(root.numel(), 1) ** -0.5).to(root.device, root.dtype)
 

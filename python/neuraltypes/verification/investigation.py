@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from neuraltypes.verification.dependence import Leak, Search, Trial
 from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.precision import rounding
 from neuraltypes.verification.report import Result, place
-from neuraltypes.verification.specimen import Refused, Specimen, Values, class_name
+from neuraltypes.verification.specimen import Refused, Specimen, Values
 from neuraltypes.verification.variation import starting_values
 from neuraltypes.verification.zero_weights import give_values, is_nearly_zero
 
@@ -56,7 +57,7 @@ def _expose(specimen: Specimen) -> None:
     """Open the paths that dropout, or a gate that starts at zero, would hide."""
     generator = torch.Generator().manual_seed(specimen.seed)
     for module in specimen.model.modules():
-        if "Dropout" in class_name(module) or isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        if isinstance(module, _DropoutNd | nn.RNNBase | nn.MultiheadAttention):
             module.training = False
     for name, parameter in specimen.model.named_parameters():
         if parameter.requires_grad and "bias" not in name.rpartition(".")[2] and is_nearly_zero(parameter):

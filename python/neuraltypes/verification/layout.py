@@ -36,6 +36,10 @@ class Layout:
     time: tuple[int, ...]
 
     @property
+    def batch_is_guessed(self) -> bool:
+        return any(self.dims[axis] is _UNKNOWN for axis in self.batch)
+
+    @property
     def open_axes(self) -> list[int]:
         """The axes that could be time for all that is declared."""
         kinds = [dim.kind for dim in self.dims]
@@ -51,8 +55,8 @@ class Layout:
     def before(self, axis: int, counts: Tensor) -> Tensor:
         """Return a mask that is true for the first `counts[sample]` steps of `axis`."""
         rank = range(len(self.shape))
-        steps = torch.arange(self.shape[axis]).view([-1 if at == axis else 1 for at in rank])
-        mask = torch.ones([1] * len(rank), dtype=torch.bool)
+        steps = torch.arange(self.shape[axis], device="cpu").view([-1 if at == axis else 1 for at in rank])
+        mask = torch.ones([1] * len(rank), dtype=torch.bool, device="cpu")
         for batch in self.batch:
             mask = mask & (steps < counts.view([-1 if at == batch else 1 for at in rank]))
         return mask if self.batch else steps < counts.min()

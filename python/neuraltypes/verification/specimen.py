@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from neuraltypes.verification.report import one_line
 
 Values = Mapping[str, Tensor]
 """A tensor for each input, or for each output, by name."""
+Shapes = Mapping[str, torch.Size]
 
 
 class Refused(Exception):
@@ -73,7 +75,35 @@ class Specimen:
         if self._subject.plan and self._subject.plan.unpack and any(slot.type for slot in outputs.values()):
             outputs = {name: slot for name, slot in outputs.items() if slot.type}
         typed = {n: s._replace(type=s.type or self._output_types.get(n)) for n, s in outputs.items()}
-        return lay_out(typed, self.batch, "output")
+        layouts = lay_out(typed, self.batch, "output")
+        for at, (name, layout) in enumerate(layouts.items()):
+            # Another axis may have the size of the batch by chance. The real one grows with it.
+            if layout.batch_is_guessed and (at, layout.batch) != (0, (0,)):
+                shape = self._shapes_with_one_more_sample.get(name, ())
+                if len(shape) == len(layout.shape):
+                    grown = tuple(axis for axis in layout.batch if shape[axis] == layout.shape[axis] + 1)
+                    layouts[name] = replace(layout, batch=grown[:1])
+        return layouts
+
+    @cached_property
+    def _shapes_with_one_more_sample(self) -> Shapes:
+        size = self.batch.size if self.batch else 0
+        return self.shapes(self.values, [0, *range(size)]) or {}
+
+    def shapes(self, values: Values, samples: list[int]) -> Shapes | None:
+        """Return the outputs' shapes for a batch of these samples, or `None` if the model refuses it."""
+        values = dict(values)
+        for name, layout in self.inputs.items():
+            for axis in layout.batch[:1]:
+                rows = torch.tensor(samples, device=values[name].device)
+                values[name] = values[name].index_select(axis, rows)
+        try:
+            with self.running(values) as outputs:
+                return {
+                    name: slot.tensor.shape for name, slot in outputs.items() if not slot.tensor.is_nested
+                }
+        except Refused:
+            return None
 
     @contextmanager
     def altered(self, alter: Callable[[], object]) -> Iterator[None]:
@@ -139,7 +169,9 @@ def class_name(module: nn.Module) -> str:
 
 
 def _is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) or "BatchNorm" in class_name(module)
+    if isinstance(module, _BatchNorm):
+        return True
+    return "BatchNorm" in class_name(module) and any(True for _ in module.buffers(recurse=False))
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:

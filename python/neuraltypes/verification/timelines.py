@@ -128,5 +128,7 @@ def _lengths(layout: Layout, tensor: Tensor) -> Tensor | None:
     valid = rows == rows[0, 0]
     lengths = valid.sum(1)
     is_binary = rows.shape[1] == layout.shape[time] and torch.equal(rows, rows.bool().to(rows.dtype))
-    is_prefix = bool(lengths.all()) and torch.equal(valid, torch.arange(rows.shape[1]) < lengths[:, None])
+    is_prefix = bool(lengths.all()) and torch.equal(
+        valid, torch.arange(rows.shape[1], device="cpu") < lengths[:, None]
+    )
     return lengths if is_binary and is_prefix else None

@@ -15,7 +15,7 @@ def starting_values(specimen: Specimen) -> Values:
         tensor = values[name]
         is_dummy = tensor.is_floating_point() and tensor.numel() > 1 and tensor.amin() == tensor.amax()
         if is_dummy and layout.role == "data" and (layout.batch or layout.time):
-            values[name] = torch.rand(tensor.shape, generator=generator).to(tensor)
+            values[name] = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
     return values
 
 
@@ -30,6 +30,8 @@ def varied(tensor: Tensor, layout: Layout, axes: tuple[int, ...], seed: int) -> 
         return tensor
     if tensor.is_complex():
         return torch.complex(*(varied(part, layout, axes, seed) for part in (tensor.real, tensor.imag)))
+    if tensor.is_floating_point():
+        tensor = tensor.nan_to_num(0, torch.inf, -torch.inf)
     if layout.role == "mask":
         return _other_mask(tensor, layout, axes)
     if layout.role == "data" and tensor.is_floating_point() and not _holds_codes(tensor):
@@ -53,7 +55,7 @@ def _other_numbers(tensor: Tensor, generator: torch.Generator, high: bool) -> Te
     middle = (least + most) / 2
     start, end = (middle, max(2 * most, most / 2)) if high else (min(2 * least, least / 2), middle)
     start, end = max(start, -limit), min(end, limit)
-    return torch.empty(tensor.shape).uniform_(start, end, generator=generator).to(tensor)
+    return torch.empty(tensor.shape, device="cpu").uniform_(start, end, generator=generator).to(tensor)
 
 
 def _other_codes(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -61,7 +63,7 @@ def _other_codes(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generat
     front = tuple(range(len(axes)))
     moved = tensor.movedim(axes, front)
     columns = moved.flatten(0, len(axes) - 1) if axes else moved[None]
-    rows = torch.randint(len(columns), columns.shape, generator=generator).to(tensor.device)
+    rows = torch.randint(len(columns), columns.shape, generator=generator, device="cpu").to(tensor.device)
     drawn, least, most = columns.gather(0, rows), columns.amin(0), columns.amax(0)
     drawn = torch.where(drawn != columns, drawn, torch.where(columns == most, least, most))
     if torch.equal(drawn, columns):

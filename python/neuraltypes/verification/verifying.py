@@ -1,17 +1,13 @@
 """`verify`."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from neuraltypes.checking.decorator import typecheck
-from neuraltypes.checking.plan import Plan
 from neuraltypes.graph.arguments import Arguments, arguments_for, device_of
 from neuraltypes.graph.declared import Subject
-from neuraltypes.graph.examples import GuessError, examples_for
-from neuraltypes.graph.flow.tracing import trace
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.checks.batch_independence import batch_independence
 from neuraltypes.verification.checks.causality import causality
@@ -19,6 +15,7 @@ from neuraltypes.verification.checks.dead_parameters import dead_parameters
 from neuraltypes.verification.checks.declared_types import declared_types
 from neuraltypes.verification.checks.finite import finite
 from neuraltypes.verification.checks.padding_invariance import padding_invariance
+from neuraltypes.verification.generated_inputs import generated_inputs
 from neuraltypes.verification.laboratory import laboratory, unwrapped
 from neuraltypes.verification.ports import Types, described
 from neuraltypes.verification.report import Report, Result, one_line
@@ -57,7 +54,7 @@ def verify(
     model = unwrapped(model)
     subject = described(model, input_types, output_types)
     if inputs is None:
-        inputs = _generated(model, None if input_types is None else subject.plan, seed)
+        inputs = generated_inputs(model, None if input_types is None else subject.plan)
 
     results: dict[str, Result] = {}
     with laboratory(model, seed):
@@ -89,17 +86,6 @@ def chosen_checks(checks: Check | Iterable[Check] | None, causal: bool) -> dict[
     if not chosen:
         raise ValueError("checks is empty, so nothing would be verified")
     return chosen
-
-
-def _generated(model: nn.Module, plan: Plan | None, seed: int) -> dict[str, Any]:
-    try:
-        return examples_for(model, plan, seed=seed)
-    except GuessError as error:
-        # No sizes fit a model that is miswired, and then its violation is the better answer.
-        with suppress(Exception):
-            if trace(model, error.inputs).violations:
-                return error.inputs
-        raise
 
 
 def _experiments(

@@ -95,7 +95,7 @@ class VerificationCallback(VerificationCallbackBase):
         self.report: Report | None = None
 
     def message(self, *args: Any, **kwargs: Any) -> str:
-        return str(VerificationError(self.report or Report({})))
+        return str(VerificationError(Report({}) if self.report is None else self.report))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, inputs = _model_of(pl_module), None

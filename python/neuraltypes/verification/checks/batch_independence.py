@@ -25,7 +25,7 @@ def batch_independence(specimen: Specimen, first: int | None = None) -> Result:
         return Result("skipped", f"a batch of {size} has no two samples to mix: pass a larger one")
     groups = _separating_groups(size)
     if first is not None:
-        groups.insert(0, torch.arange(size) != first)
+        groups.insert(0, torch.arange(size, device="cpu") != first)
     return investigate(
         specimen,
         partial(_trials, specimen, groups),
@@ -42,7 +42,7 @@ def _separating_groups(size: int) -> list[Tensor]:
     """
     count = next(count for count in itertools.count(2) if math.comb(count, count // 2) >= size)
     halves = list(itertools.islice(itertools.combinations(range(count), count // 2), size))
-    return [torch.tensor([group in half for half in halves]) for group in range(count)]
+    return [torch.tensor([group in half for half in halves], device="cpu") for group in range(count)]
 
 
 def _trials(
@@ -58,7 +58,7 @@ def _trials(
     if left_out := [name for name, layout in layouts.items() if layout.shape and not layout.batch]:
         notes.append(f"no batch axis was found in {listing(left_out)}")
 
-    valid = dict.fromkeys(batched, torch.tensor(True))
+    valid = dict.fromkeys(batched, torch.tensor(True, device="cpu"))
     if any(layout.role != "data" and layout.typed for layout in inputs.values()):
         alignment = Alignment(specimen, specimen.inputs, values, outputs)
         counts = alignment.valid_counts(values, outputs, measure=False)

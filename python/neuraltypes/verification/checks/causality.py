@@ -106,7 +106,9 @@ def _trial(
             return cut
         if (now := steps(cut)) is None:
             is_even = not (timeline.size % shape[axis] and shape[axis] % timeline.size)
-            return cut * shape[axis] // timeline.size if is_even and steps(timeline.size) is None else 0
+            return cut * shape[axis] // timeline.size if is_even and steps(timeline.size - 1) is None else 0
+        if steps(1) == shape[axis]:  # Its length is its own affair, so no step lines up with the input's.
+            return 0
         # A model that answers a single step pads its last frame, which is not finished until the next begins.
         return min(now, (steps(cut + 1) or now) - 1) if steps(1) else now
 
@@ -115,7 +117,9 @@ def _trial(
         kept: dict[str, Tensor] = {}
         for name, axis in followers:
             layout = alignment.outputs[name]
-            early = layout.along((axis,), torch.arange(layout.shape[axis]) < finished(name, axis, cut))
+            early = layout.along(
+                (axis,), torch.arange(layout.shape[axis], device="cpu") < finished(name, axis, cut)
+            )
             kept[name] = early & (kept[name] if name in kept else alignment.valid(name, counts))
         if kept := {name: mask for name, mask in kept.items() if mask.any()}:
             probes.append(Probe({port.name: _from_step(port, cut) for port in timeline.ports}, kept))
@@ -130,5 +134,5 @@ def _trial(
 
 
 def _from_step(port: Layout, step: int) -> Tensor:
-    counts = torch.full([port.shape[port.batch[0]] if port.batch else 1], step)
+    counts = torch.full([port.shape[port.batch[0]] if port.batch else 1], step, device="cpu")
     return ~port.before(port.time[0], counts)

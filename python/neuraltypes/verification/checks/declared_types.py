@@ -46,8 +46,8 @@ def declared_types(model: nn.Module, subject: Subject, arguments: Arguments, *, 
         return Result(
             "passed", "connections: {meaning} checked for meaning, {shape} for shape only".format(**coverage)
         )
-    if is_unenforced:
-        return Result("passed", "the model's own ports; no module inside it checks its types")
+    if subject.plan is not None:
+        return Result("passed", "the model's own ports")
     return Result("skipped", "the model declares no types")
 
 

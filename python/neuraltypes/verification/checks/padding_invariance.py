@@ -52,7 +52,11 @@ def _paddings(
         yield values, outputs
         shorter = lengths - ((lengths < timeline.size) & (lengths > 1)).long()
     else:  # One sample stays full and the order stays sorted, as some models insist.
-        cuts = torch.arange(len(lengths)) if len(lengths) > 1 else torch.ones(1, dtype=torch.long)
+        cuts = (
+            torch.arange(len(lengths), device="cpu")
+            if len(lengths) > 1
+            else torch.ones(1, dtype=torch.long, device="cpu")
+        )
         shorter = (lengths - cuts).clamp(min=(timeline.size + 1) // 2)
     if not torch.equal(shorter, lengths):
         values = timeline.with_lengths(values, shorter)

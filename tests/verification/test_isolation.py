@@ -1,0 +1,181 @@
+import copy
+import itertools
+import random
+from contextlib import suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor, nn
+from verification.zoo import LENGTHS, SEQUENCE, D, T, lengths, sequences
+
+from neuraltypes import BatchGradientVerification, is_typecheck_enabled, verify
+from neuraltypes.graph.arguments import arguments_for
+from neuraltypes.graph.isolation import isolated
+
+
+class Restless(nn.Module):
+    """Changes all that it can at each call, mixes its batch, and raises at the call `fails_at`."""
+
+    def __init__(self, fails_at=None, error=RuntimeError):
+        super().__init__()
+        self.norm, self.frozen = nn.BatchNorm1d(T), nn.BatchNorm1d(T).eval()
+        self.linear, self.unused = nn.Linear(D, D), nn.Linear(D, D)
+        self.gate = nn.Parameter(torch.zeros(()))
+        self.register_buffer("average", torch.zeros(D))
+        self.register_buffer("replaced", torch.zeros(D))
+        self.log, self.steps, self.generator = {"sizes": []}, 0, torch.Generator()
+        self.calls, self.fails_at, self.error = itertools.count(), fails_at, error
+
+    def forward(self, x, n):
+        noise = torch.rand(()) + random.random() + np.random.rand() + torch.rand((), generator=self.generator)
+        x = self.linear(self.frozen(self.norm(x.mul_(2) + noise)))
+        self.average.data += x.detach().mean((0, 1))
+        self.replaced = self.replaced + 1
+        self.unused.bias.data.add_(1)
+        self.unused.requires_grad_(False)
+        self.unused.register_forward_hook(print)
+        self.log["sizes"].append(len(x))
+        self.steps, self.cached = self.steps + 1, x
+        if next(self.calls) == self.fails_at:
+            raise self.error
+        return x + self.gate * x.flip(0, 1)
+
+
+def fingerprint(model, inputs):
+    """All that can be seen of a model, its inputs and the process."""
+    tensors = model.state_dict(keep_vars=True) | dict(enumerate(inputs))
+    return {
+        "tensors": {
+            name: (
+                id(t),
+                t.data_ptr(),
+                t.tolist(),
+                t.requires_grad,
+                id(t.grad),
+                t.grad is None or t.grad.tolist(),
+            )
+            for name, t in tensors.items()
+        },
+        "modules": [
+            (m.training, list(vars(m)), len(m._forward_hooks), len(m._forward_pre_hooks))
+            for m in model.modules()
+        ],
+        "attributes": (copy.deepcopy(model.log), model.steps, model.generator.get_state().tolist()),
+        "random": (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            repr(np.random.get_state()[2:]),
+            np.random.get_state()[1].tolist(),
+        ),
+        "switches": (torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), is_typecheck_enabled()),
+    }
+
+
+def by_hand(model, inputs):
+    with isolated(model, seed=1):
+        model.eval()
+        model.norm.train()
+        model(*arguments_for(model, inputs).args).sum().backward()
+
+
+RUNS = {
+    "isolated": by_hand,
+    "verify": lambda model, inputs: verify(
+        model, inputs, causal=True, input_types={"x": SEQUENCE, "n": LENGTHS}
+    ),
+    "Bolts": lambda model, inputs: BatchGradientVerification(model).check(inputs),
+}
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("fails_at", [None, 0, 1, 2, 3, 5, 8, 13, 21, 34])
+@pytest.mark.parametrize("run", RUNS)
+def test_the_model_its_inputs_and_the_process_are_left_as_they_were(run, fails_at, error):
+    model, inputs = Restless(fails_at, error), (sequences().requires_grad_(), lengths())
+    model.linear.weight.grad = torch.ones(D, D)
+    before = fingerprint(model, inputs)
+    with suppress(error):
+        RUNS[run](model, inputs)
+    assert next(model.calls) > 0
+    assert fingerprint(model, inputs) == before
+
+
+def test_a_restless_model_is_still_judged():
+    report = RUNS["verify"](Restless(), (sequences(), lengths()))
+    failed = [name for name, result in report.results.items() if result.status == "failed"]
+    assert failed == ["batch_independence", "padding_invariance", "causality"]
+
+
+def test_a_pending_backward_pass_still_works():
+    model = nn.Sequential(nn.Linear(D, D), nn.BatchNorm1d(T), nn.Linear(D, D))
+    twin = copy.deepcopy(model)
+    loss = model(sequences()).square().sum()
+    verify(model, sequences())
+    loss.backward()
+    twin(sequences()).square().sum().backward()
+    assert torch.equal(model[0].weight.grad, twin[0].weight.grad)
+
+
+def test_a_lazy_module_is_lazy_again():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    assert verify(model, torch.randn(3, 5)).ok
+    assert model[0].has_uninitialized_params()
+    assert model(torch.randn(3, 7)).shape == (3, 4)
+
+
+def test_a_scripted_module_gets_its_mode_and_buffers_back():
+    model = torch.jit.script(nn.BatchNorm1d(3))
+    with isolated(model):
+        model(torch.randn(4, 3))
+        model.eval()
+    assert model.training
+    assert model.running_mean.tolist() == [0, 0, 0]
+
+
+def test_a_seed_fixes_every_generator():
+    def draws(seed):
+        with isolated(nn.Identity(), seed):
+            return torch.rand(()).item(), random.random(), np.random.rand()
+
+    assert draws(1) == draws(1)
+    assert not set(draws(1)) & set(draws(2))
+
+
+class Pair(NamedTuple):
+    x: Tensor
+
+
+@dataclass(frozen=True)
+class Frozen:
+    x: Tensor
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: x, lambda args, kwargs: args[0]),
+        (lambda x: ("text", x), lambda args, kwargs: args[1]),
+        (lambda x: {"x": x}, lambda args, kwargs: kwargs["x"]),
+        (lambda x: [x], lambda args, kwargs: args[0][0]),
+        (Pair, lambda args, kwargs: args[0].x),
+        (Frozen, lambda args, kwargs: args[0].x),
+        (lambda x: SimpleNamespace(x=x), lambda args, kwargs: args[0].x),
+    ],
+)
+def test_inputs_are_copied_to_the_device_of_the_model_with_their_tags(wrap, unwrap):
+    x = sequences().requires_grad_()
+    x.neural_type = SEQUENCE
+    moved = unwrap(*arguments_for(nn.Linear(1, 1, device="meta"), wrap(x)))
+    assert (moved.device.type, moved.neural_type, moved.requires_grad) == ("meta", SEQUENCE, False)
+    assert unwrap(*arguments_for(nn.Identity(), wrap(x))).data_ptr() != x.data_ptr()
+
+
+def test_inputs_that_contain_themselves_are_refused():
+    inputs = [sequences()]
+    inputs.append(inputs)
+    with pytest.raises(ValueError, match="holds itself"):
+        verify(nn.Identity(), inputs)
