@@ -1,4 +1,4 @@
-"""`ModelDesc.train_step` beside the same step written by hand, and the making of example inputs.
+"""`ModelDesc.train_step` beside the same step written by hand, example inputs, and export.
 
 The smallest model is the least that anyone would train, so it shows the most that `train_step` can add.
 """
@@ -13,10 +13,20 @@ from torch import Tensor, nn
 from benchmarks.cases import Case
 from benchmarks.contenders import NATIVE, Contender
 from benchmarks.measures import Duration, Slowdown
-from benchmarks.targets import Cost
-from neuraltypes import InputDesc, LengthsType, ModelDesc, NeuralModule, example_inputs, spec, typecheck
+from benchmarks.targets import Cheaper, Cost
+from neuraltypes import (
+    InputDesc,
+    LengthsType,
+    ModelDesc,
+    NeuralModule,
+    example_inputs,
+    export,
+    spec,
+    typecheck,
+)
 
 CONTROL = Contender("by hand (the noise)")
+TORCH = Contender("torch.export, shapes by hand")
 
 
 class ByHand(nn.Module):
@@ -83,6 +93,15 @@ def making_examples(pairs: int, layers: int, options: dict[str, Any], _: Contend
     return Duration(partial(example_inputs, Declaring(ports, nn.Sequential(*blocks)), **options), rounds=10)
 
 
+def exporting(contender: Contender) -> Duration:
+    layers = nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(6)))
+    model, x = Declaring({"x": spec("B T 256")}, layers).eval(), torch.randn(2, 16, 256)
+    if contender == NATIVE:
+        return Duration(partial(export, model))
+    shapes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    return Duration(partial(torch.export.export, layers, (x,), dynamic_shapes=shapes))
+
+
 CASES = [
     *(
         Case(
@@ -104,4 +123,5 @@ CASES = [
             "the same with each size given": (1, 6, {"sizes": {"B": 3, "T": 16, "T_0": 24, "D": 256}}),
         }.items()
     ),
+    Case("export of that transformer", exporting, [Cheaper(NATIVE, TORCH)]),
 ]

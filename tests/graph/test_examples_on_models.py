@@ -17,7 +17,7 @@ from neuraltypes.graph.examples import GuessError
     [
         (T("B T D"), lambda: nn.Linear(80, 3), {2: 80}),
         (T("... d"), lambda: nn.LayerNorm(77), {1: 77}),
-        (T("B D T"), lambda: nn.Conv1d(80, 8, 33), {1: 80}),
+        (T("B D T"), lambda: nn.Conv1d(80, 8, 41), {1: 80}),
         (T("B C H W"), lambda: nn.Conv2d(1, 2, 3), {1: 1}),
         (T("B C H W"), lambda: nn.Conv2d(12, 12, 3, groups=4), {1: 12}),
         (T("T B F"), lambda: nn.LSTM(13, 5), {2: 13}),

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import importlib.util
 import sys
 from typing import NamedTuple
 
@@ -210,6 +211,9 @@ def test_records_go_in_and_out():
     torch.testing.assert_close(export(score).module()(**inputs).total, score(**inputs).total)
 
 
+NEEDS_LOOPING_RNNS = pytest.mark.skipif(
+    importlib.util.find_spec("torch.export._patches") is None, reason="this torch unrolls RNNs"
+)
 FOREIGN = {
     "conv net": (Float[Tensor, "b c h w"], lenet, {"b": 7}),
     "transformer": (
@@ -221,7 +225,7 @@ FOREIGN = {
 }
 
 
-@pytest.mark.parametrize("name", FOREIGN)
+@pytest.mark.parametrize("name", ["conv net", "transformer", pytest.param("LSTM", marks=NEEDS_LOOPING_RNNS)])
 def test_the_layers_of_torch_run_at_other_sizes_in_both_exports(name, tmp_path):
     annotation, build, sizes = FOREIGN[name]
     model = declaring(annotation, build()).eval()
@@ -256,6 +260,7 @@ def test_onnx_names_the_tensors_of_nests_by_their_paths(tmp_path):
     torch.testing.assert_close(run_onnx(tmp_path / "split.onnx", inputs), expected)
 
 
+@NEEDS_LOOPING_RNNS
 def test_onnx_takes_the_state_of_an_rnn_whose_size_the_weights_fix(tmp_path):
     class Step(nn.GRU):
         def run(self, x: T("T B D"), state: T("layers B H")):

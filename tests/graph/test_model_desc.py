@@ -46,7 +46,7 @@ def test_named_specs_are_described_and_keep_their_names_and_meanings():
         (None, TypeError, "must return a list"),
         ([spec("B")], TypeError, "must return a list"),
         ({"x": [spec("B")]}, TypeError, "must return a list"),
-        ([ROW, ROW], ValueError, "two inputs called 'x'"),
+        ([ROW, ROW], ValueError, "uses a name twice"),
         ({"a b": spec("B")}, ValueError, "a space"),
         ({"x": spec("B"), "y": spec("B")}, TypeError, r"build_graph cannot take the inputs \['x', 'y'\]"),
     ],
@@ -88,6 +88,11 @@ def test_an_input_with_a_default_is_needed_only_for_training():
     model, x, _ = regression()
     assert list(example_inputs(model)) == ["x", "y"]
     torch.testing.assert_close(model.export().module()(x), model.eval()(x))
+
+
+def test_an_example_of_one_row_leaves_the_batch_free():
+    model, x, _ = regression()
+    torch.testing.assert_close(model.export(x[:1]).module()(x), model.eval()(x))
 
 
 def test_inputs_with_any_name_are_exported():

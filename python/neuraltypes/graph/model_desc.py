@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,7 +45,7 @@ class ModelDescBase(NeuralModule):
     __jit_unused_properties__ = ["input_names"]  # noqa: RUF012
     _inputs: _Inputs | None = None
 
-    def inputs(self) -> Iterable[InputDesc] | Mapping[str, NeuralType]:
+    def inputs(self) -> Sequence[InputDesc] | Mapping[str, NeuralType]:
         """Override this to return a list of `InputDesc`, or a dict of types by name. It is called once."""
         raise NotImplementedError(f"{type(self).__name__} must define inputs()")
 
@@ -102,11 +102,8 @@ class ModelDescBase(NeuralModule):
     ) -> tuple[Any, ...]:
         later = list(defaults)[len(tensors) :]
         values = (*tensors, *(named.get(name, defaults[name]) for name in later))
-        if (
-            len(values) > len(defaults)
-            or any(v is ABSENT for v in values)
-            or any(n not in later for n in named)
-        ):
+        extra = len(values) > len(defaults) or named.keys() - later
+        if extra or any(value is ABSENT for value in values):
             got = ", ".join([f"{len(tensors)} by position", *map(repr, named)])
             raise TypeError(f"{type(self).__name__} takes the inputs {list(defaults)}, but got {got}")
         return values
@@ -124,26 +121,18 @@ def _describe(model: ModelDescBase) -> _Inputs:
         declared: Any = model.inputs()
     except AttributeError as error:  # From inside a property, `nn.Module` would report the wrong attribute.
         raise RuntimeError(f"{owner}.inputs() failed: {error}") from error
-    items = (
-        list(declared.items() if isinstance(declared, Mapping) else declared)
-        if isinstance(declared, Iterable)
-        else [declared]
-    )
-    descs, types = [], {}
-    for item in items:
-        match item:
-            case InputDesc() if item is not declared:
-                desc, neural_type = item, item.to_neural_type()
-            case (str(name), NeuralType() as neural_type):
-                desc = InputDesc.from_neural_type(neural_type, name)
-            case _:
-                raise TypeError(
-                    f"{owner}.inputs() must return a list of InputDesc or a dict of types, not {declared!r}"
-                )
-        if desc.name in types:
-            raise ValueError(f"{owner}.inputs() has two inputs called {desc.name!r}")
-        descs.append(desc)
-        types[desc.name] = neural_type
+    if isinstance(declared, Mapping) and all(isinstance(port, NeuralType) for port in declared.values()):
+        types = dict(declared)
+        descs = [InputDesc.from_neural_type(neural_type, name) for name, neural_type in types.items()]
+    elif isinstance(declared, Sequence) and all(isinstance(desc, InputDesc) for desc in declared):
+        descs = list(declared)
+        types = {desc.name: desc.to_neural_type() for desc in descs}
+    else:
+        raise TypeError(
+            f"{owner}.inputs() must return a list of InputDesc or a dict of types, not {declared!r}"
+        )
+    if len(types) < len(descs):
+        raise ValueError(f"{owner}.inputs() uses a name twice: {[desc.name for desc in descs]}")
 
     signature = inspect.signature(model.build_graph)
     try:

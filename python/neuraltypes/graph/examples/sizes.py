@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from neuraltypes.graph.axes import SPATIAL, role_of
+from neuraltypes.graph.axes import SPATIAL, batch_dim, is_batch, role_of
 from neuraltypes.graph.declared import Subject
 from neuraltypes.graph.examples.outline import ITEMS, Blank, Outline
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
@@ -42,7 +42,8 @@ class Layout:
         self._audio: set[str] = set()
         self._ragged: set[str] = set()
         self._formulas: dict[Formula, str] = {}
-        self.batch = self._find_batch()
+        self._batch = batch_dim([blank.dims for blank in outline.blanks])
+        self.batch: str | None = None
         """The key of the batch size, if there is one."""
         self.keys = {
             blank: [self._add(blank, at) for at in range(len(blank.dims))] for blank in outline.blanks
@@ -51,25 +52,14 @@ class Layout:
         for name in (*names, *outline.numbers):
             self.roles.setdefault(name, role_of(Dim(name)))
 
-    def _find_batch(self) -> str | None:
-        """Take an axis that is called the batch, or else the very first one if it is nothing else."""
-        blanks = [blank for blank in self.outline.blanks if blank.dims]
-        for dim in (dim for blank in blanks for dim in blank.dims):
-            if role_of(dim) is AxisKind.Batch and dim.formula is None:
-                return _key(dim, 0)
-        first = blanks[0].dims[0] if blanks else None
-        if first is None or first.formula is not None or role_of(first) is not AxisKind.Any:
-            return None
-        return _key(first, 0) if first.name else "B" if blanks[0].item is None else None
-
     def _add(self, blank: Blank, at: int) -> str | None:
         dim = blank.dims[at]
         if dim.formula is not None:
             self._formulas.setdefault(dim.formula, dim.text)
             return None
         key = _key(dim, at)
-        if key in ("_0", "...") and at == 0 and blank.item is None and self.batch:
-            key = self.batch
+        if self._batch and is_batch(dim, self._batch, leading=at == 0 and blank.item is None):
+            key = self.batch = _key(self._batch, 0) if self._batch.name else "B"
         self.roles.setdefault(key, AxisKind.Batch if key == self.batch else role_of(dim))
         if dim.variadic:
             self._runs.add(key)

@@ -4,14 +4,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from neuraltypes.graph.arguments import Arguments, Path, arguments_for, map_tensors
-from neuraltypes.graph.axes import dims_by_axis, role_of
+from neuraltypes.graph.arguments import Arguments, arguments_for
+from neuraltypes.graph.axes import dims_by_axis
+from neuraltypes.graph.batches import with_batch_size
 from neuraltypes.graph.declared import Subject
 from neuraltypes.graph.isolation import RandomState, seed_everything
-from neuraltypes.types.axes import AxisKind
 
 
 def supplied_inputs(subject: Subject, sizes: Mapping[str, Any], seed: int) -> dict[str, Any] | None:
@@ -45,24 +42,6 @@ def _as_arguments(subject: Subject, example: Any) -> Any:
     if example and isinstance(example[-1], dict) and example[-1].keys() <= names:
         return Arguments(tuple(example[:-1]), example[-1])
     return tuple(example)
-
-
-def with_batch_size(subject: Subject, arguments: Arguments, size: int) -> Arguments:
-    """Return `arguments` with their rows cut or repeated to `size`, along each declared batch axis."""
-    axes = {
-        id(tensor): [at for at, dim in enumerate(dims) if role_of(dim) is AxisKind.Batch and not dim.formula]
-        for _, tensor, leaf in subject.leaves_of(arguments)
-        if leaf and (dims := dims_by_axis(leaf.type.dims or (), tensor.ndim))
-    }
-
-    def resized(_: Path, tensor: Tensor) -> Tensor:
-        for axis in axes.get(id(tensor), [])[:1]:
-            if tensor.shape[axis] not in (0, size):
-                rows = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-                return tensor.index_select(axis, rows)
-        return tensor
-
-    return Arguments(*map_tensors(resized, tuple(arguments)))
 
 
 def _require_sizes(subject: Subject, arguments: Arguments, sizes: Mapping[str, Any]) -> None:

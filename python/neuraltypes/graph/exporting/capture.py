@@ -1,4 +1,4 @@
-"""Traces a model once, for either kind of export."""
+"""Traces a model, for either kind of export."""
 
 import inspect
 import warnings
@@ -14,9 +14,9 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from neuraltypes.checking.plan import Leaf
 from neuraltypes.graph.arguments import Arguments, Path, arguments_for, map_tensors, tagged_like
 from neuraltypes.graph.axes import role_of
+from neuraltypes.graph.batches import batch_axes, with_batch_size
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.examples import examples_for
-from neuraltypes.graph.examples.supplied import with_batch_size
 from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
 from neuraltypes.graph.isolation import ModelState
 from neuraltypes.types.axes import AxisKind
@@ -63,11 +63,12 @@ class Capture:
         return program
 
     def _warn_of_fixed_axes(self) -> None:
+        batches = {(path, axis) for path, _, axis in batch_axes(self.subject, self.example)}
         fixed = {
-            f"{axis.dim.text}={axis.size}": None
+            f"{'B' if axis.dim.text == '_' else axis.dim.text}={axis.size}": None
             for axis in self.axes
-            if role_of(axis.dim) in (AxisKind.Batch, AxisKind.Time) and is_fixed(axis.size)
-            if axis.dim.formula is None and not axis.dim.broadcast
+            if (axis.path, axis.position) in batches or role_of(axis.dim) is AxisKind.Time
+            if is_fixed(axis.size) and axis.dim.formula is None and not axis.dim.broadcast
         }
         if fixed:
             warnings.warn(
@@ -144,7 +145,7 @@ def _generated(subject: Subject) -> dict[str, Any]:
 
 
 def _traceable(subject: Subject, arguments: Arguments) -> Arguments:
-    batches = {axis.size for axis in axes_of(subject, arguments) if role_of(axis.dim) is AxisKind.Batch}
+    batches = {tensor.shape[axis] for _, tensor, axis in batch_axes(subject, arguments)}
     if batches == {1} and all(leaf or not tensor.ndim for _, tensor, leaf in subject.leaves_of(arguments)):
         arguments = with_batch_size(subject, arguments, _BATCH)
 

@@ -41,7 +41,8 @@ def export_onnx(
             result = capture.call(Arguments(*map_tensors(lambda *_: next(waiting), tuple(capture.example))))
             outputs = _outputs(capture.subject.plan, result)
             returned[:] = outputs
-            return tuple(outputs.values())
+            # An output that is an input, or another output, needs a value of its own to bear its name.
+            return tuple(tensor.clone() for tensor in outputs.values())
 
         flat = Arguments(tuple(tensor for _, tensor, _ in given), {})
         program = capture.trace(forward, [f"input_{at}" for at in range(len(given))], flat)

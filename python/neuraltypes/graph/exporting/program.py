@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from neuraltypes.graph.arguments import Arguments
@@ -61,13 +62,17 @@ def _identifier(port: str, position: int) -> str:
 def _register_dataclasses(value: Any) -> None:
     """torch looks inside only the dataclasses that it has been told of."""
     for leaf in pytree.tree_leaves(value):
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            cls = type(leaf)
+        cls = type(leaf)
+        if dataclasses.is_dataclass(cls):
             if cls not in pytree.SUPPORTED_NODES:
-                torch.export.register_dataclass(
-                    cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}"
-                )
+                name = f"{cls.__module__}.{cls.__qualname__}"
+                torch.export.register_dataclass(cls, serialized_type_name=name)
+                register_pytree_flatten_spec(cls, _fields)  # torch 2.6 forgets this half.
             _register_dataclasses(leaf)
+
+
+def _fields(record: Any, _: Any) -> list[Any]:
+    return pytree.SUPPORTED_NODES[type(record)].flatten_fn(record)[0]
 
 
 def _as_traced(names: dict[str, str], count: int, _: nn.Module, args: Any, kwargs: Any) -> Any:
