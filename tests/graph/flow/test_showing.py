@@ -68,6 +68,18 @@ def test_a_faulty_layer_is_not_folded_with_the_others(tmp_path):
     assert {"0-6.0", "7.0", "8-23.0"} <= set(texts(drawn(stack(24, faulty=7), tmp_path)))
 
 
+def test_residual_blocks_are_folded_whole(tmp_path):
+    def wiring(model, x):
+        for block in model.blocks:
+            x = x + block["attend"](x.tanh())
+            x = x + block["feed"](x)
+        return x
+
+    blocks = nn.ModuleList(nn.ModuleDict({"attend": Layer(), "feed": Layer()}) for _ in range(24))
+    picture = drawn(trace(Wired(wiring, blocks=blocks), torch.rand(2, 3, 5)), tmp_path)
+    assert [text for text in texts(picture) if "blocks" in text] == ["blocks.0-23.attend", "blocks.0-23.feed"]
+
+
 def test_a_loop_over_time_is_folded_around_the_folded_layers(tmp_path):
     def wiring(model, x):
         for _ in range(50):

@@ -214,6 +214,11 @@ def test_other_threads_are_checked_as_usual_and_not_traced():
     assert (len(raised), result.connections, result.violations) == (1, (), ())
 
 
+def test_data_parallelism_is_left_out():
+    [violation] = trace(nn.DataParallel(miswired()), torch.rand(2, 3, 5)).violations
+    assert violation.consumer == "sink"
+
+
 def test_no_tensor_is_kept_alive():
     def wiring(model, x):
         logits = weakref.ref(model.source(x).clone())

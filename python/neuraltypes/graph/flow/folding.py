@@ -74,7 +74,8 @@ def fold(steps: Sequence[Step]) -> Folded:
     def classify(step: Step) -> int:
         edges = (*step.inputs, *step.outputs)
         faults = tuple(edge.connection.violation and edge.connection.violation.problem for edge in edges)
-        sizes = tuple(tuple(_NUMBER.findall(edge.connection.tensor)) for edge in edges)
+        sized = () if step.kind == "operation" else edges  # What a join takes is not always known.
+        sizes = tuple(tuple(_NUMBER.findall(edge.connection.tensor)) for edge in sized)
         inner = tuple(map(classify, step.steps))
         key = step.function, _NUMBER.sub("0", step.path), sizes, faults, tuple(step.problems), inner
         likeness[step] = looks.setdefault(key, len(looks))

@@ -12,7 +12,7 @@ from neuraltypes.graph.flow.flows import Flow, Join
 from neuraltypes.graph.flow.knowledge import Known, covers, unknown
 from neuraltypes.graph.flow.operations import Operation, name_of
 from neuraltypes.graph.flow.recording import Arrival, Recording
-from neuraltypes.graph.flow.rules import RULES, Rule, is_factor, normalised_axis
+from neuraltypes.graph.flow.rules import BUILT_IN, RULES, Rule, is_factor, normalised_axis
 from neuraltypes.graph.flow.steps import End
 
 # No value of any tensor reaches the results of these, and only those of the first tensor reach the next ones.
@@ -23,6 +23,8 @@ _NO_DATA = frozenset(
 )
 _FIRST_ONLY = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 _SOFTMAXES = frozenset({"softmax", "log_softmax"})
+_NEED_A_TYPE = BUILT_IN - {RULES[name] for name in _SOFTMAXES}
+"""These rules make nothing out of nothing, so most tensors inside a module are spared them."""
 
 
 class Following(TorchFunctionMode):
@@ -45,7 +47,7 @@ class Following(TorchFunctionMode):
         after = Flow(None, _origin(name, flows), flows[0] if flows else None, name)
         if name in conflicts.LOSSES:
             after.origin = self._check_loss(name, args, kwargs) or after.origin
-        if rule is not None:
+        if rule is not None and (rule not in _NEED_A_TYPE or any(flow.known for flow in flows)):
             return self._follow(rule, after, function, args, kwargs)
         result = function(*args, **kwargs)
         for tensor in _tensors_of(args[0] if name in ("setitem", "set_data") else result):

@@ -93,8 +93,10 @@ class Recording:
         if arrival.conflict:
             conflict = arrival.conflict._replace(got=arrival.conflict.got or tensor)
             violation = self._violation(target, *_producer(flow), conflict)
-        source = self._source(flow.origin) if flow else None
-        return self._connect(source, _operations(flow), target, tensor, arrival.checked, violation)
+        source, operations = self._source(flow.origin) if flow else None, _operations(flow)
+        if source and source.shape is None and not operations:  # Only now is an operation's result seen.
+            source.known, source.shape = arrival.known, arrival.shape
+        return self._connect(source, operations, target, tensor, arrival.checked, violation)
 
     def _connect(
         self,

@@ -57,8 +57,8 @@ class Trace:
     def __repr__(self) -> str:
         coverage = self.coverage
         summary = (
-            f"{counted(len(self.connections), 'connection')}: {coverage['meaning']} checked for meaning, "
-            f"{coverage['shape']} for shape only, {coverage['nothing']} not at all. "
+            f"{counted(len(self.connections), 'connection')}: {coverage['meaning']:,} checked for meaning, "
+            f"{coverage['shape']:,} for shape only, {coverage['nothing']:,} not at all. "
             f"{counted(len(self.violations), 'violation')}."
         )
         repeats = Counter(map(str, self.violations))

@@ -221,3 +221,4 @@ RULES: dict[str, Rule] = {
 
 Where a rule's `axes` are not as many as those of the result, they count as unknown.
 """
+BUILT_IN = frozenset(RULES.values())

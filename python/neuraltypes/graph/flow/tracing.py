@@ -24,6 +24,8 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
     random state are left as they were. What the model raises is passed on, unless a violation came first.
     """
     model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return trace(model.module, inputs)  # The wrapper would use other threads, or wait for other ranks.
     module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     if not isinstance(module, nn.Module):
         raise TypeError(f"trace takes an nn.Module or one of its methods, not a {type(model).__name__}")
