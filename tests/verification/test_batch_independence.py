@@ -7,6 +7,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from verification.zoo import (
+    LENGTHS,
+    SEQUENCE,
     B,
     D,
     Experts,
@@ -107,6 +109,11 @@ SOUND = {
     "a loss beside the output": lambda: Step(lambda m, x: (x.tanh(), x.square().mean())),
     "as many layers as samples": lambda: nn.LSTM(D, D, num_layers=B, batch_first=True),
     "as many classes as samples": lambda: Step(lambda m, x: (x, x.flatten(0, 1)[:, :B], x.mean((0, 1))[:B])),
+    "noise for negative values only": lambda: Sandwich(nn.RReLU()),
+    "a list of samples beside the output": lambda: Step(lambda m, x: (x, list(x[:, :B]))),
+    "batch norm called by keyword": lambda: Step(
+        lambda m, x: m.norm(input=x), norm=nn.BatchNorm1d(T, track_running_stats=False)
+    ),
     "a distribution": lambda: Step(lambda m, x: torch.distributions.Normal(x, x.exp())),
 }
 
@@ -207,6 +214,18 @@ def test_the_length_of_another_sample_is_a_dependence():
     assert (result.witness.input, result.witness.input_index) == ("input.1", (0,))
 
 
+@pytest.mark.parametrize("n", [lengths(), torch.full([B], T)], ids=["ragged", "equal"])
+def test_the_longest_length_of_the_batch_is_a_dependence(n):
+    types = {"x": SEQUENCE, "n": LENGTHS}
+    assert check(Step(lambda m, x, n: x / n.max()), (sequences(), n), input_types=types).witness.input == "n"
+
+
+@pytest.mark.parametrize("shared", [torch.randn(B, 1), torch.randn(B, B)], ids=["positions", "a square"])
+def test_an_input_that_has_the_size_of_the_batch_by_chance_is_not_taken_for_one(shared):
+    model = Step(lambda m, x, shared: x + shared.sum(1, True))
+    assert check(model, (sequences(steps=B), shared)).status == "passed"
+
+
 def test_inputs_with_rules_of_their_own_are_changed_more_gently():
     matrices = sequences(steps=D) @ sequences(steps=D).mT + torch.eye(D)
     result = check(Step(lambda m, x: torch.linalg.cholesky(x)), matrices)
@@ -271,6 +290,7 @@ def unseeded(m, x):
         (Step(lambda m, x: torch.zeros_like(x)), sequences(), "no output changes"),
         (Step(lambda m, x: x * torch.nan), sequences(), "no output changes"),
         (Step(unseeded, counter=itertools.count()), sequences(), "different outputs for the same inputs"),
+        (Step(lambda m, x: x + torch.rand(int((x > 0).sum())).sum()), sequences(), "how many random numbers"),
         (nn.Linear(D, D, device="meta"), sequences(), "meta device"),
     ],
 )

@@ -97,6 +97,12 @@ def test_the_example_goes_through_transfer_batch_to_device(callback):
     assert len(fit(model, callback())) == 1
 
 
+def test_an_example_with_one_sample_is_repeated():
+    model = Regressor(axis=0)
+    model.example_input_array = torch.zeros(1, 4)
+    assert len(fit(model, VerificationCallback(checks="batch_independence"))) == 1
+
+
 def test_a_callback_that_could_not_see_says_so():
     class Pooled(Regressor):
         def forward(self, x):

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from ranks import on_two_ranks
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 from verification.zoo import LENGTHS, SEQUENCE, D, T, lengths, sequences
 
 from neuraltypes import BatchGradientVerification, is_typecheck_enabled, verify
@@ -134,6 +136,27 @@ def test_a_scripted_module_gets_its_mode_and_buffers_back():
         model.eval()
     assert model.training
     assert model.running_mean.tolist() == [0, 0, 0]
+
+
+def distributed_gradients(disturbed):
+    torch.manual_seed(0)
+    sharded, replicated = (nn.Sequential(nn.Linear(D, D), nn.Linear(D, D)) for _ in range(2))
+    fully_shard(sharded[0])
+    fully_shard(sharded)
+    wrapped = nn.parallel.DistributedDataParallel(replicated)
+    if disturbed:
+        with isolated(sharded):
+            sharded(sequences())
+        with pytest.raises(ValueError, match="before you shard it"):
+            verify(sharded, sequences())
+        if torch.distributed.get_rank() == 0:
+            assert verify(wrapped, sequences()).ok
+    (sharded(sequences()) + wrapped(sequences())).sum().backward()
+    return sharded[0].weight.grad.full_tensor().tolist(), replicated[0].weight.grad.tolist()
+
+
+def test_distributed_models_train_on_as_if_nothing_had_happened():
+    assert on_two_ranks(distributed_gradients, True) == on_two_ranks(distributed_gradients, False)
 
 
 def test_a_seed_fixes_every_generator():

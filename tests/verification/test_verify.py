@@ -96,6 +96,12 @@ def test_an_example_with_one_sample_is_made_larger():
     assert statuses(verify(model))["batch_independence"] == "failed"
 
 
+def test_a_single_sample_does_not_stop_batch_norm():
+    report = verify(nn.Sequential(nn.Linear(D, D), nn.BatchNorm1d(D)), torch.randn(1, D))
+    assert [name for name, status in statuses(report).items() if status != "skipped"] == DEFAULTS[-2:]
+    assert report.ok
+
+
 def test_a_violation_behind_a_lost_tag_fails_types_and_the_other_checks_still_run():
     assert verify(Pipeline(lambda logits: logits.log_softmax(-1))).ok
     report = verify(Pipeline(lambda logits: logits / 2))

@@ -33,6 +33,13 @@ def isolated(model: nn.Module, seed: int | None = None) -> Iterator[None]:
         state.restore()
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside `torch.compile`, and inside DDP, whose passes would talk to other ranks."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
 def uncompiled() -> AbstractContextManager[Any]:
     """Run compiled code eagerly, so that hooks see it and new shapes compile nothing."""
     # There is no such code before Dynamo is imported, which is slow.
@@ -92,6 +99,9 @@ class ModelState:
 
     def __init__(self, model: nn.Module, *, weights: bool = True) -> None:
         self._modules = [(module, type(module), module.training) for module in model.modules()]
+        # `fully_shard` swaps a module's parameters, and remembers which are in place.
+        self._sharded: list[Any] = [module for module, cls, _ in self._modules if hasattr(cls, "reshard")]
+        self._reshard()
         self._containers: list[tuple[Any, Any]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         tensors: dict[int, Tensor] = {}
@@ -113,6 +123,10 @@ class ModelState:
             elif type(value) is torch.Generator:
                 self._generators.append((value, value.get_state()))
 
+    def _reshard(self) -> None:
+        for module in self._sharded:
+            module.reshard()
+
     def drop_gradients(self) -> None:
         """Take the gradients off the model, so that a backward pass cannot add to them."""
         for state in self._tensors:
@@ -120,6 +134,7 @@ class ModelState:
                 state.tensor.grad = None
 
     def restore(self) -> None:
+        self._reshard()
         for container, contents in self._containers:
             if container or contents:
                 container.clear()
@@ -164,4 +179,5 @@ class _TensorState:
 
 
 def _same(data: Tensor, values: Tensor) -> bool:
-    return data.layout is torch.strided and not data.is_nested and torch.equal(data.cpu(), values)
+    is_plain = type(data) is Tensor and data.layout is torch.strided and not data.is_nested
+    return is_plain and torch.equal(data.cpu(), values)

@@ -12,7 +12,7 @@ from torch import Tensor
 from neuraltypes.verification.dependence import occupied
 from neuraltypes.verification.layout import Layout
 from neuraltypes.verification.ports import Slot
-from neuraltypes.verification.specimen import Shapes, Specimen, Values
+from neuraltypes.verification.specimen import Refused, Shapes, Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
 _MEASURED = 8
@@ -127,6 +127,27 @@ class Alignment:
             if (name, axis) in counts:
                 mask = mask & layout.before(axis, counts[name, axis])
         return mask
+
+
+def with_shorter_lengths(
+    specimen: Specimen, timeline: Timeline, values: Values
+) -> tuple[Values, dict[str, Slot]] | None:
+    """Return `values` with other lengths and their outputs, if there are such and the model takes them.
+
+    In a batch the longest sample keeps its length and the order stays sorted, as some models insist.
+    """
+    if (lengths := timeline.lengths(values)) is None:
+        return None
+    longest = int(lengths.max())
+    if len(lengths) > 1 and lengths.min() == longest:
+        shorter = (lengths - torch.arange(len(lengths), device="cpu")).clamp(min=(longest + 1) // 2)
+    else:
+        shorter = lengths - ((lengths > 1) & ((lengths < longest) | (len(lengths) == 1))).long()
+    values = timeline.with_lengths(values, shorter)
+    try:
+        return None if torch.equal(shorter, lengths) else (values, specimen.run(values))
+    except Refused:
+        return None
 
 
 def spreads_back(differs: Tensor, port: Layout, changed: Tensor, limits: Mapping[int, int]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from neuraltypes.graph.arguments import Arguments, arguments_for, map_tensors, split_inputs
-from neuraltypes.verification.generated_inputs import generated_inputs
+from neuraltypes.verification.default_inputs import generated_inputs
 from neuraltypes.verification.report import Result
 
 

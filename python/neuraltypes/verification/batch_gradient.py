@@ -14,7 +14,7 @@ from neuraltypes.graph.arguments import Arguments, split_inputs
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.checks.batch_independence import batch_independence
-from neuraltypes.verification.laboratory import laboratory, unwrapped
+from neuraltypes.verification.laboratory import admitted, laboratory
 from neuraltypes.verification.report import Result
 from neuraltypes.verification.specimen import Specimen
 
@@ -41,7 +41,7 @@ class BatchGradientVerification(VerificationBase):
         makes tensors of the output; both put the batch first. Every pair of samples is covered, and
         `sample_idx` is the one whose output is looked at first.
         """
-        model = unwrapped(self.model)
+        model = admitted(self.model)
         with laboratory(model, seed=0), typecheck.disable_checks():
             inputs = self._get_input_array_copy(input_array)
             subject, arguments = subject_of(model), split_inputs(inputs)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from neuraltypes.graph.declared import leaves_in
-from neuraltypes.verification.specimen import class_name
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Call:
     children: list["Call"] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"{self.name or 'the model'} ({class_name(self.module)})"
+        return f"{self.name or 'the model'} ({type(self.module).__name__})"
 
 
 class Crossing(NamedTuple):

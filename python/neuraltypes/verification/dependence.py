@@ -19,6 +19,7 @@ from neuraltypes.verification.report import Witness
 from neuraltypes.verification.specimen import Refused, Specimen, Values
 from neuraltypes.verification.variation import borrowed, varied
 
+_ERRATIC = "how many random numbers the model draws depends on its inputs"
 _UNREPEATABLE = "the model gives different outputs for the same inputs and seed"
 
 
@@ -71,6 +72,11 @@ class Search:
         self._signals = {name for name, layout in layouts.items() if layout.role == "data"}
         self._with_nan = {name for name in layouts if _has_nan(self._baseline[name])}
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether every probe has held, in a model that would have shown a leak."""
+        return self.responsive and self.probed == sum(bool(probe.kept) for probe in self.trial.probes)
+
     def suspect(self) -> tuple[Probe, Values] | None:
         """Return the first probe that does not hold, with the values that it put in."""
         if self.in_double:
@@ -93,6 +99,15 @@ class Search:
         """Narrow a probe that does not hold down to one place, and follow that through the model."""
         if self._moved(replace(probe, changed={}), {}):
             raise Refused(_UNREPEATABLE)
+        # Two passes may draw as many random numbers by chance, and still hand them to other samples.
+        everywhere = Probe(dict.fromkeys(replacements, torch.tensor(True, device="cpu")), {})
+        for seed in self.specimen.seed, self.specimen.seed + 1:
+            try:
+                self._run(everywhere, {name: self._varied(name, seed) for name in replacements})
+            except Refused:
+                continue
+            if RandomState() != self._randomness:
+                raise Refused(_ERRATIC)
         probe = self._narrowed(probe, replacements)
         if (found := self._moved(probe, replacements)) is None:
             raise Refused(_UNREPEATABLE)
@@ -105,13 +120,16 @@ class Search:
         module, blame = self._blame(probe, replacements, partial(self.trial.spreads, source, mask))
         return Leak(Witness(output, first_place(moved), source, index, module=module), blame)
 
+    def _varied(self, name: str, seed: int) -> Tensor:
+        if (name, seed) not in self._variants:
+            tensor, layout = self.trial.values[name], self.specimen.inputs[name]
+            self._variants[name, seed] = varied(tensor, layout, self.trial.axes[name], seed)
+        return self._variants[name, seed]
+
     def _replacements(self, probe: Probe, seed: int) -> Iterator[Values]:
         """Yield ever gentler changes, for a model that has rules about its inputs."""
         values, axes, layouts = self.trial.values, self.trial.axes, self.specimen.inputs
-        for name in probe.changed:
-            if (name, seed) not in self._variants:
-                self._variants[name, seed] = varied(values[name], layouts[name], axes[name], seed)
-        fresh = {name: self._variants[name, seed] for name in probe.changed}
+        fresh = {name: self._varied(name, seed) for name in probe.changed}
         yield fresh
         data = [name for name in fresh if layouts[name].role == "data"]
         if 0 < len(data) < len(fresh):
@@ -156,7 +174,7 @@ class Search:
         if self._randomness is None:
             self._rerun_baseline()
         if randomness != self._randomness:
-            raise Refused("how many random numbers the model draws depends on its inputs")
+            raise Refused(_ERRATIC)
         if _has_nan(after) and not _has_nan(before):  # Even a weight of zero passes a NaN on.
             raise Refused("the model returned NaN")
 

@@ -43,11 +43,10 @@ def investigate(specimen: Specimen, design: Design, *, passed: str, failed: str)
     except (Blind, Refused) as obstacle:
         return Result("skipped", str(obstacle), notes=_once(notes))
     refusals = [refusal for search in searches for refusal in search.refusals]
-    if not any(search.probed and search.responsive for search in searches):
+    if not any(search.is_conclusive for search in searches):
         reason = "no output changes with the inputs, so a fault would not show"
-        return Result(
-            "skipped", f"for changed inputs, {refusals[0]}" if refusals else reason, notes=_once(notes)
-        )
+        reason = f"its passes could not be compared, because {refusals[-1]}" if refusals else reason
+        return Result("skipped", reason, notes=_once(notes))
     if refusals:
         notes.append(f"some changes were made gentler or left out, because {refusals[0]}")
     return Result("passed", passed, notes=_once(notes))
@@ -89,14 +88,17 @@ def _search(specimen: Specimen, trial: Trial, notes: list[str]) -> tuple[Search,
     try:
         search = Search(specimen, trial, rounding(torch.float64), in_double=True)
         suspect = search.suspect()
-        if suspect is not None or (search.probed and search.responsive):
+        if suspect is not None or search.is_conclusive:
             return search, suspect and search.explain(*suspect)
     except Refused:
         pass
     search = Search(specimen, trial, _tolerance(specimen.model, trial))
-    if suspect := search.suspect():
-        return search, search.explain(*suspect)
-    notes.append(f"relative changes under {search.tolerance:.0e} were taken for rounding")
+    try:
+        if suspect := search.suspect():
+            return search, search.explain(*suspect)
+        notes.append(f"relative changes under {search.tolerance:.0e} were taken for rounding")
+    except Refused as refusal:
+        search.refusals.append(str(refusal))
     return search, None
 
 

@@ -6,16 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from neuraltypes.graph.isolation import isolated, uncompiled
+from neuraltypes.graph.isolation import isolated, uncompiled, unwrapped
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside `torch.compile`, and inside DDP, whose passes would talk to other ranks."""
+def admitted(model: nn.Module) -> nn.Module:
+    """Return the module to run the checks on, or raise if there is none."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+    if any("_is_fsdp_managed_module" in vars(module) for module in model.modules()):
+        raise ValueError(
+            "each pass of a sharded model needs all ranks in step: verify it before you shard it"
+        )
+    return unwrapped(model)
 
 
 @contextmanager

@@ -95,8 +95,6 @@ def lay_out(
         role, typed = _role(name, slot)
         is_first = not any(layout.batch for layout in layouts.values())
         axes = () if batch is None else _batch_axes(slot, dims, batch, side, is_first)
-        if side == "input" and role == "mask" and len(axes) > 1:  # It may well be (T, T).
-            axes = ()
         time = tuple(at for at, dim in enumerate(dims) if role_of(dim) is AxisKind.Time)
         layouts[name] = Layout(name, slot.tensor.shape, dims, role, typed, axes, time)
     return layouts
@@ -147,6 +145,17 @@ def _role(name: str, slot: Slot) -> tuple[Role, bool]:
     if isinstance(elements, VoidType) and tensor.ndim == 1 and LENGTH_WORDS & names:
         return "lengths", False
     return "data", True
+
+
+def with_samples(
+    layouts: Mapping[str, Layout], values: Mapping[str, Tensor], samples: list[int]
+) -> dict[str, Tensor]:
+    """Return `values` for a batch that is made of these samples."""
+    values = dict(values)
+    for name, layout in layouts.items():
+        for axis in layout.batch[:1]:
+            values[name] = values[name].index_select(axis, torch.tensor(samples, device=values[name].device))
+    return values
 
 
 def words(name: str) -> frozenset[str]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.typing_mixin import Typing
@@ -16,7 +15,8 @@ from neuraltypes.graph.arguments import Arguments, map_tensors
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.isolation import ModelState, seed_everything
 from neuraltypes.types.neural_type import NeuralType
-from neuraltypes.verification.layout import Layout, find_batch, lay_out
+from neuraltypes.verification.batch_norm import freezing, is_batch_norm, mixing_batch_norms
+from neuraltypes.verification.layout import Layout, find_batch, lay_out, with_samples
 from neuraltypes.verification.ports import Slot, input_slots, output_slots
 from neuraltypes.verification.report import one_line
 
@@ -40,11 +40,12 @@ class Specimen:
         self._subject, self._inputs = subject, input_slots(subject, self._arguments)
         self._output_types: dict[str, NeuralType] = {}
         self.values: Values = {name: slot.tensor for name, slot in self._inputs.items()}
-        self.batch_norms = [module for module in model.modules() if _uses_batch_statistics(module)]
+        self.batch_norms = mixing_batch_norms(model)
         self._warm_up()
         self.batch = find_batch(self._inputs)
         self.inputs = lay_out(self._inputs, self.batch, "input")
         self._state = ModelState(model, weights=False)
+        self._find_shared_inputs()
 
     @cached_property
     def outputs(self) -> dict[str, Slot]:
@@ -76,29 +77,42 @@ class Specimen:
             outputs = {name: slot for name, slot in outputs.items() if slot.type}
         typed = {n: s._replace(type=s.type or self._output_types.get(n)) for n, s in outputs.items()}
         layouts = lay_out(typed, self.batch, "output")
-        for at, (name, layout) in enumerate(layouts.items()):
+        for name, layout in layouts.items():
             # Another axis may have the size of the batch by chance. The real one grows with it.
-            if layout.batch_is_guessed and (at, layout.batch) != (0, (0,)):
-                shape = self._shapes_with_one_more_sample.get(name, ())
+            if layout.batch_is_guessed and (len(layouts), layout.batch) != (1, (0,)):
+                shape = self._grown.get(name, ())
                 if len(shape) == len(layout.shape):
                     grown = tuple(axis for axis in layout.batch if shape[axis] == layout.shape[axis] + 1)
                     layouts[name] = replace(layout, batch=grown[:1])
         return layouts
 
     @cached_property
-    def _shapes_with_one_more_sample(self) -> Shapes:
-        size = self.batch.size if self.batch else 0
-        return self.shapes(self.values, [0, *range(size)]) or {}
+    def _grown(self) -> Shapes:
+        return self._with_one_more_sample() or {}
+
+    def _with_one_more_sample(self) -> Shapes | None:
+        return (
+            self.shapes(self.values, [*range(self.batch.size), 0]) if self.batch and self.batch.size else None
+        )
+
+    def _find_shared_inputs(self) -> None:
+        """An undeclared input has no batch axis after all, if a larger batch runs only without it."""
+        inputs = self.inputs
+        guessed = [
+            name
+            for name in [name for name in inputs if inputs[name].batch][1:]
+            if inputs[name].batch_is_guessed
+        ]
+        for shared in ([], *([name] for name in guessed), guessed) if guessed else ():
+            self.inputs = inputs | {name: replace(inputs[name], batch=()) for name in shared}
+            if self._with_one_more_sample() is not None:
+                return
+        self.inputs = inputs
 
     def shapes(self, values: Values, samples: list[int]) -> Shapes | None:
         """Return the outputs' shapes for a batch of these samples, or `None` if the model refuses it."""
-        values = dict(values)
-        for name, layout in self.inputs.items():
-            for axis in layout.batch[:1]:
-                rows = torch.tensor(samples, device=values[name].device)
-                values[name] = values[name].index_select(axis, rows)
         try:
-            with self.running(values) as outputs:
+            with self.running(with_samples(self.inputs, values, samples)) as outputs:
                 return {
                     name: slot.tensor.shape for name, slot in outputs.items() if not slot.tensor.is_nested
                 }
@@ -120,7 +134,7 @@ class Specimen:
     def set_training(self, training: bool) -> None:
         """Set the mode of all but the batch norms, without `train()`, in which some modules merge weights."""
         for module in self.model.modules():
-            module.training = training and not _is_batch_norm(module)
+            module.training = training and not is_batch_norm(module)
 
     def _forward(self, values: Values) -> dict[str, Slot]:
         names = iter(self._inputs)
@@ -131,11 +145,7 @@ class Specimen:
         """Make the first pass, which builds lazy modules, freezes batch norms, and finds missing types."""
         inner: dict[int, Slot] = {}
         values = {name: tensor.clone() for name, tensor in self.values.items()}
-        with ExitStack() as hooks:
-            for module in self.batch_norms:
-                module.training = False
-                if isinstance(module, _BatchNorm):
-                    hooks.enter_context(module.register_forward_pre_hook(_freeze_statistics))
+        with freezing(self.batch_norms), ExitStack() as hooks:
             plan = self._subject.plan
             if not (plan and plan.outputs and all(slot.type for slot in self._inputs.values())):
                 for module in self.model.modules():
@@ -161,31 +171,3 @@ def _noting(inner: dict[int, Slot]) -> Callable[..., None]:
                 inner[id(slot.tensor)] = slot
 
     return note
-
-
-def class_name(module: nn.Module) -> str:
-    """Return the name of the module's class, or of the class that it was scripted from."""
-    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
-
-
-def _is_batch_norm(module: nn.Module) -> bool:
-    if isinstance(module, _BatchNorm):
-        return True
-    return "BatchNorm" in class_name(module) and any(True for _ in module.buffers(recurse=False))
-
-
-def _uses_batch_statistics(module: nn.Module) -> bool:
-    return _is_batch_norm(module) and (module.training or getattr(module, "running_mean", ...) is None)
-
-
-def _freeze_statistics(module: nn.Module, args: tuple[Any, ...]) -> None:
-    """Use this batch's statistics from now on. Those of an untrained model make its signal die or explode."""
-    if not args or args[0].ndim < 2:
-        return
-    batch = args[0].detach()
-    axes = [0, *range(2, batch.ndim)]
-    variance, mean = torch.var_mean(batch.float(), axes, correction=0)
-    # A channel that happens to be constant here would magnify any other input hundreds of times.
-    variance = torch.where(variance > 1e-3 * variance.mean(), variance, variance.mean().clamp(min=1))
-    like = next((t for t in (module.running_mean, module.weight) if isinstance(t, Tensor)), batch)
-    module.running_mean, module.running_var = mean.to(like.dtype), variance.to(like.dtype)

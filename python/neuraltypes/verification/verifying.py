@@ -9,14 +9,15 @@ from neuraltypes.checking.decorator import typecheck
 from neuraltypes.graph.arguments import Arguments, arguments_for, device_of
 from neuraltypes.graph.declared import Subject
 from neuraltypes.verification.base import VerificationBase
+from neuraltypes.verification.batch_norm import evaluating_batch_norms
 from neuraltypes.verification.checks.batch_independence import batch_independence
 from neuraltypes.verification.checks.causality import causality
 from neuraltypes.verification.checks.dead_parameters import dead_parameters
 from neuraltypes.verification.checks.declared_types import declared_types
 from neuraltypes.verification.checks.finite import finite
 from neuraltypes.verification.checks.padding_invariance import padding_invariance
-from neuraltypes.verification.generated_inputs import generated_inputs
-from neuraltypes.verification.laboratory import laboratory, unwrapped
+from neuraltypes.verification.default_inputs import generated_inputs
+from neuraltypes.verification.laboratory import admitted, laboratory
 from neuraltypes.verification.ports import Types, described
 from neuraltypes.verification.report import Report, Result, one_line
 from neuraltypes.verification.specimen import Refused, Specimen
@@ -51,7 +52,7 @@ def verify(
     declares none. What the model raises on `inputs` is passed on, unless a violated type explains it.
     """
     chosen = chosen_checks(checks, causal)
-    model = unwrapped(model)
+    model = admitted(model)
     subject = described(model, input_types, output_types)
     if inputs is None:
         inputs = generated_inputs(model, None if input_types is None else subject.plan)
@@ -61,7 +62,8 @@ def verify(
         arguments = arguments_for(model, inputs)
         if "types" in chosen:
             given = input_types is not None or output_types is not None
-            results["types"] = declared_types(model, subject, arguments, given=given)
+            with evaluating_batch_norms(model):
+                results["types"] = declared_types(model, subject, arguments, given=given)
         if names := [name for name, check in chosen.items() if check in _EXPERIMENTS]:
             results |= _experiments(model, subject, arguments, names, seed, Report(results).ok)
     for name, check in chosen.items():

@@ -10,7 +10,8 @@ from neuraltypes.graph.isolation import isolated
 from neuraltypes.integrations.lightning.adapter import ModelDescAdapter
 from neuraltypes.verification.base import input_array_copy
 from neuraltypes.verification.batch_gradient import BatchGradientVerification, InputMapping, OutputMapping
-from neuraltypes.verification.ports import Types
+from neuraltypes.verification.default_inputs import with_several_samples
+from neuraltypes.verification.ports import Types, described
 from neuraltypes.verification.report import Report, Result, VerificationError
 from neuraltypes.verification.verifying import Check, chosen_checks, verify
 
@@ -101,7 +102,9 @@ class VerificationCallback(VerificationCallbackBase):
         model, inputs = _model_of(pl_module), None
         if pl_module.example_input_array is not None:
             with isolated(model):  # A transfer hook may augment its batch at random.
-                inputs = input_array_copy(model)
+                inputs = with_several_samples(
+                    described(model, self.input_types, None), input_array_copy(model)
+                )
         with trainer.precision_plugin.forward_context():
             self.report = verify(
                 model,

@@ -8,12 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neuraltypes.verification.alignment import Alignment
+from neuraltypes.verification.alignment import Alignment, with_shorter_lengths
 from neuraltypes.verification.dependence import Probe, Trial, occupied
 from neuraltypes.verification.investigation import Blind, investigate
 from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.report import Result, listing
 from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.verification.timelines import find_timelines
 
 
 def batch_independence(specimen: Specimen, first: int | None = None) -> Result:
@@ -48,6 +49,10 @@ def _separating_groups(size: int) -> list[Tensor]:
 def _trials(
     specimen: Specimen, groups: list[Tensor], values: Values, outputs: Mapping[str, Slot], notes: list[str]
 ) -> list[Trial]:
+    for timeline in find_timelines(specimen.inputs, values):
+        lengths = timeline.lengths(values)
+        if lengths is not None and lengths.min() == lengths.max():  # That would hide a use of the longest.
+            values, outputs = with_shorter_lengths(specimen, timeline, values) or (values, outputs)
     layouts = specimen.layouts(outputs)
     inputs = {name: layout for name, layout in specimen.inputs.items() if layout.batch}
     batched = {name: layout for name, layout in layouts.items() if layout.batch}

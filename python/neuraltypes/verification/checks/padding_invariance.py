@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from neuraltypes.verification.alignment import Alignment, spreads_back
+from neuraltypes.verification.alignment import Alignment, spreads_back, with_shorter_lengths
 from neuraltypes.verification.dependence import Probe, Trial, occupied
 from neuraltypes.verification.investigation import Blind, investigate
 from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.report import Result, listing
-from neuraltypes.verification.specimen import Refused, Specimen, Values
+from neuraltypes.verification.specimen import Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
 
@@ -50,21 +49,8 @@ def _paddings(
         return
     if (lengths < timeline.size).any():
         yield values, outputs
-        shorter = lengths - ((lengths < timeline.size) & (lengths > 1)).long()
-    else:  # One sample stays full and the order stays sorted, as some models insist.
-        cuts = (
-            torch.arange(len(lengths), device="cpu")
-            if len(lengths) > 1
-            else torch.ones(1, dtype=torch.long, device="cpu")
-        )
-        shorter = (lengths - cuts).clamp(min=(timeline.size + 1) // 2)
-    if not torch.equal(shorter, lengths):
-        values = timeline.with_lengths(values, shorter)
-        try:
-            outputs = specimen.run(values)
-        except Refused:
-            return
-        yield values, outputs
+    if shorter := with_shorter_lengths(specimen, timeline, values):
+        yield shorter
 
 
 def _trial(
