@@ -1,11 +1,20 @@
 import sys
 
 import pytest
+from models.networks import Net
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "a model.nemo"
+
+
+@pytest.fixture
+def model(path):
+    """Saved at `path`, with one weight large enough to be read straight into place."""
+    model = Net({"width": 80})
+    model.save_to(path)
+    return model
 
 
 @pytest.fixture

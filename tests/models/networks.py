@@ -77,3 +77,7 @@ def handmade(path, config, state=None, **members):
     text = config if isinstance(config, str) else yaml.safe_dump(config)
     state = Layer().state_dict() if state is None else state
     return write_tar(path, {CONFIG: text.encode(), WEIGHTS: checkpoint(state), **members})
+
+
+def flipped(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]

@@ -1,9 +1,4 @@
-import errno
-import gzip
 import io
-import json
-import os
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -18,6 +13,7 @@ from models.networks import (
     Net,
     assert_same_weights,
     checkpoint,
+    flipped,
     handmade,
     members_of,
     write_tar,
@@ -30,14 +26,6 @@ from neuraltypes.models.describing import TensorInfo, describe_archive
 from neuraltypes.models.errors import ArchiveError, ConfigError, WeightsMismatchError
 
 VERSION_1 = Path(__file__).with_name("format_version_1.nemo")
-
-
-@pytest.fixture
-def model(path):
-    """Saved at `path`, with one weight large enough to be read straight into place."""
-    model = Net({"width": 80})
-    model.save_to(path)
-    return model
 
 
 def test_an_archive_of_format_version_1_opens():
@@ -82,6 +70,15 @@ def test_a_subclass_that_a_base_built_by_keywords_is_recorded(path):
     Layer(3).save_to(path)
     Wide.restore_from(path).save_to(path)
     assert describe_archive(path).config["_target_"].endswith("Wide")
+    model = Wide(4)
+    model._cfg = Layer(4).to_config_dict()
+    model.save_to(path)
+    assert describe_archive(path).config["_target_"].endswith("Wide")
+
+
+def test_a_users_config_may_restore_a_model(model, path):
+    config = {"_target_": "models.networks.Net.restore_from", "restore_path": path}
+    assert_same_weights(NeuralModule.from_config_dict(config), model)
 
 
 @pytest.mark.parametrize("old_name", ["__main__.Net", "moved_away.Net", "models.networks.old.Net"])
@@ -154,79 +151,6 @@ def test_a_model_parallel_archive_is_refused(shard, path):
     assert Net.restore_from(path, return_config=True) == {"width": 2}
 
 
-def flipped(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda data: b"", "is empty"),
-        (lambda data: b"\n<!DOCTYPE html><html>" + b" " * 2000, "is a web page"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (lambda data: checkpoint({}), "bare torch.save checkpoint"),
-        (lambda data: b"width: 2\n", "is not a .nemo archive"),
-        (lambda data: data[:300], "cut short"),
-        (lambda data: data[:1024], "cut short"),
-        (lambda data: data[:20_000], "cut short"),
-        (lambda data: flipped(data, 1030), "cut short or damaged"),
-        (lambda data: gzip.compress(data)[:9000], "cut short"),
-        (lambda data: flipped(gzip.compress(data), -6), "CRC check failed"),
-        (lambda data: flipped(data, 15_000), "checksum does not match"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_damaged_file_is_named_with_what_is_wrong(damage, message, model, path):
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(ArchiveError, match=f"a model.nemo.*{message}"):
-        Net.restore_from(path)
-
-
-def test_no_flipped_bit_in_the_weights_changes_a_model(model, path):
-    members = members_of(path)
-    size = len(members[WEIGHTS])
-    refused = 0
-    for position in [*range(0, 1400, 7), size // 2, *range(size - 1500, size, 7)]:
-        write_tar(path, members | {WEIGHTS: flipped(members[WEIGHTS], position)})
-        try:
-            assert_same_weights(Net.restore_from(path), model)  # padding, or a field that nothing reads
-        except ArchiveError:
-            refused += 1
-    assert refused > 100
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda m: {f"model/{name}": data for name, data in m.items()}, f"no {CONFIG}.*'model/{CONFIG}'"),
-        (lambda m: {CONFIG: m[CONFIG]}, f"has no {WEIGHTS}"),
-        (lambda m: m | {WEIGHTS: b""}, f"{WEIGHTS} is damaged"),
-        (lambda m: m | {WEIGHTS: checkpoint([1])}, "holds a list, not a state dict"),
-        (lambda m: m | {MANIFEST: b"[1"}, f"{MANIFEST} is damaged"),
-        (lambda m: m | {MANIFEST: json.dumps({"format_version": 2}).encode()}, "version 2.*upgrade"),
-        (lambda m: m | dict.fromkeys(map(str, range(10_000)), b""), "more than 10,000 members"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_an_archive_with_the_wrong_members_is_refused(change, message, model, path):
-    with pytest.raises(ArchiveError, match=message):
-        Net.restore_from(write_tar(path, change(members_of(path))))
-
-
-@pytest.mark.parametrize("encode", [bytes, gzip.compress])
-def test_a_config_past_the_limit_is_refused_from_its_header(encode, path):
-    entry = tarfile.TarInfo(CONFIG)
-    entry.size = 2**40
-    path.write_bytes(encode(entry.tobuf(tarfile.GNU_FORMAT)))
-    with pytest.raises(ArchiveError, match="the limit is 64 MiB"):
-        Net.restore_from(path)
-
-
-def test_a_missing_file_is_the_usual_error(path):
-    with pytest.raises(FileNotFoundError, match=r"a model\.nemo"):
-        Net.restore_from(path)
-
-
 @pytest.mark.parametrize("wrap", [lambda config: config, lambda config: {"model": config, "trainer": {}}])
 @pytest.mark.parametrize("form", ["dict", "DictConfig", "file"])
 def test_an_override_replaces_the_stored_config(form, wrap, tmp_path, path):
@@ -292,52 +216,3 @@ def test_overwriting_an_archive_leaves_a_restored_model_alone(model, path):
     again = Net.restore_from(path)
     path.write_bytes(bytes(100))
     assert_same_weights(again, model)
-
-
-def test_saving_makes_directories_and_keeps_links_and_modes(model, path, tmp_path):
-    model.save_to(tmp_path / "new" / "deeper" / "b.nemo")
-    link = tmp_path / "latest.nemo"
-    link.symlink_to(path)
-    path.chmod(0o640)
-    Net({"width": 3}).save_to(link)
-    assert (link.is_symlink(), path.stat().st_mode & 0o777, Net.restore_from(path).cfg.width) == (
-        True,
-        0o640,
-        3,
-    )
-    with pytest.raises(FileExistsError, match="over a directory"):
-        model.save_to(tmp_path / "new")
-
-
-def test_a_failed_sync_leaves_the_old_file_whole(model, path, monkeypatch):
-    failures = [OSError(errno.EIO, "I/O error")]
-
-    def fail_once(descriptor):  # as Linux does
-        if failures:
-            raise failures.pop()
-
-    monkeypatch.setattr(os, "fsync", fail_once)
-    with pytest.raises(OSError, match="I/O error"):
-        Net({"width": 2100}).save_to(path)
-    assert_same_weights(Net.restore_from(path), model)
-
-
-def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(model, path, run_python):
-    program = """
-        import os, resource, signal, sys
-        from models.networks import Net
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        model = Net({"width": 400})
-        try:
-            model.save_to(sys.argv[1])
-        except OSError as error:
-            print(error.strerror, len(os.listdir(os.path.dirname(sys.argv[1]))), flush=True)
-        if not os.fork():
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-            model.save_to(sys.argv[1])
-        print(signal.Signals(os.WTERMSIG(os.wait()[1])).name)
-    """
-    printed = run_python(program, path, PYTHONPATH=str(Path(__file__).parent.parent))
-    assert printed == "File too large 1\nSIGXFSZ"
-    assert_same_weights(Net.restore_from(path), model)

@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import pickle
+import sys
 import weakref
 from pathlib import Path
 
@@ -181,6 +182,7 @@ class Options:
     ("given", "restored"),
     [
         ({"a": [1, 2.5, None], "_target_": "os.system"}, {"a": [1, 2.5, None], "_target_": "os.system"}),
+        ({"cls": "a.b"}, {"cls": "a.b"}),
         ((3, 3), [3, 3]),
         ("${a} \\${b} ${", "${a} \\${b} ${"),
         (Path("a/b"), str(Path("a/b"))),
@@ -198,8 +200,8 @@ def test_a_module_is_rebuilt_from_its_constructors_arguments(given, restored, pa
 
 
 def test_variadic_arguments_are_kept(path):
-    Variadic(1, 2, 3, cls="a.b", params={}).save_to(path)
-    assert Variadic.restore_from(path).got == (1, (2, 3), {"cls": "a.b", "params": {}})
+    Variadic(1, 2, 3, cls="a.b", params={}, trainer="adam").save_to(path)
+    assert Variadic.restore_from(path).got == (1, (2, 3), {"cls": "a.b", "params": {}, "trainer": "adam"})
 
 
 def test_arguments_beside_the_config_are_kept(path):
@@ -211,8 +213,8 @@ def test_arguments_beside_the_config_are_kept(path):
     model = Deep({"width": 2}, 7, trainer=object())
     model.cfg["name"] = "later"
     model.save_to(path)
-    again = Deep.restore_from(path)
-    assert (again.cfg, again.depth) == ({"width": 2, "name": "later"}, 7)
+    for again in Deep.restore_from(path), Deep.from_config_dict(model.to_config_dict()):
+        assert (again.cfg, again.depth) == ({"width": 2, "name": "later"}, 7)
 
 
 def test_arguments_are_recorded_as_they_were_and_not_kept_alive():
@@ -235,6 +237,7 @@ def test_a_copy_has_the_same_config(duplicate):
     assert duplicate(Layer(3)).to_config_dict() == {"_target_": LAYER, "width": 3}
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11, 7), reason="inspect prefers any inherited __new__")
 def test_recording_arguments_hides_no_signature():
     assert list(inspect.signature(Child).parameters) == ["cfg", "trainer"]
 

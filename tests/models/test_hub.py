@@ -14,8 +14,6 @@ from workers import Worker
 
 from neuraltypes.models.errors import DownloadError, UnknownModelError
 
-COMMIT = "c" * 40
-
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
@@ -38,19 +36,20 @@ def hub(shared):
     server, worker, home = shared
     shutil.rmtree(home / "hub", ignore_errors=True)
     server.replies.clear()
-    server.otherwise = Reply(status=404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+    server.otherwise = Reply(status=404, headers={"X-Error-Code": "EntryNotFound"})
     server.words = lambda **options: worker(lambda: Net.from_pretrained("team/tiny", **options).words)
     return server
 
 
-def publish(hub, files, commit=COMMIT):
-    tree = []
+def publish(hub, files):
+    commit, tree = hashlib.sha1(repr(files).encode()).hexdigest(), []
     for name, body in files.items():
         oid = hashlib.sha1(body).hexdigest()
         tree.append({"type": "file", "path": name, "size": len(body), "oid": oid})
         for revision in "main", commit:
             reply = Reply(body, headers={"ETag": f'"{oid}"', "X-Repo-Commit": commit})
             hub.replies[f"/team/tiny/resolve/{revision}/{name}"] = reply
+    hub.otherwise.headers["X-Repo-Commit"] = commit
     info = {"id": "team/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
     hub.replies["/api/models/team/tiny/revision/main"] = Reply(json.dumps(info).encode())
     hub.replies[f"/api/models/team/tiny/tree/{commit}"] = Reply(json.dumps(tree).encode())
@@ -70,7 +69,7 @@ def files_with(request, vocabulary, path):
 def test_a_model_is_fetched_cached_and_refreshed(hub, files_with):
     publish(hub, files_with("old"))
     assert hub.words() == ["old"]
-    publish(hub, files_with("new"), commit="d" * 40)
+    publish(hub, files_with("new"))
     hub.requests.clear()
     assert (hub.words(), hub.requests) == (["old"], [])
     assert hub.words(refresh_cache=True) == ["new"]

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -78,6 +79,16 @@ def overwritten(m):
     m.register_buffer("through_numpy", torch.tensor(array.tolist()), persistent=False)
 
 
+def wrapped_initialisers(m):
+    original = nn.init.normal_
+
+    def normal_(*args, **kwargs):
+        return original(*args, **kwargs)
+
+    with mock.patch.object(nn.init, "normal_", normal_):  # as transformers does
+        m.embedding = nn.Embedding(N, N)
+
+
 def layers(m):
     m.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(N, 2, N, batch_first=True), 2)
     m.rnn, m.norm = nn.LSTM(N, N), nn.BatchNorm1d(N)
@@ -133,7 +144,7 @@ RECIPES = {
     recipe.__name__: recipe
     for recipe in [
         *(tied, views, partly_saved, unsaved_buffers, read_while_building, seeded, reinitialised),
-        *(overwritten, layers, parametrized, dtypes, sparse, hooks, extra_state),
+        *(wrapped_initialisers, overwritten, layers, parametrized, dtypes, sparse, hooks, extra_state),
     ]
 }
 
@@ -229,7 +240,7 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("recipe", [None, "tied"])
+@pytest.mark.parametrize("recipe", [None, "tied", "wrapped_initialisers"])
 def test_a_restore_neither_initialises_nor_copies_large_weights(recipe, path):
     with Counting() as building:
         model = Subject(recipe)

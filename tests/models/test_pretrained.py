@@ -18,13 +18,6 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def model(path):
-    model = Net({"width": 80})
-    model.save_to(path)
-    return model
-
-
-@pytest.fixture
 def server(model, path):
     with serving() as server:
         server.replies["/tiny.nemo"] = Reply(path.read_bytes())

@@ -70,7 +70,7 @@ def test_a_path_that_omegaconf_wrote_is_text(file):
 TEXT = (
     st.text()
     | st.text("${}\\a ")
-    | st.sampled_from(["no", "1e3", "1_0", "~", "=", "<<", "1:30", "\x85", ".5"])
+    | st.sampled_from(["no", "1e3", "1_0", "~", "=", "<<", "1:30", "\x85", "\xa0a", ".5"])
 )
 SCALARS = TEXT.filter("???".__ne__) | st.integers() | st.floats(allow_nan=False) | st.booleans() | st.none()
 
@@ -122,6 +122,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         (b"width:2", "line 1: .* holds a str"),
         (b"width: 2\nname: gr\xf6\xdfe", "line 2: .*UTF-8"),
         (b"width: 2\na:\n\tb: 1", "line 3: .*not tabs"),
+        ("a:\n\xa0\xa0b: 1".encode(), "line 2: .*no-break space"),
+        ("a:\xa01\nb: 2".encode(), "line 2: .*no-break space"),
         (b"width: 2\nwidth: 3", "line 2: the key 'width' appears twice"),
         (b"width: 2\na: [1, 2\nb: 3", "line 3: .*from line 2"),
         (b'width: 2\na: "C:\\Users\\me"', "line 2: .*single quotes"),

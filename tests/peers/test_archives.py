@@ -1,11 +1,12 @@
 """Archives pass between real NeMo and us, in both directions, bit for bit."""
 
 import gc
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from peers.nemo_models import conformer_ctc, conformer_rnnt, speech_batch
+from peers.nemo_models import conformer_ctc, conformer_rnnt, ctc_config, speech_batch
 from torch import nn
 
 WORDS = "größe ja nein"
@@ -129,6 +130,31 @@ def test_our_connector_restores_nemos_models_which_nemo_can_save_again(make, sto
     saved = stock(save_speech_model, make, tmp_path / "first.nemo")
     assert_same(unpatched(restore_and_save), saved)
     assert_same(stock(restore_in_nemo), saved)
+
+
+def test_our_connector_restores_a_tokenizer_after_its_files_are_gone(stock, unpatched, tmp_path):
+    def save():
+        import sentencepiece
+        from nemo.collections.asr.models import EncDecCTCModelBPE
+
+        folder = tmp_path / "tokenizer"
+        folder.mkdir()
+        options = {"model_prefix": str(folder / "tokenizer"), "model_type": "char", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([WORDS]), **options)
+        (folder / "vocab.txt").write_text(WORDS, encoding="utf-8")
+        config = ctc_config()
+        config.tokenizer, config.decoder.num_classes = {"dir": str(folder), "type": "bpe"}, -1
+        model = EncDecCTCModelBPE(config)
+        model.save_to(str(tmp_path / "first.nemo"))
+        shutil.rmtree(folder)
+        return model.tokenizer.text_to_ids(WORDS)
+
+    def restore_twice():
+        with_our_connector(tmp_path / "first.nemo").save_to(str(tmp_path / "second.nemo"))
+        return with_our_connector(tmp_path / "second.nemo").tokenizer.text_to_ids(WORDS)
+
+    tokens = stock(save)
+    assert (len(tokens), unpatched(restore_twice)) == (len(WORDS) + 1, tokens)
 
 
 def test_with_our_connector_artifacts_outlive_the_restore_and_the_archive(unpatched, tmp_path):

@@ -8,7 +8,7 @@ from neuraltypes.models import configs
 from neuraltypes.models.constructors import signature_of, takes
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.models.serialization import Serialization
-from neuraltypes.models.trust import IN_FORCE, is_dotted_name, locate
+from neuraltypes.models.trust import IN_FORCE, is_dotted_name, locate, name_of
 from neuraltypes.models.values import Config, Place, dotted
 
 _DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
@@ -19,7 +19,7 @@ def build(caller: type, config: Config, trainer: object) -> Any:
     """What `caller.from_config_dict` gives."""
     config = modernized(config)
     name = named_by(config)
-    if name is None:
+    if name is None or name == name_of(caller):
         return construct(caller, config, trainer)
     named = locate(name, IN_FORCE.get())
     return construct(named if "_target_" in config else most_specific(caller, named), config, trainer)
@@ -41,21 +41,23 @@ def modernized(node: Any) -> Any:
     """The values with each `cls`, and each `target` that has `params`, rewritten in Hydra's form."""
     if isinstance(node, list):
         return [modernized(item) for item in node]
-    if not isinstance(node, dict):
+    if not isinstance(node, dict) or ("_target_" in node and not node.get("_recursive_", True)):
         return node
-    has_params = "params" in node and isinstance(node["params"], dict | None)
+    has_params = isinstance(node.get("params", 0), dict | None)
     for key in ("cls", "target") if has_params else ("cls",):
         if "_target_" not in node and is_dotted_name(node.get(key)):
-            rest = {
-                name: node[name] for name in node if name != key and not (has_params and name == "params")
-            }
-            node = {"_target_": node[key], **rest, **((has_params and node["params"]) or {})}
+            node = _renamed(node, key)
+            node |= (node.pop("params") or {}) if has_params else {}
     return {key: modernized(item) for key, item in node.items()}
+
+
+def _renamed(config: Config, key: str) -> Config:
+    return {"_target_" if name == key else name: value for name, value in config.items()}
 
 
 def construct(target: Callable[..., Any], config: Config, trainer: object) -> Any:
     """Call `target`, whatever the config names, with the config as its `cfg` or else as its keywords."""
-    if getattr(target, "__module__", "").startswith("neuraltypes.models."):
+    if isinstance(target, type) and target.__module__.startswith("neuraltypes.models."):
         raise ConfigError(
             f"the config does not say which {target.__name__} to build: name a class in a `_target_` key, "
             "or call this method on that class"
@@ -66,7 +68,7 @@ def construct(target: Callable[..., Any], config: Config, trainer: object) -> An
     if trainer is None and "trainer" in config:
         extra = {}
     if "_target_" not in config and named_by(config) and not takes(target, "target"):
-        config = {"_target_": config["target"]} | {key: config[key] for key in config if key != "target"}
+        config = _renamed(config, "target")
     return _instantiate(target, config, (), "none", extra)
 
 
@@ -77,15 +79,14 @@ def _instantiate(target: Callable[..., Any], node: Config, place: Place, convert
     if not isinstance(node.get("_args_", []), list):
         raise ConfigError(f"{dotted((*place, '_args_'))} must be a list")
 
-    def argument(value: Any, *keys: object) -> Any:
-        built = _nested(value, (*place, *keys), convert) if node.get("_recursive_", True) else value
-        is_data = isinstance(value, list) or (isinstance(value, dict) and "_target_" not in value)
-        return configs.container(built) if convert == "none" and (is_data or built is value) else built
-
     def passed(value: Any, *keys: object) -> Any:
         if value == "???":
             raise ConfigError(f"{dotted((*place, *keys))} is ???: it needs a value")
-        return argument(value, *keys) if isinstance(value, dict | list) else value
+        is_recursive = node.get("_recursive_", True)
+        built = _nested(value, (*place, *keys), convert) if is_recursive else value
+        is_object = is_recursive and isinstance(value, dict) and "_target_" in value
+        is_container = isinstance(value, dict | list) and not is_object
+        return configs.container(built) if is_container and convert == "none" else built
 
     args = [passed(value, "_args_", index) for index, value in enumerate(node.get("_args_", []))]
     keywords = {key: passed(node[key], key) for key in node if key not in _DIRECTIVES and key not in extra}
@@ -111,7 +112,7 @@ def _call(target: Callable[..., Any], args: list[Any], keywords: Config, place: 
         if _accepts(target, args, keywords):
             raise
         where = f"the config's {dotted(place)}" if place else "the config"
-        raise ConfigError(f"{where} does not fit {target.__name__}: {error}") from None
+        raise ConfigError(f"{where} does not fit {getattr(target, '__name__', target)}: {error}") from None
 
 
 def _accepts(target: Callable[..., Any], args: list[Any], keywords: Config) -> bool:

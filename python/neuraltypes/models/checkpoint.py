@@ -54,13 +54,15 @@ class Checkpoint:
         """The storages that `outline` left without their bytes."""
         self._unchecked: set[Record] = set()
 
-    def outline(self, *, for_values: bool = True) -> dict[str, Any]:
+    def outline(self) -> dict[str, Any]:
         """The state dict on the CPU. The storages in `unread` are allocated, but hold nothing yet."""
         with self._explaining():
-            file = _Skipping(self._member.open(), self._large_records(for_values))
+            file = _Skipping(self._member.open(), self._large_records())
 
             def note(storage: UntypedStorage, _location: str) -> UntypedStorage:
                 if file.skipped is not None:
+                    if file.skipped.size != storage.nbytes():  # what keeps `_read` inside the storage
+                        raise self._damage("a tensor and its data differ in size")
                     self.unread[storage], file.skipped = file.skipped, None
                 return storage
 
@@ -74,7 +76,7 @@ class Checkpoint:
     def verify(self) -> None:
         """Check every CRC, without unpickling anything."""
         with self._explaining():
-            self._large_records(for_values=False)
+            self._large_records()
         self.fill_all()
 
     def fill(self, storage: UntypedStorage) -> None:
@@ -103,12 +105,14 @@ class Checkpoint:
             layout = source.storage_offset(), source.shape, source.stride()
             target.copy_(source.new_empty(0).set_(scratch, *layout))
 
-    def _large_records(self, for_values: bool) -> dict[int, Record]:
+    def _large_records(self) -> dict[int, Record]:
         """Check the small records, and return the large ones by where they start."""
         if self._file.read(4) != b"PK\x03\x04":
             return {}  # the format before torch 1.6, which has no checksums
         with zipfile.ZipFile(self._file) as zipped:
             entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
+            if sum(entry.compress_size for entry in entries.values()) > self._file.size:
+                raise self._damage("its records overlap")
             has_crcs = entries["data.pkl"].CRC != 0  # torch can be told to leave them out
             records = {}
             for name, entry in entries.items():
@@ -119,7 +123,7 @@ class Checkpoint:
         large = {
             n: record for n, record in records.items() if n.startswith("data/") and record.size >= _LARGE
         }
-        if for_values and not self._unpickles_blindly(records):
+        if not self._unpickles_blindly(records):
             large = {}
         for name in records.keys() - large.keys():
             self._read(records[name], None)

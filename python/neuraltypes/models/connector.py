@@ -28,7 +28,7 @@ class SaveRestoreConnector:
 
         def write(state: dict[str, Any]) -> None:
             cls = class_of(model)
-            config = _without_class(config_files.config_to_save(model), cls)
+            config = _for_class(config_files.config_to_save(model), cls)
             files, table = artifacts.pack(model, config)
             write_archive(save_path, Manifest(name_of(cls), table), config, files, state)
 
@@ -89,9 +89,13 @@ def load_weights(
         raise WeightsMismatchError(f"{loading.source} does not fit the model. {error}") from None
 
 
-def _without_class(config: Config, cls: type) -> Config:
-    """NeMo refuses a `target` from outside NeMo, even the calling class. The manifest names it instead."""
-    if "_target_" in config or not takes(cls, "cfg") or not is_dotted_name(config.get("target")):
+def _for_class(config: Config, cls: type) -> Config:
+    """The config as it is stored for a model of this class, even if it names one of the class's bases."""
+    key = "_target_" if "_target_" in config else "target"
+    name = config[key].rpartition(".")[2] if is_dotted_name(config.get(key)) else None
+    if name not in {base.__name__ for base in cls.__mro__}:
         return config
-    names = {base.__name__ for base in cls.__mro__}
-    return {k: v for k, v in config.items() if k != "target" or v.rpartition(".")[2] not in names}
+    if key == "_target_":
+        return config if name == cls.__name__ else config | {key: name_of(cls)}
+    # NeMo refuses a `target` from outside NeMo, even the calling class. The manifest names it instead.
+    return {other: config[other] for other in config if other != key} if takes(cls, "cfg") else config

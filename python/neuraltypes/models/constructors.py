@@ -67,7 +67,8 @@ def _as_config(call: Call, cls: type, ignored: str = "") -> Config:
                 "Build it with from_config_dict, or have its constructor set self._cfg"
             )
     keywords: Config = {name.get(key, key): plain(value) for key, value in arguments.items()}
-    keywords.pop("trainer", None)
+    if keywords.get("trainer") is None:  # or was an object, which a restore is given anew
+        keywords.pop("trainer", None)
     if keywords.keys() == {"cfg"} and isinstance(keywords["cfg"], dict):
         return dict(keywords["cfg"])
     config: Config = {"_target_": name_of(cls)}

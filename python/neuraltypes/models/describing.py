@@ -35,7 +35,7 @@ def describe_archive(path: StrPath) -> ArchiveInfo:
     """Imports and builds nothing that the archive names, so it is safe on any file."""
     with open_archive(path) as archive:
         config, manifest = archive.config(), archive.manifest
-        state = Checkpoint(archive).outline(for_values=False)
+        state = Checkpoint(archive).outline()
     name = manifest.model_class if manifest else building.named_by(config)
     return ArchiveInfo(
         model_class=None if name is None else str(name),

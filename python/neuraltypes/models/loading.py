@@ -17,8 +17,12 @@ from neuraltypes.models.checkpoint import Checkpoint
 from neuraltypes.models.errors import ArchiveError
 from neuraltypes.models.random_fills import RandomFills
 
-_RANDOM_FILLS = {Tensor.uniform_, Tensor.normal_, nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_}
+_INITIALISERS = {
+    name: vars(nn.init)[name] for name in ["uniform_", "normal_", "kaiming_uniform_", "constant_"]
+}
+"""Those of `nn.init` that a mode sees whole. It sees the others as the tensor methods that they call."""
 _UPDATES = {Tensor.zero_, Tensor.fill_, Tensor.mul_, Tensor.div_, nn.init.constant_}
+_FILLS = {Tensor.uniform_, Tensor.normal_, *_INITIALISERS.values(), *_UPDATES}
 _RANDOM_FACTORIES: dict[Any, Callable[[Tensor], object]] = {
     torch.rand: Tensor.uniform_,
     torch.randn: Tensor.normal_,
@@ -75,15 +79,15 @@ class Loading(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        if (
-            not self._is_on
-            or _BLIND.fullmatch(name)
-            or (name == "__getitem__" and type(args[1]) in (int, slice))
-        ):
+        is_slicing = name == "__getitem__" and type(args[1]) in (int, slice)
+        if not self._is_on or is_slicing or _BLIND.fullmatch(name):
             return func(*args, **kwargs)
         if func is Tensor.copy_ and len(args) == 2 and not kwargs and all(map(_is_ordinary, args)):
             return self._copy(*args)
-        if func in _RANDOM_FILLS or func in _UPDATES:
+        if "tensor" in kwargs:
+            # An initialiser reports itself by its name in nn.init, where transformers puts a wrapper.
+            func = _INITIALISERS.get(name, func)
+        if func in _FILLS:
             if (tensor := self._postponed(func, args, kwargs)) is not None:
                 return tensor
         elif func in _RANDOM_FACTORIES and kwargs.keys() <= {"dtype", "device"}:
@@ -104,9 +108,8 @@ class Loading(TorchFunctionMode):
     def _postponed(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
         keywords = dict(kwargs)
         tensor, *rest = args or [keywords.pop("tensor")]
-        if not _can_wait(tensor) or not all(
-            isinstance(v, int | float | str | None) for v in [*rest, *keywords.values()]
-        ):
+        has_constants = all(isinstance(v, int | float | str | None) for v in [*rest, *keywords.values()])
+        if not (has_constants and _can_wait(tensor)):
             return None
         storage = tensor.untyped_storage()
         is_recorded = tensor.requires_grad and torch.is_grad_enabled() and bool(args)  # nn.init turns it off
@@ -154,7 +157,7 @@ def _seen_only_by_torch(model: nn.Module, state: Mapping[str, Any]) -> set[Untyp
 
 
 def _is_torchs(method: object) -> bool:
-    return getattr(method, "__module__", "").startswith("torch.nn.modules.")
+    return str(getattr(method, "__module__", None)).startswith("torch.nn.modules.")
 
 
 def _is_ordinary(value: object) -> bool:

@@ -22,6 +22,10 @@ _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer: run `git lfs pull` to get the archive",
     b"PK\x03\x04": "is a zip file or a bare torch.save checkpoint, not a .nemo archive",
 }
+_DAMAGE = (
+    *(tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error),
+    *(ValueError, OverflowError, MemoryError, RecursionError),  # from absurd extended headers
+)
 
 
 class Window(io.RawIOBase):
@@ -121,11 +125,15 @@ def _in_file(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Member | Non
                 yield name, None
             elif spool is None:
                 yield name, Member(lambda: file, entry.offset_data, entry.size)
+                if entry.offset_data + entry.size > os.fstat(file.fileno()).st_size:
+                    raise EOFError(f"it ends inside {name!r}")
             else:
                 yield name, Member(lambda: spool, spool.tell(), entry.size)
                 shutil.copyfileobj(Window(stream, entry.offset_data, entry.size), spool, 2**20)
         _check_end(stream, tar.offset)
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error, RecursionError, OverflowError) as error:
+    except ArchiveError:
+        raise
+    except _DAMAGE as error:
         if tar is not None or is_gzip or head[257:262] == b"ustar":
             raise ArchiveError(
                 f"{path} is cut short or damaged ({error}): copy or download it again"

@@ -21,8 +21,10 @@ def chosen_config(archive: Archive, override: Override) -> Config:
     """The override, without the training run around it, or else the archive's own config."""
     if override is None:
         return archive.config()
-    is_file = isinstance(override, str | os.PathLike)
-    config = building.modernized(config_files.read(override) if is_file else configs.from_user(override))  # type: ignore[arg-type]
+    if isinstance(override, str | os.PathLike):
+        config = building.modernized(config_files.read(override))
+    else:
+        config = building.modernized(configs.from_user(override))
     inner = config_files.unwrapped(config)
     is_own_key = inner is not config and archive.manifest is not None and "model" in archive.config()
     return config if is_own_key else inner

@@ -21,7 +21,7 @@ Trusted: TypeAlias = Iterable[str | ModuleType | Callable[..., Any]]
 """Packages, modules, classes and functions, or their dotted names."""
 
 Call: TypeAlias = tuple[dict[Any, Any], dict[Any, str], bool]
-"""A constructor's arguments by position or name, why some have no plain form, and if any is read by attribute.
+"""Arguments by position or name, why some have no plain form, and whether any is read by attribute.
 
 It is made of builtins so that it adds no class to a model's pickle.
 """

@@ -13,6 +13,8 @@ from neuraltypes.models.layout import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CO
 from neuraltypes.models.values import Config, plain
 
 _TAG = "tag:yaml.org,2002:"
+_NO_BREAK_SPACE = "\xa0"
+_PASTED_INDENT = re.compile(rf"{_NO_BREAK_SPACE}[\s-]*\w")
 
 
 class _Loader(yaml.CSafeLoader):
@@ -24,7 +26,7 @@ class _Loader(yaml.CSafeLoader):
         # Once merges are flattened into a mapping, its keys repeat for good reason.
         if node not in self._seen:
             self._seen.add(node)
-            _refuse_repeated_keys(node)
+            _check_keys(node)
         super().flatten_mapping(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -49,6 +51,7 @@ for _dialect in _Loader, _Dumper:
     _dialect.add_implicit_resolver(
         f"{_TAG}float", re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
     )
+_Dumper.add_implicit_resolver("!quote-it", _PASTED_INDENT, [_NO_BREAK_SPACE])
 for _name in "timestamp", "value":
     _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
 for _name in "Path", "PosixPath", "WindowsPath":
@@ -102,12 +105,14 @@ def _measure(data: bytes) -> None:
             raise _fault(f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep", event.start_mark)
 
 
-def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
+def _check_keys(node: yaml.MappingNode) -> None:
     seen = set()
     for key, _ in node.value:
         if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
             if (key.tag, key.value) in seen:
                 raise _fault(f"the key {key.value!r} appears twice", key.start_mark)
+            if not key.style and _PASTED_INDENT.match(key.value):
+                raise _fault("this key is not indented", key.start_mark)
             seen.add((key.tag, key.value))
 
 
@@ -120,7 +125,7 @@ def _explaining(data: bytes, source: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_explain(error, source)) from None
+        raise ConfigError(_explain(error, data, source)) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{source}, line {line}: {error.reason}; save the file as UTF-8 text") from None
@@ -128,12 +133,15 @@ def _explaining(data: bytes, source: str) -> Iterator[None]:
         raise ConfigError(f"{source}: {error}") from None
 
 
-def _explain(error: yaml.MarkedYAMLError, source: str) -> str:
+def _explain(error: yaml.MarkedYAMLError, data: bytes, source: str) -> str:
     mark, start = error.problem_mark, error.context_mark
     message = f"{source}, line {mark.line + 1}: {error.problem}" if mark else f"{source}: {error.problem}"
     if start:
         message += f" ({error.context}, from line {start.line + 1})"
-    if "cannot start any token" in str(error.problem):
+    nearby = data.splitlines()[max(0, mark.line - 1) : mark.line + 1] if mark else []
+    if any(_NO_BREAK_SPACE.encode() in line for line in nearby):
+        message += "; retype the no-break space here or on the line before, which is no space to YAML"
+    elif "cannot start any token" in str(error.problem):
         message += "; indent with spaces, not tabs, and quote a value that starts with @, % or `"
     elif error.context and "quoted scalar" in error.context and re.search("escape|hex", str(error.problem)):
         message += "; put a path with backslashes in single quotes"

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nemo.core import ModelPT
 from nemo.core.connectors.save_restore_connector import SaveRestoreConnector as NemoConnector
 from omegaconf import OmegaConf
 
@@ -78,7 +79,8 @@ def _refuse_escapes(config: Config, archive: Archive) -> None:
 def _refuse_local_artifacts(model: Any, unpacker: Unpacker) -> None:
     """NeMo's constructors register their artifacts with a connector of their own, so we look afterwards."""
     for module in model.modules():
-        for key, item in (getattr(module, "artifacts", None) or {}).items():
+        registered = module.artifacts if isinstance(module, ModelPT) and module.has_artifacts() else {}
+        for key, item in registered.items():
             is_packed = Path(item.path).is_relative_to(unpacker.folder.path)
             if item.path_type.name == "LOCAL_PATH" and not is_packed:
                 raise unpacker.refusal(key, item.path)
