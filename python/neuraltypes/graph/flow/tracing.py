@@ -13,7 +13,7 @@ from neuraltypes.graph.flow.calls import Calls
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.recording import Recording
 from neuraltypes.graph.flow.result import Trace
-from neuraltypes.graph.isolation import isolated, uncompiled
+from neuraltypes.graph.isolation import isolated, uncompiled, unwrapped
 
 
 def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
@@ -23,9 +23,7 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
     anything else is one argument; the default is `example_inputs(model)`. The model, the inputs and the
     random state are left as they were. What the model raises is passed on, unless a violation came first.
     """
-    model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return trace(model.module, inputs)  # The wrapper would use other threads, or wait for other ranks.
+    model = unwrapped(model) if isinstance(model, nn.Module) else model
     module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     if not isinstance(module, nn.Module):
         raise TypeError(f"trace takes an nn.Module or one of its methods, not a {type(model).__name__}")
