@@ -46,6 +46,10 @@ inline py::object optional_attribute(PyObject* object, PyObject* name) {
 // code runs, and the answer comes from the interpreter's own cache.
 inline PyObject* class_attribute(PyTypeObject* cls, PyObject* name) { return _PyType_Lookup(cls, name); }
 
+// Returns a number that changes whenever the class or one of its bases does, or 0 if there is none yet.
+// The interpreter's own caches rest on it.
+inline unsigned class_version(PyTypeObject* cls) { return cls->tp_version_tag; }
+
 // Borrows `object.__dict__`, or returns null. The documented getter would create the dict, which costs
 // more than all the rest of checking an untagged tensor.
 inline PyObject* existing_dict(PyObject* object) {

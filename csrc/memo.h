@@ -66,20 +66,22 @@ class Memo {
 
   // The result is good until Python code runs.
   const Value* find(const Key& key) const {
+    if (last_ && last_->key == key) return &last_->value;
     const auto found = rows_.find(hash(key));
-    return found != rows_.end() && found->second.key == key ? &found->second.value : nullptr;
+    if (found == rows_.end() || !(found->second.key == key)) return nullptr;
+    last_ = &found->second;
+    return &last_->value;
   }
 
   // A full table starts again. Dropping a row can run Python code, which can come back here, so rows
   // leave the table first and die when this function returns.
   void store(const Key& key, Value value) {
+    last_ = nullptr;
     Rows dropped;
     if (rows_.size() >= limit_) dropped.swap(rows_);
     const auto replaced = rows_.extract(hash(key));
     rows_.emplace(hash(key), Row{StoredKey(key), std::move(value)});
   }
-
-  void clear() { Rows().swap(rows_); }
 
   const auto& rows() const { return rows_; }
 
@@ -95,6 +97,7 @@ class Memo {
 
   size_t limit_;
   Rows rows_;
+  mutable const Row* last_ = nullptr;
 };
 
 }  // namespace neuraltypes

@@ -17,9 +17,9 @@ PyObject* require_tensor(py::handle value) {
 
 std::optional<std::vector<int64_t>> direct_sizes(py::handle tensor) {
   const DirectTensor direct(require_tensor(tensor));
-  Shape shape;
-  if (!direct || !direct.copy_sizes(direct.rank(), shape)) return std::nullopt;
-  return std::vector(shape.begin(), shape.end());
+  int64_t* sizes = nullptr;
+  if (!direct || direct.rank() < 0 || !direct.sizes(sizes)) return std::nullopt;
+  return std::vector(sizes, sizes + direct.rank());
 }
 
 // A plan holds the user's classes, and they hold their methods' plans.

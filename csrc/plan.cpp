@@ -97,6 +97,7 @@ class Copier {
     leaf.dtypes = type.attr("dtypes").is_none() ? nullptr : keep(type.attr("dtypes"));
     leaf.depth = from.attr("depth").cast<int>();
     leaf.any_depth = flag(from, "any_depth");
+    leaf.takes_exact_tensor = from.attr("cls").is_none() || as_type(from.attr("cls")) == torch.tensor;
     leaf.tags = flag(from, "tags");
     leaf.strict = flag(type, "strict");
     leaf.optional = flag(type, "optional");
@@ -104,9 +105,12 @@ class Copier {
     leaf.min_rank = static_cast<int64_t>(py::len(from.attr("axes")));
     leaf.max_rank = from.attr("rank").is_none() ? std::numeric_limits<int64_t>::max() : leaf.min_rank;
     for (py::handle pair : from.attr("sized")) leaf.sized.push_back(dim(pair.cast<py::tuple>()));
-    if (variadic.is_none()) return;
-    const auto [run, before, after] = variadic.cast<std::tuple<py::object, size_t, size_t>>();
-    if (flag(run, "name")) leaf.run = Run{slot(run.attr("name")), before, after, flag(run, "broadcast")};
+    if (!variadic.is_none()) {
+      const auto [run, before, after] = variadic.cast<std::tuple<py::object, size_t, size_t>>();
+      if (flag(run, "name")) leaf.run = Run{slot(run.attr("name")), before, after, flag(run, "broadcast")};
+    }
+    leaf.has_sizes = leaf.run || !leaf.sized.empty();
+    leaf.has_lookups = flag(from, "lookups");
   }
 
   Dim dim(const py::tuple& with_axis) {

@@ -65,7 +65,9 @@ struct Leaf {
   PyObject* dtypes = nullptr;  // Null if any will do.
   int depth = 0;
   bool any_depth = false, tags = false, strict = false, optional = false;
-  bool has_shape = false;  // Whether anything is declared about the shape.
+  bool takes_exact_tensor = false;  // Whether its class, if it has one, is no obstacle.
+  bool has_shape = false;           // Whether anything is declared about the shape.
+  bool has_sizes = false, has_lookups = false;
   int64_t min_rank = 0, max_rank = 0;
   std::vector<Dim> sized;
   std::optional<Run> run;

@@ -19,12 +19,15 @@ bool is_current(PyObject* getter, PyObject* function) {
   return true;
 }
 
-// The twin of `constant_getter` in `checking/declarations.py`. A null object means that there is none.
-py::object constant_getter(PyObject* instance, PyObject* name) {
+py::object property_function(PyObject* instance, PyObject* name) {
   PyObject* descriptor = class_attribute(Py_TYPE(instance), name);
   if (descriptor == nullptr || !Py_IS_TYPE(descriptor, &PyProperty_Type)) return {};
   PyObject* function = runtime->property_function.of(descriptor);
-  if (function == nullptr || !PyFunction_Check(function)) return {};
+  return function && PyFunction_Check(function) ? held(function) : py::object();
+}
+
+// The twin of `constant_getter` in `checking/declarations.py`. A null object means that there is none.
+py::object constant_getter(PyObject* function, PyObject* instance) {
   PyObject* attributes = existing_dict(function);
   py::object getter =
       held(attributes ? PyDict_GetItemWithError(attributes, runtime->getter_key.ptr()) : nullptr);
@@ -42,7 +45,9 @@ bool flatten(PyObject* types, Key& key) {
   }
   key.push_back(Atom::of_length(Atom::dict, PyDict_GET_SIZE(types)));
   Py_ssize_t position = 0;
-  for (PyObject *name, *type; PyDict_Next(types, &position, &name, &type);) {
+  for (Py_ssize_t left = PyDict_GET_SIZE(types); left > 0; --left) {
+    PyObject *name, *type;
+    PyDict_Next(types, &position, &name, &type);
     key.push_back(PyUnicode_CheckExact(name) ? Atom::of_text(name) : Atom::of_identity(name));
     for (int depth = 0; PyList_Check(type) || PyTuple_Check(type); ++depth) {
       if (Py_SIZE(type) != 1 || depth == runtime->max_depth) return false;
@@ -62,24 +67,46 @@ Plans::Plans(py::handle site) : site_(site) {
   outputs_ = {reads_outputs ? py::handle(runtime->output_types) : py::handle(), site.attr("output_types")};
 }
 
-py::object Plans::Side::read(PyObject* instance) const {
-  py::object types = given;
-  if (instance && attribute) {
-    if (py::object getter = constant_getter(instance, attribute.ptr())) return getter;
-    types = owned(PyObject_GetAttr(instance, attribute.ptr()));
-  }
-  if (PyDict_CheckExact(types.ptr()) || types.is(runtime->unset) || types.is_none()) return types;
-  // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.
-  return runtime->mapping.has(types.ptr()) ? py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types)
-                                           : types;
-}
+bool Plans::Declared::still_holds() const { return !function || is_current(types.ptr(), function.ptr()); }
 
 HeldPlan Plans::find(const Arguments& arguments) {
-  PyObject* first =
-      (inputs_.attribute || outputs_.attribute) && arguments.positional ? arguments.values[0] : nullptr;
-  PyObject* instance = first && PyObject_TypeCheck(first, as_type(runtime->typing)) ? first : nullptr;
-  const py::object inputs = inputs_.read(instance);
-  return look_up(inputs, outputs_.read(instance));
+  const bool has_a_say = (inputs_.attribute || outputs_.attribute) && arguments.positional;
+  PyObject* first = has_a_say ? arguments.values[0] : site_.ptr();
+  const unsigned version = class_version(Py_TYPE(first));
+  const Settled& known = by_class_[version % by_class_.size()];
+  const bool same_class = known.cls == Py_TYPE(first) && known.version == version;
+  return same_class && known.inputs.still_holds() && known.outputs.still_holds() ? known.plan
+                                                                                 : read_declarations(first);
+}
+
+HeldPlan Plans::read_declarations(PyObject* first) {
+  PyTypeObject* cls = Py_TYPE(first);
+  const unsigned version = class_version(cls);
+  PyObject* instance = PyType_IsSubtype(cls, as_type(runtime->typing)) ? first : nullptr;
+  Declared inputs = read(inputs_, instance), outputs = read(outputs_, instance);
+  HeldPlan plan = look_up(inputs.types, outputs.types);
+  if (inputs.settled && outputs.settled && version != 0) {
+    Settled settled{cls, version, std::move(inputs), std::move(outputs), plan};
+    std::swap(by_class_[version % by_class_.size()], settled);  // The old one dies once this one is whole.
+  }
+  return plan;
+}
+
+Plans::Declared Plans::read(const Side& side, PyObject* instance) {
+  py::object types = side.given;
+  if (instance && side.attribute) {
+    py::object function = property_function(instance, side.attribute.ptr());
+    py::object getter = function ? constant_getter(function.ptr(), instance) : py::object();
+    if (getter) return {std::move(getter), std::move(function), true};
+    types = owned(PyObject_GetAttr(instance, side.attribute.ptr()));
+  } else if (types.is(runtime->unset) || types.is_none()) {
+    return {std::move(types), {}, true};
+  }
+  // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.
+  if (!PyDict_CheckExact(types.ptr()) && !types.is_none() && runtime->mapping.has(types.ptr())) {
+    types = py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types);
+  }
+  return {std::move(types), {}, false};
 }
 
 HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
@@ -105,6 +132,13 @@ HeldPlan Plans::build(const py::object& inputs, const py::object& outputs) const
 int Plans::traverse(visitproc visit, void* arg) const {
   Py_VISIT(inputs_.given.ptr());
   Py_VISIT(outputs_.given.ptr());
+  for (const Settled& settled : by_class_) {
+    Py_VISIT(settled.plan.owner.ptr());
+    for (const Declared* side : {&settled.inputs, &settled.outputs}) {
+      Py_VISIT(side->types.ptr());
+      Py_VISIT(side->function.ptr());
+    }
+  }
   for (const auto& [hash, row] : by_declaration_.rows()) {
     Py_VISIT(row.value.owner.ptr());
     for (const py::object& object : row.key.objects()) Py_VISIT(object.ptr());

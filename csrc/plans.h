@@ -1,6 +1,8 @@
 // Finds the plan for a call: reads what the instance declares, and remembers the plan that it gave.
 #pragma once
 
+#include <array>
+
 #include "memo.h"
 #include "plan.h"
 
@@ -27,15 +29,33 @@ class Plans {
   struct Side {
     py::handle attribute;  // Of a `Typing` instance, if that has a say.
     py::object given;      // The decorator's argument.
-
-    py::object read(PyObject* instance) const;
   };
 
+  // What one side declares for one call.
+  struct Declared {
+    py::object types;     // A dict, a `Getter`, `None` or `UNSET`.
+    py::object function;  // The property's, if `types` is a `Getter`.
+    bool settled = true;  // Whether it is the same for as long as the class and that function are.
+
+    bool still_holds() const;
+  };
+
+  // A plan that serves all instances of a class, without asking them.
+  struct Settled {
+    PyTypeObject* cls = nullptr;  // Only ever compared.
+    unsigned version = 0;
+    Declared inputs, outputs;
+    HeldPlan plan;
+  };
+
+  HeldPlan read_declarations(PyObject* first);
+  static Declared read(const Side& side, PyObject* instance);
   HeldPlan look_up(const py::object& inputs, const py::object& outputs);
   HeldPlan build(const py::object& inputs, const py::object& outputs) const;
 
   py::handle site_;
   Side inputs_, outputs_;
+  std::array<Settled, 8> by_class_;
   Memo<HeldPlan> by_declaration_{kMaxPlans};
 };
 

@@ -55,9 +55,9 @@ double apply(Formula::Kind kind, double left, double right) {
 
 }  // namespace
 
-Verdict Sizes::match(const Leaf& leaf, const Shape& shape, const Port& port) {
+Verdict Sizes::match(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port) {
   for (const Dim& dim : leaf.sized) {
-    const int64_t size = (dim.axis < 0 ? shape.end() : shape.begin())[dim.axis];
+    const int64_t size = (dim.axis < 0 ? sizes + rank : sizes)[dim.axis];
     if (dim.broadcast && size == 1) continue;
     if (!dim.slot) {
       const Verdict verdict = match_formula(dim.formula, size);
@@ -68,7 +68,8 @@ Verdict Sizes::match(const Leaf& leaf, const Shape& shape, const Port& port) {
       return Verdict::fails;
     }
   }
-  return passes_if(!leaf.run || match_run(*leaf.run, shape, port));
+  const auto& run = leaf.run;
+  return passes_if(!run || match_run(*run, sizes + run->before, rank - run->before - run->after, port));
 }
 
 Verdict Sizes::match_formula(const Formula& formula, int64_t size) {
@@ -80,9 +81,7 @@ Verdict Sizes::match_formula(const Formula& formula, int64_t size) {
 }
 
 // Broadcasts the two runs together. Each must equal the outcome unless it has a `#`.
-bool Sizes::match_run(const Run& run, const Shape& shape, const Port& port) {
-  const int64_t* sizes = shape.begin() + run.before;
-  const size_t length = shape.size() - run.before - run.after;
+bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port) {
   const Bound old = bound_[run.slot];
   if (old.port == nullptr) {
     bind_run(run.slot, sizes, length, port, run.broadcast);

@@ -15,7 +15,7 @@ class Sizes {
   }
 
   // Compares a shape of the right rank with `leaf`, binding the names that are new.
-  Verdict match(const Leaf& leaf, const Shape& shape, const Port& port);
+  Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port);
 
   // `undo` takes back every binding that was made after `mark`.
   size_t mark() const { return trail_.size(); }
@@ -43,7 +43,7 @@ class Sizes {
   void bind(size_t slot, const Bound& bound);
   void bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast);
   Verdict match_formula(const Formula& formula, int64_t size);
-  bool match_run(const Run& run, const Shape& shape, const Port& port);
+  bool match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port);
   Outcome evaluate(const Formula& formula, double& result) const;
   double look_up(const Formula& formula) const;
 

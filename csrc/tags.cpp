@@ -60,7 +60,7 @@ int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen) {
 }
 
 bool Seen::unchanged(PyObject* tensor, int64_t stamp) {
-  if (sightings_.size() <= kFew) {
+  if (sightings_.size() <= kFew || ++searches_ <= kFew / 4) {
     for (size_t index = sightings_.size(); index > 0; --index) {
       if (sightings_[index - 1].tensor == tensor) return sightings_[index - 1].stamp == stamp;
     }

@@ -14,7 +14,13 @@ class Tag {
  public:
   explicit Tag(PyObject* tensor) {
     PyObject* dict = existing_dict(tensor);
-    PyObject* found = dict ? PyDict_GetItemWithError(dict, runtime->tag_key.ptr()) : nullptr;
+    if (dict == nullptr) return;
+    // The tag is nearly always the only entry, and reading that costs half of a lookup.
+    Py_ssize_t position = 0;
+    PyObject *key = nullptr, *found = nullptr;
+    if (PyDict_Next(dict, &position, &key, &found) && key != runtime->tag_key.ptr()) {
+      found = PyDict_GetItemWithError(dict, runtime->tag_key.ptr());
+    }
     if (found && Py_IS_TYPE(found, as_type(runtime->tag)) && PyTuple_GET_SIZE(found) == 3) tuple_ = found;
   }
 
@@ -52,9 +58,9 @@ class Seen {
   uint32_t& bucket(PyObject* tensor);
 
   SmallVector<Sighting, kFew> sightings_;
-  // Past a few sightings, a hash table of their positions plus one. It is filled only when it is read.
+  // Past a few searches among more than a few sightings, a hash table of their positions plus one.
   std::vector<uint32_t> buckets_;
-  size_t hashed_ = 0;
+  size_t hashed_ = 0, searches_ = 0;
 };
 
 // Gives an output that has passed its tag. Returns its stamp.

@@ -57,10 +57,21 @@ inline bool is_tensor(PyObject* value) {
 
 bool is_parameter(PyObject* tensor);
 
+// Starts loading what a check will soon read. In a long list, waiting for memory is most of the cost.
+inline void prefetch([[maybe_unused]] PyObject* soon, [[maybe_unused]] PyObject* later) {
+#ifdef __GNUC__
+  __builtin_prefetch(later);
+  if (torch.shim == nullptr || !is_exact_tensor(soon)) return;
+  const char* impl = *reinterpret_cast<char**>(reinterpret_cast<char*>(soon) + torch.shim->handle_offset);
+  __builtin_prefetch(impl);
+  __builtin_prefetch(impl + torch.shim->counter_offset);
+#endif
+}
+
 // A tensor that is read through the shim. It tests false if the tensor must use the public getters.
 class DirectTensor {
  public:
-  explicit DirectTensor(PyObject* tensor) {
+  explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
     if (torch.shim == nullptr) return;
     const char* handle = reinterpret_cast<const char*>(tensor) + torch.shim->handle_offset;
     const char* impl = word<const char*>(handle);
@@ -80,15 +91,13 @@ class DirectTensor {
     int32_t code = 0;
     return torch.shim->get_dtype(handle_, &code) ? -1 : code;
   }
-  // Copies, because Python code that runs during a check could resize the tensor.
-  bool copy_sizes(int64_t rank, Shape& shape) const {
-    int64_t* sizes = nullptr;
-    if (torch.shim->get_sizes(handle_, &sizes)) return false;
-    for (int64_t axis = 0; axis < rank; ++axis) shape.push_back(sizes[axis]);
-    return true;
-  }
+  // Borrows from the tensor, which any Python code that runs could resize.
+  bool sizes(int64_t*& sizes) const { return torch.shim->get_sizes(handle_, &sizes) == 0; }
 
-  friend int64_t stamp_of(PyObject* tensor);
+  // Returns a number that changes when the tensor is changed in place.
+  int64_t stamp() const {
+    return counter_ ? word<uint32_t>(counter_ + torch.shim->version_offset) : stamp_without_counter();
+  }
 
  private:
   template <typename T>
@@ -97,19 +106,15 @@ class DirectTensor {
   }
 
   static bool overrides_nothing(PyTypeObject* cls);
-  int64_t stamp_without_counter(PyObject* tensor) const;
+  int64_t stamp_without_counter() const;
   int64_t fingerprint() const;
 
+  PyObject* tensor_;
   const char* handle_ = nullptr;
   const char* counter_ = nullptr;  // Null for an inference tensor.
 };
 
-// Returns a number that changes when the tensor is changed in place.
-inline int64_t stamp_of(PyObject* tensor) {
-  const DirectTensor direct(tensor);
-  if (direct.counter_ == nullptr) return direct.stamp_without_counter(tensor);
-  return DirectTensor::word<uint32_t>(direct.counter_ + torch.shim->version_offset);
-}
+inline int64_t stamp_of(PyObject* tensor) { return DirectTensor(tensor).stamp(); }
 
 // Reads `array.shape`, for any class of array.
 enum class ShapeRead { read, absent, not_plain_numbers };

@@ -26,7 +26,8 @@ bool Walk::passes(Side side) {
     }
   } catch (const py::error_already_set& error) {
     // The Python walk meets an ordinary exception again, and knows what to make of it.
-    if (!error.matches(PyExc_Exception)) throw;
+    // At the recursion limit, though, a second try at every level would never end.
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_RecursionError)) throw;
     return false;
   }
 }
@@ -77,7 +78,7 @@ bool Walk::outputs(PyObject* result) {
   if (is_list_or_tuple(result)) {
     if (plan_.lone_container && !is_boxed(result)) return outputs_in_order(&result, 1);
     if (static_cast<size_t>(Py_SIZE(result)) > plan_.outputs.size()) return false;
-    const py::object values = owned(PySequence_Tuple(result));
+    const py::object values = PyTuple_CheckExact(result) ? held(result) : owned(PySequence_Tuple(result));
     return outputs_in_order(PySequence_Fast_ITEMS(values.ptr()), static_cast<size_t>(Py_SIZE(values.ptr())));
   }
   if (result == Py_None) return plan_.outputs.empty() || outputs_in_order(&result, 1);
@@ -108,14 +109,13 @@ bool Walk::outputs_in_order(PyObject* const* values, size_t count) {
   return true;
 }
 
-bool Walk::port(const Port& port, PyObject* value) {
+inline bool Walk::port(const Port& port, PyObject* value) {
   if (port.node == nullptr) {
     if (!on_outputs_ && plan_.output_tags && is_tensor(value)) seen_.add(value, stamp_of(value));
     return true;
   }
   port_ = &port;
-  const Node& node = *port.node;
-  return (node.kind == Node::leaf ? leaf(node, value, 0, 0) : check(&node, value, 0)) == Verdict::passes;
+  return check(port.node, value, 0) == Verdict::passes;
 }
 
 }  // namespace neuraltypes

@@ -42,13 +42,22 @@ class Walk {
   bool port(const Port& port, PyObject* value);
 
   // Arrays: walk_arrays.cpp
-  Verdict leaf(const Node& node, PyObject* value, int depth, int level);
+  Verdict leaf(const Node& node, PyObject* value, int depth, int level) {
+    const bool usual = is_exact_tensor(value) && level == node.array.depth && node.array.takes_exact_tensor;
+    return usual ? tensor(node.array, value) : any_leaf(node, value, depth, level);
+  }
+  Verdict any_leaf(const Node& node, PyObject* value, int depth, int level);
   Verdict tensor(const Leaf& leaf, PyObject* value);
-  Verdict direct_shape(const Leaf& leaf, PyObject* value, const DirectTensor& direct);
+  Verdict direct_shape(const Leaf& leaf, const DirectTensor& direct);
+  Verdict copied_shape(const Leaf& leaf, PyObject* value);
   Verdict public_shape(const Leaf& leaf, PyObject* value);
 
   // Containers: walk_containers.cpp. `depth` counts the containers around a value.
-  Verdict check(const Node* node, PyObject* value, int depth);
+  Verdict check(const Node* node, PyObject* value, int depth) {
+    if (node == nullptr) return Verdict::passes;
+    return node->kind == Node::leaf ? leaf(*node, value, depth, 0) : container(node, value, depth);
+  }
+  Verdict container(const Node* node, PyObject* value, int depth);
   bool enter(Py_ssize_t length, int depth);
   template <typename Check>
   Verdict each(PyObject* collection, int depth, Check check_item);

@@ -13,11 +13,13 @@ bool takes_dtype(const Leaf& leaf, const py::object& dtype) {
   return true;
 }
 
+uint64_t bit_for(int32_t code) { return 0 <= code && code < 64 ? uint64_t{1} << code : 0; }
+
+bool has_passed(const Leaf& leaf, int32_t code) { return leaf.passed_dtype_codes & bit_for(code); }
+
 bool takes_dtype(const Leaf& leaf, PyObject* tensor, int32_t code) {
-  const uint64_t bit = 0 <= code && code < 64 ? uint64_t{1} << code : 0;
-  if (leaf.passed_dtype_codes & bit) return true;
-  if (!takes_dtype(leaf, dtype_of(tensor))) return false;
-  leaf.passed_dtype_codes |= bit;
+  if (!has_passed(leaf, code) && !takes_dtype(leaf, dtype_of(tensor))) return false;
+  leaf.passed_dtype_codes |= bit_for(code);
   return true;
 }
 
@@ -32,7 +34,7 @@ bool poses(PyObject* value) {
 }
 
 // `level` counts the lists around `value` that belong to the leaf.
-Verdict Walk::leaf(const Node& node, PyObject* value, int depth, int level) {
+Verdict Walk::any_leaf(const Node& node, PyObject* value, int depth, int level) {
   const Leaf& array = node.array;
   const bool tensorial = is_tensor(value);
   if (!tensorial) {
@@ -50,31 +52,43 @@ Verdict Walk::leaf(const Node& node, PyObject* value, int depth, int level) {
 }
 
 Verdict Walk::tensor(const Leaf& leaf, PyObject* value) {
+  const DirectTensor direct(value);
+  // A lookup, or a dtype that is new, runs Python code, and then nothing may be borrowed from the tensor.
+  const bool borrows = direct && !leaf.has_lookups && (!leaf.dtypes || has_passed(leaf, direct.dtype()));
   if (leaf.has_shape) {
-    const DirectTensor direct(value);
-    const Verdict verdict = direct ? direct_shape(leaf, value, direct) : public_shape(leaf, value);
+    const Verdict verdict = borrows ? direct_shape(leaf, direct) : copied_shape(leaf, value);
     if (verdict != Verdict::passes) return verdict;
   }
   if (on_outputs_) {
     if (leaf.tags) passed_.push_back({held(value), &leaf});
     return Verdict::passes;
   }
-  if (plan_.output_tags) seen_.add(value, stamp_of(value));
+  if (plan_.output_tags) seen_.add(value, borrows ? direct.stamp() : stamp_of(value));
   if (!leaf.tags) return Verdict::passes;
   const Tag tag(value);
   return passes_if(!tag || tag.type() == leaf.type || !runtime->is_on(runtime->semantic_checks) ||
                    accepts(leaf, value, tag));
 }
 
-Verdict Walk::direct_shape(const Leaf& leaf, PyObject* value, const DirectTensor& direct) {
+inline Verdict Walk::direct_shape(const Leaf& leaf, const DirectTensor& direct) {
   const int64_t rank = direct.rank();
-  if (rank < 0) return Verdict::unsure;
-  if (!has_rank(leaf, rank)) return Verdict::fails;
-  const bool sized = !leaf.sized.empty() || leaf.run;
+  if (!has_rank(leaf, rank)) return rank < 0 ? Verdict::unsure : Verdict::fails;
+  if (!leaf.has_sizes) return Verdict::passes;
+  int64_t* sizes = nullptr;
+  return direct.sizes(sizes) ? sizes_.match(leaf, sizes, static_cast<size_t>(rank), *port_) : Verdict::unsure;
+}
+
+Verdict Walk::copied_shape(const Leaf& leaf, PyObject* value) {
+  const DirectTensor direct(value);
+  if (!direct) return public_shape(leaf, value);
+  const int64_t rank = direct.rank();
+  int64_t* sizes = nullptr;
+  if (rank < 0 || !direct.sizes(sizes)) return Verdict::unsure;
   Shape shape;
-  if (sized && !direct.copy_sizes(rank, shape)) return Verdict::unsure;
-  if (leaf.dtypes && !takes_dtype(leaf, value, direct.dtype())) return Verdict::fails;
-  return sized ? sizes_.match(leaf, shape, *port_) : Verdict::passes;
+  for (int64_t axis = 0; axis < rank; ++axis) shape.push_back(sizes[axis]);
+  if (!has_rank(leaf, rank) || (leaf.dtypes && !takes_dtype(leaf, value, direct.dtype())))
+    return Verdict::fails;
+  return sizes_.match(leaf, shape.begin(), shape.size(), *port_);
 }
 
 Verdict Walk::public_shape(const Leaf& leaf, PyObject* value) {
@@ -87,7 +101,7 @@ Verdict Walk::public_shape(const Leaf& leaf, PyObject* value) {
     const py::object dtype = dtype_of(value);
     if (!dtype || (leaf.dtypes && !takes_dtype(leaf, dtype))) return Verdict::fails;
   }
-  return sizes_.match(leaf, shape, *port_);
+  return sizes_.match(leaf, shape.begin(), shape.size(), *port_);
 }
 
 }  // namespace neuraltypes

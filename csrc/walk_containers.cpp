@@ -15,11 +15,8 @@ py::object named_part(PyObject* value, bool is_mapping, PyObject* name) {
                                                                     : py::object();
 }
 
-Verdict Walk::check(const Node* node, PyObject* value, int depth) {
-  if (node == nullptr) return Verdict::passes;
+Verdict Walk::container(const Node* node, PyObject* value, int depth) {
   switch (node->kind) {
-    case Node::leaf:
-      return leaf(*node, value, depth, 0);
     case Node::repeated:
       return repeated(*node, value, depth);
     case Node::positional:
@@ -53,7 +50,9 @@ Verdict Walk::each(PyObject* collection, int depth, Check check_item) {
   for (Py_ssize_t index = 0;; ++index) {
     if (Py_SIZE(items.ptr()) != length) return Verdict::unsure;  // It was changed under the walk.
     if (index == length) return Verdict::passes;
-    const py::object item = held(PySequence_Fast_GET_ITEM(items.ptr(), index));
+    PyObject** rest = PySequence_Fast_ITEMS(items.ptr()) + index;
+    if (index + 16 < length) prefetch(rest[8], rest[16]);
+    const py::object item = held(*rest);
     const Verdict verdict = check_item(item.ptr(), static_cast<size_t>(index));
     if (verdict != Verdict::passes) return verdict;
   }

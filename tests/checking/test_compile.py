@@ -235,6 +235,23 @@ def test_checkpointing_compiles_whole(compiler):
     assert x.grad.tolist() == [[0.25, 0.25]] * 2
 
 
+def test_a_gradient_does_not_get_the_tag_of_its_output():
+    module = Constant()
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return module(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return module(gradient)
+
+    x = zeros(2, 2, requires_grad=True)
+    torch.compile(lambda x: Fused.apply(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+    assert torch.equal(x.grad, torch.ones(2, 2).sigmoid())
+
+
 def test_a_training_step_compiles_through_autograd(compiler):
     model = nn.Sequential(nn.Linear(3, 3), Constant())
     result = torch.compile(model, backend="aot_eager", fullgraph=True)(zeros(2, 3))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, make_dataclass
+from functools import partial
 from typing import Annotated, NamedTuple, Optional, TypedDict, Union
 
 import numpy as np
@@ -28,12 +29,11 @@ from neuraltypes import (
     spec,
     typecheck,
 )
-from neuraltypes.checking.calls import python_call
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.tags import KEY
 from neuraltypes.checking.walk import Walk
 
-pytestmark = pytest.mark.skipif(backend() != "native", reason="compares the two walks")
+native_only = pytest.mark.skipif(backend() != "native", reason="is about the C++ walk")
 
 
 @contextmanager
@@ -183,6 +183,16 @@ def tags_in(value):
     return [tags_in(item) for item in value] if isinstance(value, Sequence) else None
 
 
+def by_the_python_walk(site, *args, **kwargs):
+    walk = Walk(site.plan(None), args, kwargs)
+    if fault := walk.check_inputs():
+        raise site.error(fault, walk, "input")
+    result = site.function(*args, **kwargs)
+    if fault := walk.check_outputs(result):
+        raise site.error(fault, walk, "output")
+    return result
+
+
 def outcome(function, build):
     args, kwargs = build()
     try:
@@ -191,6 +201,7 @@ def outcome(function, build):
         return str(error), tags_in(args)
 
 
+@native_only
 def test_both_walks_give_the_same_verdicts_and_tags():
     verdicts = collections.Counter()
 
@@ -198,7 +209,7 @@ def test_both_walks_give_the_same_verdicts_and_tags():
     @given(st.randoms(use_true_random=True))
     def agree(random):
         checked, build = Maker(random).function()
-        reference = outcome(python_call(getattr(checked, SITE)), build)
+        reference = outcome(partial(by_the_python_walk, getattr(checked, SITE)), build)
         for _ in range(2):  # The second call runs on what the first remembered.
             with python_walks() as walks:
                 assert outcome(checked, build) == reference
@@ -208,6 +219,22 @@ def test_both_walks_give_the_same_verdicts_and_tags():
 
     agree()
     assert min(verdicts[True], verdicts[False]) > verdicts.total() / 5
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(st.randoms(use_true_random=True))
+def test_plain_calls_which_have_a_shortcut_get_the_verdicts_and_tags_of_the_python_walk(random):
+    maker = Maker(random)
+    declared, shapes = zip(*[maker.loose() for _ in range(4)], strict=True)
+    x, y, first, second = map(maker.array, shapes, declared)
+    result = random.choice([lambda x: (first(), second()), lambda x: (x, second()), lambda x: (first(),) * 2])
+    ports = dict(zip("xy", declared[:2], strict=True)), dict(zip("ab", declared[2:], strict=True))
+    checked = typecheck(*ports)(lambda x, y=None: result(x))
+
+    def build():
+        return (x(), y()), {}
+
+    assert outcome(checked, build) == outcome(partial(by_the_python_walk, getattr(checked, SITE)), build)
 
 
 Rows = Annotated[Tensor, spec("B *rest", dtype="float")]
@@ -258,6 +285,7 @@ ORDINARY_CALLS = {
 }
 
 
+@native_only
 @pytest.mark.parametrize("call", ORDINARY_CALLS.values(), ids=ORDINARY_CALLS)
 def test_a_valid_call_never_enters_the_python_walk(call):
     with python_walks() as walks:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from neuraltypes.checking import observing, switches
+from neuraltypes.checking import observing, shortcut, switches
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.sizes import Bound
@@ -17,9 +17,18 @@ def python_call(site: Site) -> Callable[..., Any]:
 
     @not_compiled_itself
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not switches.unobserved.on and switches.checks.on and (observer := observing.current.observer):
+        if not switches.checks.on:
+            return site.function(*args, **kwargs)
+        if not switches.unobserved.on and (observer := observing.current.observer):
             return observer(site, args, kwargs)
-        return leave(site, enter(site, args, kwargs), site.function(*args, **kwargs))
+        plan = site.plan(args[0] if args else None)
+        seen = None if kwargs else shortcut.pass_inputs(plan, args)
+        if seen is None:
+            return leave(site, _enter(site, plan, args, kwargs), site.function(*args, **kwargs))
+        result = site.function(*args)
+        if plan.outputs is None or shortcut.pass_outputs(plan, result, seen):
+            return result
+        return resume(site, plan, args, kwargs, {}, seen, result)
 
     call.site = site  # type: ignore[attr-defined]
     return call
@@ -28,9 +37,12 @@ def python_call(site: Site) -> Callable[..., Any]:
 @never_compiled
 def enter(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Walk | None:
     """Check the arguments of a call, and return what `leave` needs."""
-    if not switches.checks.on:
-        return None
-    walk = Walk(site.plan(args[0] if args else None), args, kwargs)
+    return _enter(site, site.plan(args[0] if args else None), args, kwargs) if switches.checks.on else None
+
+
+@never_compiled
+def _enter(site: Site, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Walk:
+    walk = Walk(plan, args, kwargs)
     if fault := walk.check_inputs():
         raise site.error(fault, walk, "input")
     return walk
@@ -54,7 +66,7 @@ def resume(
     seen: dict[int, int],
     result: Any,
 ) -> Any:
-    """Finish a call for the C++ walk, which passed its inputs and cannot pass its result."""
+    """Finish a call for the C++ walk or the shortcut, which passed its inputs but not its result."""
     walk = Walk(plan, args, kwargs)
     walk.seen = seen
     walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}

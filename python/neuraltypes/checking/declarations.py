@@ -70,20 +70,24 @@ def freeze(types: Any) -> Declared | None:
     return tuple(ports)
 
 
-def constant_getter(instance: Any, name: str) -> Getter | None:
+def constant_getter(cls: type, name: str, instance: Any) -> Getter | None:
     """Return what the attribute `name` always gives, if it is a property whose code proves that."""
-    descriptor = getattr(instance.__class__, name, None)
+    descriptor = getattr(cls, name, None)
     if type(descriptor) is not property:
         return None
     function: Any = descriptor.fget
     getter: Getter | None = getattr(function, GETTER, None)
-    if getter is None or getter.code is not function.__code__:
+    if (
+        getter is None
+        or getter.code is not function.__code__
+        or (getter.globals and _has_new_globals(getter, function.__globals__))
+    ):
         getter = examine(function, instance)
-    for key, value in getter.globals:
-        if function.__globals__.get(key, ABSENT) is not value:
-            getter = examine(function, instance)
-            break
     return getter if getter.constant else None
+
+
+def _has_new_globals(getter: Getter, scope: dict[str, Any]) -> bool:
+    return any(scope.get(name, ABSENT) is not value for name, value in getter.globals)
 
 
 @never_compiled

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from neuraltypes.types.formulas import Lookup, operands
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim
 
@@ -58,6 +59,12 @@ class Leaf:
     def sized(self) -> tuple[tuple[Dim, int], ...]:
         """Those of `axes` whose size matters."""
         return tuple((dim, at) for dim, at in self.axes if dim.name is not None or dim.formula is not None)
+
+    @cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        """The `{...}` in its formulas."""
+        parts = (part for dim, _ in self.sized for part in operands(dim.formula or 0))
+        return tuple(part for part in parts if isinstance(part, Lookup))
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,12 +185,38 @@ class Plan:
         return sum(port.required for port in self.outputs or ())
 
     @cached_property
+    def plain_inputs(self) -> "PlainPorts | None":
+        by_position = all(port.position == at for at, port in enumerate(self.inputs))
+        return _plain(self.inputs) if by_position else None
+
+    @cached_property
+    def plain_outputs(self) -> "PlainPorts | None":
+        return _plain(self.outputs or ()) if self.unpack else None
+
+    @cached_property
     def lone_container(self) -> bool:
         """Whether a returned list or tuple belongs, whole, to the only output port."""
         match self.outputs:
             case [Port(node=Leaf() as leaf)]:
                 return leaf.depth > 0 or leaf.type.is_void
         return False
+
+
+PlainPorts: TypeAlias = tuple[tuple[int, int | None, Any, Any], ...]
+"""For the shortcut: the index, rank, type and default of each port, if none declares more than those."""
+
+
+def _plain(ports: tuple[Port, ...]) -> PlainPorts | None:
+    plain: list[tuple[int, int | None, Any, Any]] = []
+    for index, port in enumerate(ports):
+        match port.node:
+            case None:
+                plain.append((index, None, None, port.default))
+            case Leaf(type=NeuralType(strict=False) as declared, rank=int(rank), sized=(), depth=0):
+                plain.append((index, rank, declared, port.default))
+            case _:
+                return None
+    return tuple(plain)
 
 
 def descendants(node: Node | None) -> Iterator[Node]:

@@ -107,15 +107,18 @@ class Site:
     def _plans(self) -> dict[Any, Plan]:
         return {}
 
+    @never_compiled
     def plan(self, instance: Any, read: Callable[[Any, str], Any] = getattr) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
         inputs, outputs = self.input_types, self.output_types
         if isinstance(instance, Typing):
-            reads_inputs, reads_outputs = self.reads
+            (reads_inputs, reads_outputs), cls = self.reads, instance.__class__
             if reads_inputs:
-                inputs = constant_getter(instance, "input_types") or read(instance, "input_types")
+                inputs = constant_getter(cls, "input_types", instance) or read(instance, "input_types")
             if reads_outputs:
-                outputs = constant_getter(instance, "output_types") or read(instance, "output_types")
+                outputs = constant_getter(cls, "output_types", instance) or read(instance, "output_types")
+            if type(inputs) is type(outputs) is Getter and (plan := self._plans.get((inputs, outputs))):
+                return plan
         return self.plan_from(inputs, outputs)
 
     def plan_from(self, inputs: Any, outputs: Any) -> Plan:

@@ -12,7 +12,7 @@ UNKNOWN = -1
 
 def _stamp(tensor: torch.Tensor) -> int:
     try:
-        return int(tensor._version)
+        return tensor._version
     except (RuntimeError, ValueError):
         return _fingerprint(tensor)
 
@@ -26,7 +26,8 @@ def _fingerprint(tensor: torch.Tensor) -> int:
         return UNKNOWN
     shape = tensor.shape
     places = [0] * len(shape), [size // 2 for size in shape], [size - 1 for size in shape]
-    values = [tensor[tuple(place)].item() for place in places]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # No tracer may see these reads.
+        values = [tensor[tuple(place)].item() for place in places]
     return UNKNOWN - 1 - abs(hash((shape, tensor.stride(), repr(values)))) // 4
 
 

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Parameter
 
 from neuraltypes.checking.stamps import UNKNOWN, stamp
 from neuraltypes.dynamo.frames import never_compiled
@@ -33,6 +34,20 @@ def live_type(tensor: torch.Tensor) -> NeuralType | None:
         live: NeuralType = tag.neural_type
         return live
     return None
+
+
+def tag_output(tensor: torch.Tensor, declared: NeuralType, seen: dict[int, int]) -> None:
+    """Tag an output that has passed. `seen` has the stamps of the tensors that the call has come across."""
+    now, attributes = stamp(tensor), tensor.__dict__
+    tag = attributes.get(KEY)
+    if type(tag) is Tag and tag[0] is declared and tag[1] == now and tag[2]:
+        pass
+    elif seen.get(id(tensor)) == now or (type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)):
+        # Others hold this very tensor under its old type, so now either type is right.
+        attributes[KEY] = Tag(tag[0] if type(tag) is Tag and tag[1] == now else declared, now, False)
+    else:
+        attributes[KEY] = tuple.__new__(Tag, (declared, now, True))  # Spares the frame of `Tag.__new__`.
+    seen[id(tensor)] = now
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,7 +19,6 @@ from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.walk import Walk
 from neuraltypes.dynamo.frames import at_trace_time, never_compiled
 from neuraltypes.types.errors import NeuralTypeError
-from neuraltypes.types.formulas import Lookup, operands
 
 if TYPE_CHECKING:
     from neuraltypes.dynamo.variables import Tracer, Variable
@@ -125,10 +124,8 @@ def _looked_up(plan: Plan) -> set[str]:
         name
         for port in (*plan.every_input, *(plan.outputs or ()))
         for leaf in leaves(port.node)
-        for dim, _ in leaf.sized
-        for operand in operands(dim.formula or 0)
-        if isinstance(operand, Lookup)
-        for name in operand.arguments
+        for lookup in leaf.lookups
+        for name in lookup.arguments
     }
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from neuraltypes.checking import plan as nodes
@@ -16,7 +15,7 @@ from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
 from neuraltypes.checking.sizes import Sizes
 from neuraltypes.checking.stamps import stamp
-from neuraltypes.checking.tags import KEY, Tag, accepts, live_type
+from neuraltypes.checking.tags import KEY, Tag, accepts, live_type, tag_output
 
 _FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
 _LARGE = 10_000
@@ -61,7 +60,8 @@ class Walk:
         if fault is None and self._sizes is not None and self._sizes.postponed:
             fault = self._outputs(result)
         if fault is None:
-            self._tag_outputs()
+            for tensor, leaf in self._passed or ():
+                tag_output(tensor, leaf.type, self.seen)
         return fault
 
     # Ports
@@ -176,22 +176,6 @@ class Walk:
             return self.sizes.match(leaf, value, shape, self._port_name)
         return None
 
-    def _tag_outputs(self) -> None:
-        seen = self.seen
-        for tensor, leaf in self._passed or ():
-            now, tag = stamp(tensor), tensor.__dict__.get(KEY)
-            if type(tag) is Tag and tag.neural_type is leaf.type and tag.stamp == now and tag.counts:
-                pass
-            elif seen.get(id(tensor)) == now or (
-                type(tensor) is not Tensor and isinstance(tensor, Parameter)
-            ):
-                # Others hold this very tensor under its old type, so now either type is right.
-                live = tag.neural_type if type(tag) is Tag and tag.stamp == now else leaf.type
-                tensor.__dict__[KEY] = Tag(live, now, False)
-            else:
-                tensor.__dict__[KEY] = Tag(leaf.type, now)
-            seen[id(tensor)] = now
-
     # Containers
 
     def _enter(self, node: nodes.Node, value: Any, length: int, depth: int) -> Fault | None:
@@ -225,7 +209,7 @@ class Walk:
         return None
 
     def _check(self, node: nodes.Node | None, value: Any, depth: int) -> Fault | None:
-        fault: Fault | None = node and getattr(self, _CHECKS[type(node)])(node, value, depth)
+        fault: Fault | None = None if node is None else getattr(self, _CHECKS[type(node)])(node, value, depth)
         return fault
 
     def _repeated(self, node: nodes.Repeated, value: Any, depth: int) -> Fault | None:

@@ -82,7 +82,7 @@ class Tracer:
         if isinstance(variable, SymNodeVariable):
             return variable.sym_num
         if isinstance(variable, variables.TensorVariable):
-            fake = variable.as_proxy().node.meta["example_value"]
+            fake = self._fake(variable.as_proxy().node)
             if not issubclass(variable.python_type(), torch.Tensor):  # Dynamo traces NumPy as torch.
                 return View(self, variable, shape=fake.shape, dtype=fake.dtype)
             self.on_tensor(variable, fake)
@@ -90,6 +90,13 @@ class Tracer:
         if isinstance(variable, variables.ConstantVariable):
             return variable.value
         return View(self, variable)
+
+    def _fake(self, node: torch.fx.Node) -> Any:
+        fake = node.meta["example_value"]
+        if node.op != "placeholder" or node.graph is self._graph.root_tracer.graph:
+            return fake
+        # The argument of a subgraph may borrow another value's fake: a gradient has that of the output.
+        return vars(fake).setdefault(f"_neuraltypes_as_{id(node)}", fake.detach())
 
     def is_value(self, variable: Variable, value: Any) -> bool:
         """Tell whether the variable stands for `value`, as an argument left at its default does."""

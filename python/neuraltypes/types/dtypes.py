@@ -1,5 +1,6 @@
 """Sets of dtypes, matched by name so that one set serves torch and NumPy."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -23,8 +24,12 @@ class DTypes:
 
     @never_compiled
     def __contains__(self, dtype: Any) -> bool:
-        name = dtype_name(dtype)
-        return any(pattern.match(name) for pattern in self.patterns)
+        return _matches(self.patterns, dtype_name(dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _matches(patterns: tuple[re.Pattern[str], ...], name: str) -> bool:
+    return any(pattern.match(name) for pattern in patterns)
 
 
 def named(name: str) -> re.Pattern[str]:
