@@ -4,6 +4,7 @@ from typing import Any, final
 import torch
 from typing_extensions import Self
 
+from neuraltypes.checking import plan
 from neuraltypes.checking.site import Site
 
 @final
@@ -13,6 +14,12 @@ class Entry:
     def __new__(cls, site: Site, /) -> Self: ...
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Check a call of the site's function, and make it."""
+
+@final
+class Plan:
+    """A plan, copied into the form that the C++ walk reads."""
+
+    def __init__(self, plan: plan.Plan) -> None: ...
 
 def set_immutable_classes(classes: tuple[type, ...]) -> None:
     """Let remembered constructors compare arguments of these classes by identity."""

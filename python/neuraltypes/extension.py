@@ -1,5 +1,6 @@
 """Loads the C++ extension, or settles for pure Python."""
 
+import importlib
 import os
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
@@ -12,7 +13,7 @@ def _load() -> ModuleType | None:
     if choice == "python":
         return None
     try:
-        from neuraltypes import _native
+        return importlib.import_module("neuraltypes._native")
     except ImportError as error:
         if choice == "native":
             raise ImportError(
@@ -20,7 +21,6 @@ def _load() -> ModuleType | None:
                 "Reinstall neuraltypes on a machine with a C++17 compiler."
             ) from error
         return None
-    return _native
 
 
 if TYPE_CHECKING:
