@@ -69,7 +69,7 @@ def test_dead_parameters_are_named(name):
     build, dead, words = DEAD[name]
     result = check("dead_parameters", build())
     assert (result.status, result.witness.parameters) == ("failed", dead)
-    assert result.witness.module == dead[0].rpartition(".")[0]
+    assert result.witness.module == {"never called": "middle.fc", "all of it": ""}.get(name, "middle")
     assert words in result.reason
 
 
@@ -91,6 +91,14 @@ def test_parameters_that_training_would_reach_are_live_and_finite(name):
 )
 def test_the_kind_of_input_or_gradient_raises_no_alarm(model, inputs):
     assert check("dead_parameters", model, inputs).status == check("finite", model, inputs).status == "passed"
+
+
+def test_a_module_that_runs_without_gradients_is_named():
+    model = sandwich(lambda m, x: x + torch.no_grad()(m.fc)(x), fc=linear())
+    assert check("dead_parameters", model).reason.splitlines() == [
+        "no gradient: middle.fc.weight, middle.fc.bias",
+        "first at fault: middle.fc (Linear)",
+    ]
 
 
 def test_a_backward_pass_that_raises_is_a_failure():

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from neuraltypes.verification.blame import Call, watching
+from neuraltypes.verification.blame import Call, Crossing, watching
 from neuraltypes.verification.gradients import (
     Summary,
     backward_pass,
@@ -90,15 +90,39 @@ def _failure(specimen: Specimen, dead: list[str], reached: frozenset[str]) -> Re
         )
         if names
     ]
-    owner = dead[0].rpartition(".")[0]
-    with watching(specimen.model, lambda _: False) as call:
+    module, where = _blame(specimen, dead[0].rpartition(".")[0])
+    witness = Witness(parameters=tuple(dead), module=module)
+    return Result("failed", "\n".join([*lines, f"first at fault: {where}"]), witness)
+
+
+def _blame(specimen: Specimen, owner: str) -> tuple[str, str]:
+    """Follow the outputs of a dead parameter's module to the call in which they are lost."""
+    fed: set[object] = set()
+
+    def listen(crossing: Crossing) -> bool:
+        if crossing.tensor.grad_fn is not None:
+            crossing.tensor.register_hook(  # type: ignore[no-untyped-call]
+                lambda grad: None if grad is None or not grad.any() else fed.add(crossing.key)
+            )
+        return False
+
+    def is_starved(crossing: Crossing) -> bool:
+        return crossing.tensor.grad_fn is not None and crossing.key not in fed
+
+    with watching(specimen.model, listen):
+        backward_pass(specimen, specimen.values, trainable(specimen))
+    with torch.enable_grad(), watching(specimen.model, is_starved) as root:
         specimen.run(specimen.values)
-    module = specimen.model.get_submodule(owner)
-    called = any(found.module is module for found in _calls(call))
-    is_unused = not called and type(module).forward is not torch.nn.Module.forward
-    lines.append(f"first at fault: {Call(owner, module)}{', which is never called' if is_unused else ''}")
-    return Result("failed", "\n".join(lines), Witness(parameters=tuple(dead), module=owner))
+
+    own = Call(owner, specimen.model.get_submodule(owner))
+    calls = list(itertools.dropwhile(lambda call: call.module is not own.module, _as_they_return(root)))
+    if not calls and type(own.module).forward is not torch.nn.Module.forward:
+        return owner, f"{own}, which is never called"
+    for call in calls if calls and calls[0].bad_outputs else ():
+        if not call.bad_outputs and (call.bad_inputs or any(child.bad_outputs for child in call.children)):
+            return call.name, f"{call}, where the gradient stops"
+    return owner, str(own)
 
 
-def _calls(call: Call) -> Iterator[Call]:
-    return itertools.chain([call], *map(_calls, call.children))
+def _as_they_return(call: Call) -> Iterator[Call]:
+    return itertools.chain(*map(_as_they_return, call.children), [call])
