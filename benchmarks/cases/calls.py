@@ -34,7 +34,7 @@ class Module(NeuralModule):
     def forward(self, {parameters}):
         return {returned}
 """
-NAMES = {name: getattr(neural_types, name) for name in dir(neural_types) if name[0].isupper()}
+NAMES = {name: value for name, value in vars(neural_types).items() if name[0].isupper()}
 
 
 @dataclass(frozen=True)
