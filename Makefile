@@ -4,9 +4,11 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 PEERS := .venv-peers
+SANITIZED := .venv-sanitized
+CHECKER_TESTS := tests/types tests/checking
 CORE := CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: demo test test-peers lint format bench clean
+.PHONY: demo test test-peers test-sanitized test-version lint format bench clean
 .SECONDARY:
 
 demo: $(VENV)/.built
@@ -14,10 +16,22 @@ demo: $(VENV)/.built
 
 test: $(VENV)/.built
 	NEURALTYPES_BACKEND=native $(VENV)/bin/pytest
+	NEURALTYPES_BACKEND=native $(VENV)/bin/pytest -p public_getters $(CHECKER_TESTS)
 	NEURALTYPES_BACKEND=python $(VENV)/bin/pytest
 
 test-peers: $(PEERS)/.built
 	$(PEERS)/bin/pytest tests/peers
+
+# Python's own allocator would hide a use after free. The interpreter and torch leak at exit by design,
+# so tests/checking/test_leaks.py looks for leaks instead.
+test-sanitized: $(SANITIZED)/.built
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc NEURALTYPES_BACKEND=native \
+	$(SANITIZED)/bin/pytest --capture=sys $(CHECKER_TESTS)
+
+# For example: make test-version PYTHON=python3.10 TORCH=2.6.0
+test-version:
+	$(MAKE) test VENV=.venv-$$($(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-torch-$(TORCH)
 
 lint: $(VENV)/.built
 	$(VENV)/bin/ruff check
@@ -41,6 +55,9 @@ clean:
 
 $(VENV)/.requirements: GROUPS = --group test --group lint
 $(PEERS)/.requirements: GROUPS = --group peers
+$(SANITIZED)/.requirements: GROUPS = --group test
+$(SANITIZED)/.built: BUILD = -C cmake.build-type=RelWithDebInfo \
+	-C cmake.define.CMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 
 %/.requirements: pyproject.toml
 	test -d $* || $(PYTHON) -m venv $*
@@ -50,5 +67,5 @@ $(PEERS)/.requirements: GROUPS = --group peers
 
 %/.built: %/.requirements $(CORE)
 	$*/bin/pip install --quiet --no-build-isolation --editable '.[graph,hub,lightning,onnx]' \
-		-C build-dir=$*/build -C cmake.define.NEURALTYPES_WERROR=ON
+		-C build-dir=$*/build -C cmake.define.NEURALTYPES_WERROR=ON $(BUILD)
 	touch $@

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from neuraltypes import backend, typecheck
+from neuraltypes.checking.stamps import READS_DIRECTLY
 
 
 def pytest_report_header():
-    return f"neuraltypes backend: {backend()}"
+    return f"torch {torch.__version__}, backend {backend()}, reads tensors directly: {READS_DIRECTLY}"
 
 
 @pytest.fixture(autouse=True)

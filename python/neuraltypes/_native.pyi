@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, final, type_check_only
 
 import torch
 from typing_extensions import Self
@@ -15,8 +15,11 @@ class Entry:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Check a call of the site's function, and make it."""
 
+@type_check_only
+class _Pybind11Type(type): ...
+
 @final
-class Plan:
+class Plan(metaclass=_Pybind11Type):
     """A plan, copied into the form that the C++ walk reads."""
 
     def __init__(self, plan: plan.Plan) -> None: ...
