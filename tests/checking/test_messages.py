@@ -83,7 +83,7 @@ def test_an_inherited_method_is_named_for_the_instances_class():
 
 
 @pytest.mark.parametrize("order", ["BTHW", "WHTB", "THWB", "HBWT", "TBWH"])
-@pytest.mark.parametrize("port", [NeuralType("BHTW"), spec("B H T W")], ids=["NeuralType", "spec"])
+@pytest.mark.parametrize("port", [NeuralType("BHTW"), spec("B H T W"), spec("B H steps W")], ids=str)
 def test_the_hint_for_axes_puts_them_in_order(port, order):
     sizes = {"B": 2, "H": 3, "T": 4, "W": 5}
     x = tagged(NeuralType(order), *[sizes[axis] for axis in order])

@@ -27,7 +27,15 @@ def _word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
-def _handle_offset(probe: torch.Tensor) -> int:
+def _handle_offset(library: ctypes.CDLL, probe: torch.Tensor) -> int:
+    if hasattr(library, "torch_tensor_from_pyobject"):  # From 2.14, torch can show what a handle is.
+        handle = ctypes.c_void_p()
+        if library.torch_tensor_from_pyobject(ctypes.py_object(probe), ctypes.byref(handle)):
+            raise OSError("torch gave no handle")
+        holds_impl = _word(handle.value or 0) == probe._cdata
+        library.aoti_torch_delete_tensor_object(handle)
+        if not holds_impl:
+            raise OSError("a handle is not the address of a TensorImpl pointer")
     offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, _WORD)
     return next(offset for offset in offsets if _word(id(probe) + offset) == probe._cdata)
 
@@ -48,9 +56,9 @@ def _version_offsets(library: ctypes.CDLL, probe: torch.Tensor, handle: int) -> 
 
 def _describe_torch() -> dict[str, int]:
     path = next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*"))
-    library = ctypes.CDLL(str(path))  # torch has loaded it already.
+    library = ctypes.PyDLL(str(path))  # torch has loaded it already. Calls through a PyDLL hold the GIL.
     probe = torch.empty(2, device="cpu")
-    handle_offset = _handle_offset(probe)
+    handle_offset = _handle_offset(library, probe)
     counter_offset, version_offset = _version_offsets(library, probe, id(probe) + handle_offset)
     return {
         name: ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value or 0 for name in _FUNCTIONS

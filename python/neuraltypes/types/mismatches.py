@@ -1,6 +1,9 @@
 """Says why a port rejects a type, and what usually cures it."""
 
+from itertools import product
+
 from neuraltypes.types import elements
+from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.comparison import ACCEPTED
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.neural_type import NeuralType, compare_kinds
@@ -46,12 +49,15 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
 def _reordering(port: NeuralType, tag: NeuralType, name: str) -> str | None:
     if port.axes is None or tag.axes is None:
         return None
-    unused = dict(enumerate(tag.axes))
-    order = []
-    for position, axis in enumerate(port.axes):
-        candidates = [index for index, other in unused.items() if other.kind == axis.kind]
-        order.append(position if position in candidates else candidates[0])
-        del unused[order[-1]]
+    wanted, unused = dict(enumerate(port.axes)), dict(enumerate(tag.axes))
+    order = list(wanted)
+    # Axes of one kind pair up first, those in place before the others. What is left has no kind on one side.
+    for same_kind, in_place in product((True, False), repeat=2):
+        for position, index in product(list(wanted), list(unused)):
+            free = position in wanted and index in unused and (position == index or not in_place)
+            if free and (not same_kind or wanted[position].kind == unused[index].kind is not AxisKind.Any):
+                order[position] = index
+                del wanted[position], unused[index]
     moved = [position for position, index in enumerate(order) if position != index]
     method, arguments = ("transpose", moved) if len(moved) == 2 else ("permute", order)
     return f"{name}.{method}({', '.join(map(str, arguments))})"

@@ -1,5 +1,6 @@
 """`NeuralType`, and how two of them compare."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar
@@ -139,8 +140,11 @@ def compare_kinds(ours: tuple[Dim, ...] | None, theirs: tuple[Dim, ...] | None) 
         return Result.INCOMPATIBLE
     if _kinds_agree(ours, theirs) and _kinds_agree(ours[::-1], theirs[::-1]):
         return Result.SAME
-    our_kinds, their_kinds = (sorted(str(dim.kind) for dim in dims) for dims in (ours, theirs))
-    return Result.TRANSPOSE_SAME if our_kinds == their_kinds else Result.INCOMPATIBLE
+    our_kinds, their_kinds = (
+        Counter(dim.kind for dim in dims if dim.kind is not AxisKind.Any) for dims in (ours, theirs)
+    )
+    reordered = len(ours) == len(theirs) and (our_kinds <= their_kinds or their_kinds <= our_kinds)
+    return Result.TRANSPOSE_SAME if reordered else Result.INCOMPATIBLE
 
 
 def _kinds_agree(ours: tuple[Dim, ...], theirs: tuple[Dim, ...]) -> bool:
