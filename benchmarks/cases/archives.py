@@ -5,10 +5,13 @@ A restore includes reading every weight afterwards, and ours includes checking e
 """
 
 import atexit
+import ctypes
+import gc
 import multiprocessing
 import os
 import shutil
 import tempfile
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -23,7 +26,7 @@ from benchmarks.contenders import NATIVE, NEMO, Contender
 from benchmarks.measures import Duration, Reading
 from benchmarks.targets import AtMost, Cheaper, Cost
 
-WIDTH, BLOCKS = 1024, 10
+WIDTH, BLOCKS, ROUNDS = 1024, 10, 7
 CONNECTOR = Contender("NeMo with our connector")
 RAW = Contender("write and fsync")
 WEIGHTS = Contender("the weights")
@@ -105,8 +108,16 @@ def restorer(kind: str, contender: Contender, path: str) -> Callable[[], float]:
     return lambda: sum(float(tensor.sum()) for tensor in restore(path).state_dict().values())
 
 
-def restoring(kind: str, contender: Contender) -> Duration:
-    return Duration(restorer(kind, contender, saved(kind, contender)))
+def restoring(kind: str, contender: Contender) -> Reading:
+    restore = restorer(kind, contender, saved(kind, contender))
+
+    def once() -> float:
+        # Every round starts as a first restore does: with no dead model about, and no freed pages to reuse.
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return timeit.timeit(restore, "gc.enable()", number=1, globals={"gc": gc})
+
+    return Reading(lambda: min(once() for _ in range(ROUNDS)), "s")
 
 
 def status(field: str) -> int:
@@ -159,7 +170,7 @@ def saving(contender: Contender) -> Duration:
             file.flush()
             os.fsync(file.fileno())
 
-    return Duration(write_and_sync if contender == RAW else partial(model.save_to, str(path)), rounds=7)
+    return Duration(write_and_sync if contender == RAW else partial(model.save_to, str(path)), rounds=ROUNDS)
 
 
 LINEAR = AtMost(NATIVE, 12, of=TENTH)

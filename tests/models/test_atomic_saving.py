@@ -1,6 +1,6 @@
 import errno
 import os
-from pathlib import Path
+import sys
 
 import pytest
 from models.networks import (
@@ -53,6 +53,6 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(model, path, run_python
             model.save_to(sys.argv[1])
         print(signal.Signals(os.WTERMSIG(os.wait()[1])).name)
     """
-    printed = run_python(program, path, PYTHONPATH=str(Path(__file__).parent.parent))
+    printed = run_python(program, path, PYTHONPATH=os.pathsep.join(sys.path))
     assert printed == "File too large 1\nSIGXFSZ"
     assert_same_weights(Net.restore_from(path), model)

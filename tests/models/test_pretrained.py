@@ -1,5 +1,7 @@
 import dataclasses
 import hashlib
+import os
+import sys
 import time
 from pathlib import Path
 
@@ -130,7 +132,7 @@ def test_eight_processes_share_one_download_even_if_the_first_try_breaks_off(ser
         with context.Pool(8) as pool:
             print(sorted(pool.map(fetch, range(8), chunksize=1)))
     """
-    printed = run_python(program, tiny(server).location, PYTHONPATH=str(Path(__file__).parent.parent))
+    printed = run_python(program, tiny(server).location, PYTHONPATH=os.pathsep.join(sys.path))
     assert printed == str([0] + [80] * 7)
     assert (len(server.requests), len(cached_files(cache))) == (2, 1)
 

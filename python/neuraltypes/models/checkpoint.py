@@ -6,7 +6,6 @@ So torch is left to unpickle, and the bytes of large tensors are read here, wher
 
 import ctypes
 import io
-import mmap
 import pickle
 import re
 import struct
@@ -17,7 +16,6 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,7 +30,6 @@ from neuraltypes.models.random_fills import new_storage
 
 _CHUNK = 2**19  # is still in the processor's cache when its CRC is taken
 _LARGE = 2**14
-_MADV_POPULATE_WRITE = 23
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _DATA_BLIND_REBUILDERS = {b"_rebuild_tensor_v2", b"_rebuild_tensor_v3", b"_rebuild_parameter"}
 
@@ -150,7 +147,11 @@ class Checkpoint:
 
     def _read(self, record: Record, address: int | None) -> None:
         """Check a record, and put it at `address`, where the caller has room for `record.size` bytes."""
-        room = bytearray(min(record.size, _CHUNK)) if address is None else _memory(address, record.size)
+        room: Any
+        if address is None:
+            room = bytearray(min(record.size, _CHUNK))
+        else:
+            room = (ctypes.c_char * record.size).from_address(address)
         view, crc, count = memoryview(room).cast("B"), 0, 0
         self._file.seek(record.start)
         for start in range(0, min(record.size, self._file.size), _CHUNK):
@@ -199,20 +200,6 @@ class _Skipping(io.RawIOBase):
             return self._file.readinto(buffer)
         self._file.seek(self.skipped.size, io.SEEK_CUR)
         return self.skipped.size
-
-
-def _memory(address: int, size: int) -> Any:
-    """Tensor memory, about to be written."""
-    if sys.platform == "linux":
-        # Mapping new pages in one call beats faulting on each. A kernel before 5.14 declines, harmlessly.
-        start = address - address % mmap.PAGESIZE
-        _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_POPULATE_WRITE)
-    return (ctypes.c_char * size).from_address(address)
-
-
-@cache
-def _madvise() -> Any:
-    return ctypes.CDLL(None).madvise
 
 
 def _is_bytewise(target: Tensor, source: Tensor) -> bool:

@@ -38,7 +38,7 @@ class _Loader(yaml.CSafeLoader):
     def construct_text(self, node: Any) -> str:
         return str(self.construct_scalar(node))
 
-    def construct_path(self, node: Any) -> str:
+    def construct_path(self, _class_name: str, node: Any) -> str:
         return "/".join(self.construct_sequence(node)).replace("//", "/", 1)
 
 
@@ -54,8 +54,7 @@ for _dialect in _Loader, _Dumper:
 _Dumper.add_implicit_resolver("!quote-it", _PASTED_INDENT, [_NO_BREAK_SPACE])
 for _name in "timestamp", "value":
     _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
-for _name in "Path", "PosixPath", "WindowsPath":
-    _Loader.add_constructor(f"{_TAG}python/object/apply:pathlib.{_name}", _Loader.construct_path)
+_Loader.add_multi_constructor(f"{_TAG}python/object/apply:pathlib.", _Loader.construct_path)
 
 
 def parse(data: bytes, source: str) -> Config:
