@@ -1,10 +1,15 @@
-"""Runs a function on two gloo ranks on loopback. All tests share the two processes."""
+"""Runs a function on two gloo ranks on loopback. All tests share the two processes and their group.
 
+The group is never destroyed, since torch can deadlock when a DDP model outlives its group.
+"""
+
+import atexit
 import functools
 import os
+import shutil
 import sys
 import tempfile
-from datetime import timedelta
+from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 
 import torch
@@ -12,40 +17,40 @@ import torch.distributed as dist
 from workers import Worker
 
 WORLD_SIZE = 2
+PATIENCE = 300
+"""Seconds after which the ranks are taken to be waiting for each other."""
+
+
+def _join(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, world_size=WORLD_SIZE, rank=rank)
 
 
 @functools.cache
-def _workers():
-    return [Worker() for _ in range(WORLD_SIZE)]
+def _ranks():
+    workers, directory = [Worker() for _ in range(WORLD_SIZE)], tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, directory)
+    store = Path(directory, "store").as_uri()
+    _gather(workers, [worker.start(_join, rank, store) for rank, worker in enumerate(workers)])
+    return workers
 
 
-def _in_group(rank, store, function, args):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store, timedelta(seconds=120), WORLD_SIZE, rank)
-    try:
-        return function(*args)
-    finally:
-        dist.destroy_process_group()
+def _gather(workers, calls):
+    done, _ = wait(calls, PATIENCE, FIRST_EXCEPTION)
+    errors = [call.exception() for call in done if call.exception()]
+    if errors or len(done) < WORLD_SIZE:
+        for worker in workers:  # One may be left inside a collective, so the next test gets new ones.
+            worker.kill()
+        _ranks.cache_clear()
+        raise errors[0] if errors else TimeoutError(f"the ranks did not finish in {PATIENCE} s")
+    return [call.result() for call in calls]
 
 
 def on_two_ranks(function, *args):
-    """Call `function(*args)` on each rank, in a new process group, and return the two results.
+    """Call `function(*args)` on each rank, and return the two results or raise the first exception.
 
-    `torch.distributed.get_rank()` tells the function where it is. A rank's exception is raised here.
+    `torch.distributed.get_rank()` tells the function where it is.
     """
-    with tempfile.TemporaryDirectory() as directory:
-        store = Path(directory, "store").as_uri()
-        waits = [
-            worker.start(_in_group, rank, store, function, args) for rank, worker in enumerate(_workers())
-        ]
-        results, errors = [], []
-        for wait in waits:
-            try:
-                results.append(wait())
-            except Exception as error:  # noqa: BLE001
-                errors.append(error)
-    if errors:
-        # When one rank fails, the other loses its peer, which gloo reports as a RuntimeError.
-        raise min(errors, key=lambda error: "gloo" in str(error))
-    return results
+    workers = _ranks()
+    return _gather(workers, [worker.start(function, *args) for worker in workers])

@@ -44,8 +44,8 @@ def identical(stock, patched):
     """Runs a function on stock and on patched NeMo, requires the same bits from both, and gives them."""
 
     def run(function, *args):
-        waits = [nemo.start(function, *args) for nemo in (stock, patched)]
-        theirs, ours = (wait() for wait in waits)
+        calls = [nemo.start(function, *args) for nemo in (stock, patched)]
+        theirs, ours = (call.result() for call in calls)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
         return ours
 

@@ -10,7 +10,7 @@ from peers.nemo_survey import RAISES, classes, declarations, decorator_of, stand
 
 @pytest.fixture(scope="module")
 def declared(stock, patched):
-    theirs, ours = (wait() for wait in [nemo.start(declarations) for nemo in (stock, patched)])
+    theirs, ours = (call.result() for call in [nemo.start(declarations) for nemo in (stock, patched)])
     return theirs, ours
 
 
