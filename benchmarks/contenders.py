@@ -27,6 +27,7 @@ JAXTYPING_ANNOTATIONS = Contender("ours, jaxtyping syntax")
 NEMO = Contender("NeMo", "peers")
 JAXTYPING = Contender("jaxtyping + beartype", "peers")
 DLTYPE = Contender("dltype", "peers")
+PEERS = (NEMO, JAXTYPING, DLTYPE)
 
 WRAPS = Contender("empty functools.wraps")
 ASSERTS = Contender("hand-written asserts")

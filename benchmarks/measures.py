@@ -1,5 +1,6 @@
 """The ways of measuring a case. pytest-benchmark drives the rounds of each."""
 
+import gc
 import math
 import statistics
 import time
@@ -27,7 +28,7 @@ class Overhead:
 
     `bare` and `wrong` each replace some of the statement's `names`: the first takes the checker away, and
     the second gives it something to reject (None for a baseline that checks nothing). The time is divided
-    by `per`, and is taken inside `switched_off_by()` where that is given.
+    by `per`, and is taken `inside()` a context, which lets even `wrong` pass if it `switches_off`.
     """
 
     statement: str
@@ -35,8 +36,9 @@ class Overhead:
     bare: Mapping[str, object]
     wrong: Mapping[str, object] | None
     per: int = 1
-    switched_off_by: Callable[[], AbstractContextManager[object]] | None = None
-    seconds: float = 0.6
+    inside: Callable[[], AbstractContextManager[object]] = nullcontext
+    switches_off: bool = False
+    seconds: float = 0.4
 
     def take(self, benchmark: Any) -> Result:
         checked, bare = self._timer(), self._timer(self.bare)
@@ -45,8 +47,8 @@ class Overhead:
                 partial(self._timer(self.wrong).timeit, 1),
                 partial(self._timer(self.bare, self.wrong).timeit, 1),
             )
-        with (self.switched_off_by or nullcontext)():
-            if self.switched_off_by:
+        with self.inside():
+            if self.switches_off:
                 self._timer(self.wrong or {}).timeit(1)  # passes only if the switch works
             once = min(checked.repeat(MIN_ROUNDS, 1))
             loops = math.ceil(ROUND_SECONDS / once)
@@ -107,6 +109,24 @@ class Duration:
 
 
 @dataclass(frozen=True)
+class FirstTime:
+    """The best CPU time of a call that is slow only once, so that each round has to `prepare` a new one."""
+
+    prepare: Callable[[], Call]
+    rounds: int = 3
+
+    def take(self, benchmark: Any) -> Result:
+        times: list[float] = []
+        benchmark.pedantic(lambda: times.append(self._round()), rounds=self.rounds)
+        return Result(min(times), "s")
+
+    def _round(self) -> float:
+        call = self.prepare()
+        gc.collect()  # or the round might pay for a pass over all that the process has imported
+        return _elapsed(call, time.process_time)
+
+
+@dataclass(frozen=True)
 class Reading:
     """A figure that the case reads itself, such as peak memory."""
 
@@ -117,7 +137,7 @@ class Reading:
         return Result(benchmark.pedantic(self.read), self.unit)
 
 
-Measure = Overhead | Slowdown | Duration | Reading
+Measure = Overhead | Slowdown | Duration | FirstTime | Reading
 
 
 def _prove_checking(checked: Call, bare: Call) -> None:

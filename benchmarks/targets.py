@@ -1,5 +1,6 @@
 """What a case should achieve. Each target is one row of the table; one without a limit only informs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,4 +78,22 @@ class Cost:
         return Judgement("", target, MET if result.value < self.under else MISSED)
 
 
-Target = Cheaper | AtMost | Cost
+@dataclass(frozen=True)
+class BeatsFastest:
+    """`contender` costs at least `times` less than the fastest `of` the peers that can express the case."""
+
+    contender: Contender
+    of: tuple[Contender, ...]
+    times: float | None = 20
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        return self.contender, *self.of
+
+    def narrowed(self, results: Mapping[Contender, Result]) -> Cheaper:
+        """The same target, against the peer that proved fastest, or else one that has no result."""
+        fastest = min(self.of, key=lambda peer: results[peer].value if peer in results else -math.inf)
+        return Cheaper(self.contender, fastest, self.times)
+
+
+Target = Cheaper | AtMost | Cost | BeatsFastest

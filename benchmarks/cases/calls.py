@@ -143,7 +143,7 @@ def call_reading_self(signature: Signature, contender: Contender) -> Overhead:
 
 
 def call_switched_off(signature: Signature, contender: Contender) -> Overhead:
-    return replace(call(signature, contender), switched_off_by=typecheck.disable_checks)
+    return replace(call(signature, contender), inside=typecheck.disable_checks, switches_off=True)
 
 
 def cases(name: str, signature: Signature) -> list[Case]:
@@ -162,5 +162,5 @@ def cases(name: str, signature: Signature) -> list[Case]:
 
 CASES = [
     *(case for name, signature in SIGNATURES.items() for case in cases(name, signature)),
-    Case("types in the decorator", partial(call, REFERENCE, in_decorator=True), [Cheaper(NATIVE, NEMO)]),
+    Case("types in the decorator", partial(call, REFERENCE, in_decorator=True), [Cheaper(NATIVE, NEMO, 20)]),
 ]

@@ -1,18 +1,21 @@
-"""A batch of eight tensors whose sizes agree, in a dataclass or a dict."""
+"""A batch of eight tensors whose sizes agree, in a record or a mapping.
+
+No peer checks every field of a record that is passed or returned, so they get the eight tensors one by one.
+"""
 
 from dataclasses import make_dataclass
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from benchmarks.annotating import decorator, tensor
+from benchmarks.annotating import DType, checked, method_overhead, tensor
 from benchmarks.cases import Case
-from benchmarks.contenders import JAXTYPING, JAXTYPING_ANNOTATIONS, SPEC, Contender
+from benchmarks.contenders import DLTYPE, JAXTYPING, JAXTYPING_ANNOTATIONS, NATIVE, NEMO, SPEC, Contender
 from benchmarks.measures import Overhead
-from benchmarks.targets import Cheaper
+from benchmarks.targets import BeatsFastest, Cheaper
 
-FIELDS: dict[str, tuple[Literal["float", "int", "bool"], str]] = {
+FIELDS: dict[str, tuple[DType, str]] = {
     "audio": ("float", "B T D"),
     "audio_mask": ("bool", "B T"),
     "audio_lengths": ("int", "B"),
@@ -22,6 +25,7 @@ FIELDS: dict[str, tuple[Literal["float", "int", "bool"], str]] = {
     "speaker": ("float", "B D"),
     "weights": ("float", "B"),
 }
+ANNOTATING_PEERS = (JAXTYPING, DLTYPE)
 SIZES = {"B": 4, "T": 16, "D": 32, "U": 8}
 DTYPES = {"float": torch.float32, "int": torch.int64, "bool": torch.bool}
 VALUES = {
@@ -32,7 +36,7 @@ WRONG_VALUES = VALUES | {"weights": torch.zeros(5)}
 
 
 def annotations(contender: Contender) -> dict[str, Any]:
-    return {name: tensor(contender, dtype, shape) for name, (dtype, shape) in FIELDS.items()}
+    return {name: tensor(contender, shape, dtype) for name, (dtype, shape) in FIELDS.items()}
 
 
 def as_dataclass(contender: Contender) -> Any:
@@ -43,9 +47,20 @@ def as_typed_dict(contender: Contender) -> Any:
     return TypedDict("Batch", annotations(contender))  # type: ignore[operator]
 
 
+def as_named_tuple(contender: Contender) -> Any:
+    return NamedTuple("Batch", annotations(contender).items())  # type: ignore[call-overload]
+
+
+def as_model_output(contender: Contender) -> Any:
+    from transformers.utils import ModelOutput
+
+    fields = [(name, annotation, None) for name, annotation in annotations(contender).items()]
+    return make_dataclass("Output", fields, bases=(ModelOutput,))
+
+
 def passing(record: Any, contender: Contender) -> Overhead:
-    if contender == JAXTYPING:
-        return passing_fields(contender)  # it does not look inside a record that is passed
+    if contender in ANNOTATING_PEERS:
+        return passing_fields(contender)
 
     def bare(batch: object) -> None:
         pass
@@ -53,7 +68,7 @@ def passing(record: Any, contender: Contender) -> Overhead:
     bare.__annotations__["batch"] = batch_class = record(contender)
     return Overhead(
         "function(batch)",
-        {"function": decorator(contender)(bare), "batch": batch_class(**VALUES)},
+        {"function": checked(contender, bare), "batch": batch_class(**VALUES)},
         bare={"function": bare},
         wrong={"batch": batch_class(**WRONG_VALUES)},
     )
@@ -64,26 +79,48 @@ def passing_fields(contender: Contender) -> Overhead:
         pass
 
     bare.__annotations__ = annotations(contender)
-    return with_fields(decorator(contender)(bare), bare)
+    return with_fields(checked(contender, bare), bare)
+
+
+def returning(record: Any, contender: Contender) -> Overhead:
+    """The record is the annotation, or in NeMo's spelling its fields are the output ports."""
+
+    def forward(self: Any, batch: Any) -> Any:
+        return batch
+
+    in_tuple = contender.process == "peers"
+    build = (lambda **fields: tuple(fields.values())) if in_tuple else record(contender)
+    forward.__annotations__ = {"return": tuple[(*annotations(contender).values(),)] if in_tuple else build}
+    right = {name: value.clone() for name, value in VALUES.items()}  # They are about to be tagged.
+    wrong = right | {"weights": torch.zeros(4, 1)}
+    return method_overhead(contender, forward, {"batch": build(**right)}, {"batch": build(**wrong)})
 
 
 def constructing(contender: Contender) -> Overhead:
-    return with_fields(decorator(contender)(as_dataclass(contender)), as_dataclass(contender))
+    return with_fields(checked(contender, as_dataclass(contender)), as_dataclass(contender))
 
 
-def with_fields(checked: object, bare: object) -> Overhead:
+def with_fields(function: object, bare: object) -> Overhead:
     return Overhead(
         f"function({', '.join(FIELDS)})",
-        {"function": checked, **VALUES},
+        {"function": function, **VALUES},
         bare={"function": bare},
         wrong=WRONG_VALUES,
     )
 
 
-TARGETS = [Cheaper(SPEC, JAXTYPING, 100), Cheaper(JAXTYPING_ANNOTATIONS, JAXTYPING, 100)]
+TARGETS = [BeatsFastest(ours, ANNOTATING_PEERS, 100) for ours in (SPEC, JAXTYPING_ANNOTATIONS)]
+TWENTY = [BeatsFastest(SPEC, ANNOTATING_PEERS)]
 
 CASES = [
     Case("passing a dataclass of 8", partial(passing, as_dataclass), TARGETS),
     Case("passing a TypedDict of 8", partial(passing, as_typed_dict), TARGETS),
     Case("constructing a dataclass of 8", constructing, TARGETS),
+    Case("passing a NamedTuple of 8", partial(passing, as_named_tuple), TWENTY),
+    Case("returning a dataclass of 8", partial(returning, as_dataclass), TWENTY),
+    Case(
+        "returning a ModelOutput of 8",
+        partial(returning, as_model_output),
+        [*TWENTY, Cheaper(NATIVE, NEMO, 20)],
+    ),
 ]

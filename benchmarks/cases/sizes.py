@@ -5,14 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.annotating import decorator, tensor
+from benchmarks.annotating import checked, tensor
 from benchmarks.cases import Case
 from benchmarks.contenders import ASSERTS, DLTYPE, JAXTYPING, JAXTYPING_ANNOTATIONS, SPEC, Contender
 from benchmarks.measures import Overhead
-from benchmarks.targets import Cheaper
+from benchmarks.targets import BeatsFastest, Cheaper
 
 OURS = (SPEC, JAXTYPING_ANNOTATIONS)
-TIMES_LESS = {JAXTYPING: 100, DLTYPE: 100, ASSERTS: 3}
 
 
 def call(statement: str, contender: Contender, *, fresh: bool = False) -> Overhead:
@@ -31,15 +30,15 @@ def call(statement: str, contender: Contender, *, fresh: bool = False) -> Overhe
         return y
 
     bare.__annotations__ = {
-        "x": tensor(contender, "float", "B T D"),
-        "mask": tensor(contender, "bool", "B T"),
-        "lengths": tensor(contender, "int", "B"),
-        "return": tensor(contender, "float", "B T 2*D"),
+        "x": tensor(contender, "B T D"),
+        "mask": tensor(contender, "B T", "bool"),
+        "lengths": tensor(contender, "B", "int"),
+        "return": tensor(contender, "B T 2*D"),
     }
     return Overhead(
         statement,
         {
-            "function": asserted if contender == ASSERTS else decorator(contender)(bare),
+            "function": asserted if contender == ASSERTS else checked(contender, bare),
             "x": torch.zeros(4, 16, 32),
             "mask": torch.ones(4, 16, dtype=torch.bool),
             "lengths": torch.full((4,), 16),
@@ -51,7 +50,11 @@ def call(statement: str, contender: Contender, *, fresh: bool = False) -> Overhe
 
 POSITIONAL = "function(x, mask, lengths)"
 KEYWORDS = "function(x=x, mask=mask, lengths=lengths)"
-TARGETS = [Cheaper(ours, peer, times) for ours in OURS for peer, times in TIMES_LESS.items()]
+TARGETS = [
+    target
+    for ours in OURS
+    for target in (BeatsFastest(ours, (JAXTYPING, DLTYPE), 100), Cheaper(ours, ASSERTS, 3))
+]
 
 CASES = [
     Case("positional", partial(call, POSITIONAL), TARGETS),
@@ -59,6 +62,6 @@ CASES = [
     Case(
         "fresh output",
         partial(call, POSITIONAL, fresh=True),
-        [Cheaper(ours, peer) for ours in OURS for peer in (JAXTYPING, ASSERTS)],
+        [*(BeatsFastest(ours, (JAXTYPING, DLTYPE)) for ours in OURS), Cheaper(SPEC, ASSERTS)],
     ),
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.annotating import decorator, tensor
+from benchmarks.annotating import checked, tensor
 from benchmarks.cases import Case
 from benchmarks.contenders import JAXTYPING, NATIVE, NEMO, SPEC, Contender
 from benchmarks.library import EncodedRepresentation, NeuralModule, NeuralType, typecheck
@@ -48,8 +48,8 @@ def block_class(contender: Contender) -> Any:
         return torch.add(x, self.linear(x).tanh(), alpha=0.1)
 
     if contender in (SPEC, JAXTYPING):
-        forward.__annotations__ = dict.fromkeys(["x", "return"], tensor(contender, "float", "B T D"))
-        forward = decorator(contender)(forward)
+        forward.__annotations__ = dict.fromkeys(["x", "return"], tensor(contender, "B T D"))
+        forward = checked(contender, forward)
     return type("Block", (Block,), {"forward": forward, "input_types": None, "output_types": None})
 
 
@@ -67,12 +67,12 @@ def slowdown(contender: Contender) -> Slowdown:
     torch.manual_seed(0)
     linears = [nn.Linear(WIDTH, WIDTH) for _ in range(MODULES)]
     optimizer = torch.optim.AdamW(nn.ModuleList(linears).parameters())
-    checked, bare = (
+    typed, bare = (
         partial(step, [*map(block_class(who), linears)], optimizer) for who in (contender, UNCHECKED)
     )
     batch = torch.randn(BATCH, TIME, WIDTH)
-    wrong = partial(checked, batch[0]), partial(bare, batch[0])
-    return Slowdown(partial(checked, batch), partial(bare, batch), None if contender == CONTROL else wrong)
+    wrong = partial(typed, batch[0]), partial(bare, batch[0])
+    return Slowdown(partial(typed, batch), partial(bare, batch), None if contender == CONTROL else wrong)
 
 
 def duration(contender: Contender) -> Duration:
