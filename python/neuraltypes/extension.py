@@ -2,8 +2,14 @@
 
 import importlib
 import os
+import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
+
+_CURE = (
+    "To build it, get a C++17 compiler and Python's headers, and repeat your `pip install` "
+    "with `--force-reinstall --no-deps --no-cache-dir --verbose`."
+)
 
 
 def _load() -> ModuleType | None:
@@ -15,11 +21,16 @@ def _load() -> ModuleType | None:
     try:
         return importlib.import_module("neuraltypes._native")
     except ImportError as error:
+        state = "was not built" if isinstance(error, ModuleNotFoundError) else f"does not load ({error})"
+        problem = f"the C++ extension of neuraltypes {state}. {_CURE}"
         if choice == "native":
-            raise ImportError(
-                "NEURALTYPES_BACKEND=native, but the C++ extension is missing. "
-                "Reinstall neuraltypes on a machine with a C++17 compiler."
-            ) from error
+            raise ImportError(f"NEURALTYPES_BACKEND=native, but {problem}") from error
+        # pip shows nothing of a build that succeeds, so this is the one place where a user can be told.
+        warning = (
+            f"checks run in pure Python, which is slower, because {problem} "
+            "To stay with pure Python and silence this, set NEURALTYPES_BACKEND=python."
+        )
+        warnings.warn(warning, RuntimeWarning, stacklevel=1)
         return None
 
 
