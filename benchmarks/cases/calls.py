@@ -151,7 +151,9 @@ def cases(name: str, signature: Signature) -> list[Case]:
     return [
         Case(name, partial(call, signature), [Cheaper(NATIVE, NEMO, 100), Cheaper(PYTHON, NEMO, 8), *goal]),
         Case(
-            f"{name}, fresh outputs", partial(call, signature, fresh=True), [Cheaper(NATIVE, NEMO, 60), *goal]
+            f"{name}, fresh outputs",
+            partial(call, signature, fresh=True),
+            [Cheaper(NATIVE, NEMO, 60), Cheaper(PYTHON, NEMO), *goal],
         ),
         Case(
             f"{name}, property reads self", partial(call_reading_self, signature), [Cheaper(NATIVE, NEMO, 20)]
