@@ -11,7 +11,9 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_native ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
 
-if(NOT MSVC)
+if(MSVC)
+  target_compile_options(_native PRIVATE /permissive-)  # Standard C++, as GCC and Clang read it.
+else()
   target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow $<$<PLATFORM_ID:Linux>:-fno-plt>)
 endif()
 set_target_properties(_native PROPERTIES COMPILE_WARNING_AS_ERROR ${NEURALTYPES_WERROR})
