@@ -27,9 +27,9 @@ class Classes {
     for (PyTypeObject* cls : types_) {
       if (type == cls || PyType_IsSubtype(type, cls)) return true;
     }
-    // These cannot pose as another class, and once an abstract class has taken one, that is for good.
-    const bool builtin = type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type;
-    if (ordinary_ && (builtin || value == Py_None || is_exact_tensor(value))) return false;
+    // These cannot pose as another class or be freed, and an abstract class that takes one does so for good.
+    const bool builtin = is_plain_builtin(type);
+    if (ordinary_ && (builtin || is_exact_tensor(value))) return false;
     const bool passes = checked(PyObject_IsInstance(value, classes_.ptr()));
     if (passes && builtin) passed_ = type;
     return passes;

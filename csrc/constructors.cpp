@@ -7,7 +7,7 @@
 namespace neuraltypes {
 namespace {
 
-constexpr size_t kMaxRemembered = 4096;
+constexpr size_t kMaxRemembered = 8192;
 constexpr size_t kMaxAtoms = 64;
 
 // Never destroyed: static destructors run after the interpreter has gone.

@@ -27,6 +27,11 @@ inline py::object interned(const char* text) { return owned(PyUnicode_InternFrom
 
 inline PyTypeObject* as_type(py::handle cls) { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
 
+// Tells whether the class is written in C, and finds attributes in the usual way.
+inline bool is_plain_builtin(PyTypeObject* cls) {
+  return !PyType_HasFeature(cls, Py_TPFLAGS_HEAPTYPE) && cls->tp_getattro == PyObject_GenericGetAttr;
+}
+
 inline bool same_text(PyObject* first, PyObject* second) {
   return first == second || PyUnicode_Compare(first, second) == 0;
 }

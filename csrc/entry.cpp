@@ -37,7 +37,7 @@ PyObject* checked_call(py::handle site, Target& target, const Arguments& argumen
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
   if (result && plan.checks_outputs && !walk.outputs_pass(result.ptr())) {
     result = runtime->resume(site, plan.source, arguments.args(), arguments.kwargs(),
-                             walk.sizes().to_python(), walk.seen().to_python(), result);
+                             walk.sizes().to_python(), walk.seen().to_python(), walk.started(), result);
   }
   return result.release().ptr();
 }

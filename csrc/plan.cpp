@@ -99,6 +99,7 @@ class Copier {
     leaf.any_depth = flag(from, "any_depth");
     leaf.takes_exact_tensor = from.attr("cls").is_none() || as_type(from.attr("cls")) == torch.tensor;
     leaf.tags = flag(from, "tags");
+    leaf.sets_tag = leaf.tags && !flag(from, "ambiguous");
     leaf.strict = flag(type, "strict");
     leaf.optional = flag(type, "optional");
     leaf.has_shape = !type.attr("dims").is_none();

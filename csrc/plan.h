@@ -64,7 +64,7 @@ struct Leaf {
   PyObject* type = nullptr;
   PyObject* dtypes = nullptr;  // Null if any will do.
   int depth = 0;
-  bool any_depth = false, tags = false, strict = false, optional = false;
+  bool any_depth = false, tags = false, sets_tag = false, strict = false, optional = false;
   bool takes_exact_tensor = false;  // Whether its class, if it has one, is no obstacle.
   bool has_shape = false;           // Whether anything is declared about the shape.
   bool has_sizes = false, has_lookups = false;

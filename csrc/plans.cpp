@@ -26,7 +26,7 @@ py::object property_function(PyObject* instance, PyObject* name) {
   return function && PyFunction_Check(function) ? held(function) : py::object();
 }
 
-// The twin of `constant_getter` in `checking/declarations.py`. A null object means that there is none.
+// Returns the `Getter` of `checking/declarations.py` if the property is constant, or else a null object.
 py::object constant_getter(PyObject* function, PyObject* instance) {
   PyObject* attributes = existing_dict(function);
   py::object getter =
@@ -35,6 +35,19 @@ py::object constant_getter(PyObject* function, PyObject* instance) {
     getter = runtime->examine(held(function), held(instance));
   }
   return runtime->getter_constant.of(getter) == Py_True ? getter : py::object();
+}
+
+// Tells whether only the site, its `Side` and the reader hold this dict, and only the dict its lists, as when
+// it was written out in the decorator. Nothing can then change it.
+bool is_out_of_reach(PyObject* types) {
+  if (!PyDict_CheckExact(types) || Py_REFCNT(types) > 3) return false;
+  Py_ssize_t position = 0;
+  for (PyObject* type = nullptr; PyDict_Next(types, &position, nullptr, &type);) {
+    for (; PyList_Check(type) || PyTuple_Check(type); type = PySequence_Fast_GET_ITEM(type, 0)) {
+      if (Py_SIZE(type) != 1 || Py_REFCNT(type) > 1) return false;
+    }
+  }
+  return true;
 }
 
 // Whatever is not a valid declaration goes in by identity: no plan is built for it, so none is found.
@@ -99,7 +112,7 @@ Plans::Declared Plans::read(const Side& side, PyObject* instance) {
     py::object getter = function ? constant_getter(function.ptr(), instance) : py::object();
     if (getter) return {std::move(getter), std::move(function), true};
     types = owned(PyObject_GetAttr(instance, side.attribute.ptr()));
-  } else if (types.is(runtime->unset) || types.is_none()) {
+  } else if (types.is(runtime->unset) || types.is_none() || is_out_of_reach(types.ptr())) {
     return {std::move(types), {}, true};
   }
   // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.

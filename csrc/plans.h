@@ -23,7 +23,7 @@ class Plans {
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  static constexpr size_t kMaxPlans = 256;
+  static constexpr size_t kMaxPlans = 2048;
 
   // Where the inputs or the outputs are declared.
   struct Side {

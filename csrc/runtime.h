@@ -28,6 +28,8 @@ struct Runtime {
 
   const py::object tag = given["Tag"];
   const py::object tag_key = interned(given["tag_key"].cast<std::string>().c_str());
+  const py::buffer_info clock_buffer = py::buffer(given["clock"]).request(true);
+  uint64_t& clock = *static_cast<uint64_t*>(clock_buffer.ptr);
   const py::object accepts = given["accepts"];
 
   const py::object checks = given["checks"];

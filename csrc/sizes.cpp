@@ -127,7 +127,9 @@ Sizes::Outcome Sizes::evaluate(const Formula& formula, double& result) const {
     if (bound_[formula.slot].port == nullptr) return Outcome::unbound;
     result = static_cast<double>(bound_[formula.slot].size);
   } else if (formula.kind == Formula::lookup) {
-    result = look_up(formula);
+    const std::optional<double> number = look_up(formula);
+    if (!number) return Outcome::unbound;
+    result = *number;
   } else {
     double values[2];
     for (size_t side = 0; side < 2; ++side) {
@@ -139,7 +141,8 @@ Sizes::Outcome Sizes::evaluate(const Formula& formula, double& result) const {
   return is_exact(result) ? Outcome::known : Outcome::unsure;
 }
 
-double Sizes::look_up(const Formula& formula) const {
+// A tensor gives nothing: to read its value would wait for its device.
+std::optional<double> Sizes::look_up(const Formula& formula) const {
   SmallVector<PyObject*, 4> values;
   for (const Port* port : formula.arguments) {
     PyObject* given = port->argument(arguments_);
@@ -148,8 +151,9 @@ double Sizes::look_up(const Formula& formula) const {
   py::object number = owned(PyObject_Vectorcall(formula.function, values.begin(), values.size(), nullptr));
   if (PyFloat_CheckExact(number.ptr())) return PyFloat_AS_DOUBLE(number.ptr());
   if (!PyLong_CheckExact(number.ptr())) {
+    if (is_tensor(number.ptr())) return std::nullopt;
     // To ask a symbolic size for its value would fix it at that value.
-    if (is_tensor(number.ptr()) || py::isinstance(number, runtime->sym_int)) return kUnsure;
+    if (py::isinstance(number, runtime->sym_int)) return kUnsure;
     number = owned(PyNumber_Index(number.ptr()));
   }
   int overflow = 0;

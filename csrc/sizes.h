@@ -45,7 +45,7 @@ class Sizes {
   Verdict match_formula(const Formula& formula, int64_t size);
   bool match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port);
   Outcome evaluate(const Formula& formula, double& result) const;
-  double look_up(const Formula& formula) const;
+  std::optional<double> look_up(const Formula& formula) const;
 
   const Plan& plan_;
   const Arguments& arguments_;

@@ -40,22 +40,22 @@ bool accepts(const Leaf& leaf, PyObject* tensor, const Tag& tag) {
   return true;
 }
 
-int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen) {
+int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen, bool older) {
+  // With no holder but the result and the walk, it is no input, even if a dropped one had its address.
+  const bool shared = Py_REFCNT(tensor) > 2;
   const int64_t now = stamp_of(tensor);
-  if (const Tag tag(tensor); tag) {
-    if (tag.ptr() == leaf.last_tag.ptr() ? leaf.last_stamp == now
-                                         : tag.type() == leaf.type && tag.counts() && tag.stamp() == now) {
-      return now;
-    }
-  }
-  if (!seen.unchanged(tensor, now) && !is_parameter(tensor)) {
-    set_tag(tensor, tag_for(leaf, now));
-    return now;
-  }
-  // Others hold this very tensor under its old type, so now either type is right.
   const Tag tag(tensor);
-  const bool live = tag && tag.stamp() == now;
-  if (!live || tag.counts()) set_tag(tensor, new_tag(held(live ? tag.type() : leaf.type), now, false));
+  const bool live = tag && (tag.ptr() == leaf.last_tag.ptr() ? leaf.last_stamp : tag.stamp()) == now;
+  const bool counts = live && tag.counts();
+  if (counts && tag.type() == leaf.type) return now;
+  py::object kept_type = held(live ? tag.type() : leaf.type);
+  if (!(live && older) && !(shared && seen.unchanged(tensor, now)) && !is_parameter(tensor)) {
+    set_tag(tensor, tag_for(leaf, now));
+    ++runtime->clock;
+  } else if (counts || !live) {
+    // Others hold this very tensor under its old type, so now either type is right.
+    set_tag(tensor, new_tag(std::move(kept_type), now, false));
+  }
   return now;
 }
 

@@ -63,7 +63,7 @@ class Seen {
   size_t hashed_ = 0, searches_ = 0;
 };
 
-// Gives an output that has passed its tag. Returns its stamp.
-int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen);
+// The twin of `tag_output` in `checking/tags.py`. Returns the tensor's stamp.
+int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen, bool older);
 
 }  // namespace neuraltypes

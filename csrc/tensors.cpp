@@ -45,7 +45,8 @@ Shim::Shim(const py::dict& found)
   bind(get_data_ptr, found["get_data_ptr"]);
   bind(get_storage_offset, found["get_storage_offset"]);
   bind(get_storage_size, found["get_storage_size"]);
-  bind(dtype_element_size, found["dtype_element_size"]);
+  for (const auto& [code, size] : py::dict(found["element_sizes"]))
+    element_sizes.at(code.cast<size_t>()) = size.cast<uint8_t>();
 }
 
 void use_torch(const py::type& tensor, const py::type& parameter, const py::function& slow_stamp) {
@@ -98,9 +99,10 @@ int64_t DirectTensor::fingerprint() const {
     last += (sizes[axis] - 1) * strides[axis];
   }
   // FSDP frees the storage under a live tensor, so the sizes do not prove that the values are there.
-  const auto width = static_cast<int64_t>(shim.dtype_element_size(code));
+  const auto width = code < 64 ? int64_t{shim.element_sizes[static_cast<size_t>(code)]} : 0;
   void* data = nullptr;
-  if ((offset + last + 1) * width > bytes || shim.get_data_ptr(handle_, &data) || data == nullptr) {
+  if (width == 0 || (offset + last + 1) * width > bytes || shim.get_data_ptr(handle_, &data) ||
+      data == nullptr) {
     return kUnknownStamp;
   }
   for (const int64_t place : {int64_t{0}, middle, last}) {

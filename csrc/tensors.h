@@ -2,6 +2,7 @@
 // that make a direct read possible, and proves them on probe tensors.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -27,10 +28,10 @@ struct Shim {
   int32_t (*get_data_ptr)(const void*, void**);
   int32_t (*get_storage_offset)(const void*, int64_t*);
   int32_t (*get_storage_size)(const void*, int64_t*);
-  size_t (*dtype_element_size)(int32_t);
-  size_t handle_offset;    // In the Python object: the word that points to the TensorImpl.
-  size_t counter_offset;   // In the TensorImpl: the word that points to the version counter.
-  size_t version_offset;   // In the counter: the version.
+  std::array<uint8_t, 64> element_sizes{};  // By dtype. 0 for a rare one.
+  size_t handle_offset;                     // In the Python object: the word that points to the TensorImpl.
+  size_t counter_offset;                    // In the TensorImpl: the word that points to the version counter.
+  size_t version_offset;                    // In the counter: the version.
   uintptr_t plain_vtable;  // That of TensorImpl itself. Sparse, nested and vmap tensors have others.
   int32_t cpu;
 };

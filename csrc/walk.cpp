@@ -43,8 +43,9 @@ bool Walk::outputs_pass(PyObject* result) {
     sizes_.undo(mark);
     return false;
   }
+  const bool older = runtime->clock == started_;
   for (const Output& output : passed_) {
-    const int64_t stamp = tag_output(*output.leaf, output.tensor.ptr(), seen_);
+    const int64_t stamp = tag_output(*output.leaf, output.tensor.ptr(), seen_, older);
     if (plan_.output_tags > 1) seen_.add(output.tensor.ptr(), stamp);  // It may come again, as another type.
   }
   return true;
@@ -87,7 +88,8 @@ bool Walk::outputs(PyObject* result) {
 
 // Shares out a mapping or dataclass that has the names of the ports. Anything else is one value.
 bool Walk::outputs_by_name(PyObject* result) {
-  const bool is_mapping = runtime->mapping.has(result);
+  const bool is_mapping = PyDict_Check(result) || (PyType_HasFeature(Py_TYPE(result), Py_TPFLAGS_MAPPING) &&
+                                                   runtime->mapping.has(result));
   SmallVector<py::object, 8> parts;
   SmallVector<PyObject*, 8> values;
   bool found_any = false;

@@ -23,6 +23,7 @@ class Walk {
 
   const Sizes& sizes() const { return sizes_; }
   const Seen& seen() const { return seen_; }
+  uint64_t started() const { return started_; }
 
  private:
   struct Output {
@@ -70,6 +71,7 @@ class Walk {
 
   const Plan& plan_;
   const Arguments& arguments_;
+  const uint64_t started_ = runtime->clock;
   const Port* port_ = nullptr;
   bool on_outputs_ = false;
   Py_ssize_t budget_ = 0;

@@ -26,10 +26,7 @@ bool takes_dtype(const Leaf& leaf, PyObject* tensor, int32_t code) {
 }  // namespace
 
 bool poses(PyObject* value) {
-  if (!PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE) &&
-      Py_TYPE(value)->tp_getattro == PyObject_GenericGetAttr) {
-    return false;
-  }
+  if (is_plain_builtin(Py_TYPE(value))) return false;
   return !owned(PyObject_GetAttr(value, runtime->class_name.ptr())).is(py::type::handle_of(value));
 }
 
@@ -60,7 +57,7 @@ Verdict Walk::tensor(const Leaf& leaf, PyObject* value) {
     if (verdict != Verdict::passes) return verdict;
   }
   if (on_outputs_) {
-    if (leaf.tags) passed_.push_back({held(value), &leaf});
+    if (leaf.sets_tag) passed_.push_back({held(value), &leaf});
     return Verdict::passes;
   }
   if (plan_.output_tags) seen_.add(value, borrows ? direct.stamp() : stamp_of(value));

@@ -9,10 +9,10 @@ py::object named_part(PyObject* value, bool is_mapping, PyObject* name) {
     if (found == nullptr && PyErr_Occurred()) throw py::error_already_set();
     return held(found);
   }
-  if (is_mapping && checked(PySequence_Contains(value, name))) return owned(PyObject_GetItem(value, name));
   const py::object fields = held(class_attribute(Py_TYPE(value), runtime->dataclass_fields.ptr()));
-  return fields && checked(PySequence_Contains(fields.ptr(), name)) ? optional_attribute(value, name)
-                                                                    : py::object();
+  if (fields && checked(PySequence_Contains(fields.ptr(), name))) return optional_attribute(value, name);
+  const bool has_entry = is_mapping && checked(PySequence_Contains(value, name));
+  return has_entry ? owned(PyObject_GetItem(value, name)) : py::object();
 }
 
 Verdict Walk::container(const Node* node, PyObject* value, int depth) {
@@ -73,7 +73,7 @@ Verdict Walk::repeated(const Node& node, PyObject* value, int depth) {
 }
 
 Verdict Walk::mapping(const Node* item, PyObject* value, int depth) {
-  if (!PyDict_CheckExact(value)) {
+  if (!PyDict_CheckExact(value) && !PyODict_CheckExact(value)) {
     return each(value, depth, [&](PyObject* key, size_t) {
       return check(item, owned(PyObject_GetItem(value, key)).ptr(), depth + 1);
     });

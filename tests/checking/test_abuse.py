@@ -168,7 +168,7 @@ def test_a_plan_that_is_forgotten_during_its_call_still_checks_the_result():
                 self(())
             return zeros(2)
 
-    assert Resampler()(range(1, 600)).neural_type == NeuralType("B", AudioSignal(0))
+    assert Resampler()(range(1, 2200)).neural_type == NeuralType("B", AudioSignal(0))
 
 
 LIST_CHANGES = {
@@ -295,7 +295,7 @@ def test_eight_threads_call_while_a_ninth_flips_the_switches():
 
     def call(thread):
         caught = 0
-        for rate in range(300):  # Enough to make the site forget its plans.
+        for rate in range(300):  # Together, enough to make the site forget its plans.
             module = Signal(rate * 8 + thread)
             module([module([zeros(thread), Array(shape=(thread,))])])
             try:

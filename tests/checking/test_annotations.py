@@ -11,7 +11,7 @@ import pytest
 import torch
 from probes import FAIL, PASS, annotated, assert_verdict, rejection, tag_of, tagged
 from torch import Tensor, nn, zeros
-from typing_extensions import NotRequired, TypeAliasType, TypedDict
+from typing_extensions import NotRequired, TypeAliasType, TypedDict, Unpack
 
 from neuraltypes import LogitsType, NeuralType, ProbsType, spec, typecheck
 
@@ -254,3 +254,22 @@ def test_a_recursive_alias_refuses_a_cycle():
     cycle = [two]
     cycle.extend([cycle, cycle])
     assert len(str(rejection(annotated(Tree), cycle))) < 600
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        spec("n", LogitsType),
+        Annotated[Tensor, LogitsType],
+        TypeVar("T", bound=Annotated[Tensor, LogitsType()]),
+    ],
+    ids=["bare", "element type", "bound"],
+)
+def test_other_ways_to_write_a_type_are_not_skipped(annotation):
+    assert_verdict(PASS, annotated(annotation), tagged(spec("B", LogitsType)))
+    assert_verdict(FAIL, annotated(annotation), tagged(spec("B", ProbsType)))
+
+
+def test_unpack_is_refused_by_name():
+    vector = Annotated[Tensor, spec("n")]
+    assert "Unpack" in str(rejection(annotated(tuple[vector, Unpack[tuple[vector, ...]]]), (zeros(2),)))

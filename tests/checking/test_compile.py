@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 import pytest
 import torch
 from jaxtyping import Float
@@ -11,9 +12,20 @@ from torch import Tensor, nn, zeros
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.utils.checkpoint import checkpoint
 
-from neuraltypes import AudioSignal, LogitsType, NeuralModule, NeuralType, ProbsType, spec, typecheck
+from neuraltypes import (
+    AudioSignal,
+    LogitsType,
+    NeuralModule,
+    NeuralType,
+    ProbsType,
+    StringType,
+    spec,
+    typecheck,
+)
 
 LOGITS, PROBS = NeuralType("BT", LogitsType()), NeuralType("BT", ProbsType())
+
+after_2_6 = pytest.mark.skipif(torch.__version__ < "2.7", reason="compiled code cannot tag its outputs")
 
 
 class Plain(nn.Module):
@@ -109,6 +121,7 @@ def test_eager_calls_between_compiled_ones_cause_no_recompile(compiler):
     assert len(compiler.graphs) == 1
 
 
+@after_2_6
 def test_a_compiled_module_follows_self(compiler):
     module = SelfDependent()
     compiled = compiler(module)
@@ -158,6 +171,7 @@ def test_freshly_tagged_inputs_cause_no_recompile(compiler):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@after_2_6
 def test_tags_leave_compiled_code_and_can_go_stale(compiler, mode):
     compiled = compiler(nn.Sequential(Constant()))
     with mode():
@@ -235,6 +249,7 @@ def test_checkpointing_compiles_whole(compiler):
     assert x.grad.tolist() == [[0.25, 0.25]] * 2
 
 
+@after_2_6
 def test_a_gradient_does_not_get_the_tag_of_its_output():
     module = Constant()
 
@@ -252,6 +267,7 @@ def test_a_gradient_does_not_get_the_tag_of_its_output():
     assert torch.equal(x.grad, torch.ones(2, 2).sigmoid())
 
 
+@after_2_6
 def test_a_training_step_compiles_through_autograd(compiler):
     model = nn.Sequential(nn.Linear(3, 3), Constant())
     result = torch.compile(model, backend="aot_eager", fullgraph=True)(zeros(2, 3))
@@ -316,3 +332,85 @@ def test_a_checked_dataclass_is_built_in_compiled_code(compiler):
     compiled = compiler(lambda x, y: Pair(x + 1, y + 1).first)
     assert_verdict(PASS, compiled, zeros(2), zeros(2))
     assert_verdict(FAIL, compiled, zeros(2), zeros(3))
+
+
+def test_an_unlisted_parameter_may_be_left_at_its_default(compiler):
+    scale = typecheck(input_types={"x": LOGITS})(lambda x, eps=1e-5, axes=(0, 1): x.sum(axes) + eps)
+    assert_verdict(PASS, compiler(scale, dynamic=True), zeros(2, 2))
+
+
+@pytest.mark.parametrize("port", [NeuralType(), [NeuralType(None, StringType())]], ids=["void", "list"])
+def test_new_strings_cause_no_recompile(compiler, port):
+    compiled = compiler(typecheck(input_types={"x": LOGITS, "ids": port})(lambda x, ids: x + 1))
+    for index in range(3):
+        compiled(zeros(2, 2), [f"utterance {index}"])
+    assert len(compiler.graphs) == 1
+
+
+def test_one_graph_serves_every_tag_that_passes(compiler):
+    compiled = compiler(typecheck(input_types={"x": NeuralType("BT", AudioSignal())})(lambda x: x + 1))
+    for x in (zeros(2, 2), *(tagged(NeuralType("BT", AudioSignal(rate))) for rate in range(3))):
+        compiled(x)
+    assert len(compiler.graphs) == 1
+    assert_verdict(FAIL, compiled, tagged(PROBS))
+
+
+def test_a_tensor_subclass_compiles_whole(compiler):
+    class Image(Tensor):
+        pass
+
+    compiled = compiler(nn.Sequential(Constant()))
+    assert_verdict(PASS, compiled, zeros(2, 2).as_subclass(Image))
+    assert_verdict(FAIL, compiled, zeros(2).as_subclass(Image))
+
+
+def test_a_shared_name_does_not_pin_a_dynamic_size_to_a_static_one(compiler):
+    double = typecheck(input_types={"x": spec("B D"), "n": spec("B")})(lambda x, n: (x * 2, n))
+    x = zeros(5, 3)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert_verdict(PASS, compiler(double), x, zeros(5))
+    assert_verdict(FAIL, compiler(double), x, zeros(4))
+
+
+def test_a_lookup_may_be_a_numpy_integer(compiler):
+    module = Pool()
+    module.width = np.prod([2, 2])
+    assert_verdict(PASS, compiler(module), Batch(zeros(5, 6, 4), {"a": [zeros(5, 6, 4)]}))
+
+
+def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
+    module = Constant()
+
+    def deleting(x):
+        y = module(x)
+        del y.neural_type
+        return module(y)
+
+    def changing(x):
+        y = x + 1
+        y.neural_type = PROBS
+        return module(y.logit_())
+
+    assert_verdict(PASS, compiler(deleting), zeros(2, 2))
+    assert_verdict(PASS, compiler(changing), zeros(2, 2))
+
+
+def test_a_switch_as_a_decorator_compiles_whole(compiler):
+    module = Constant()
+    twice = typecheck.disable_checks()(lambda x: module(module(x)))
+    assert_verdict(PASS, compiler(lambda x: twice(x)), zeros(2, 2))
+
+
+def test_a_checked_compiled_function_is_checked_inside_a_compiled_one(compiler):
+    inner = typecheck(input_types={"x": LOGITS})(torch.compile(lambda x: x + 1, backend="eager"))
+    assert_verdict(FAIL, compiler(lambda x: inner(x)), zeros(2))
+
+
+def test_compiled_code_follows_a_global_that_a_property_reads(compiler, monkeypatch):
+    class FromGlobal(Constant):
+        input_types = property(lambda self: {"x": LOGITS})
+
+    compiled = compiler(FromGlobal())
+    assert_verdict(PASS, compiled, zeros(2, 2))
+    monkeypatch.setitem(globals(), "LOGITS", NeuralType("B"))
+    assert_verdict(FAIL, compiled, zeros(2, 2))

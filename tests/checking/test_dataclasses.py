@@ -80,3 +80,27 @@ def test_a_class_that_is_no_dataclass_is_refused():
         @typecheck
         class WrongOrder:
             signal: Signal
+
+
+def test_a_model_output_can_be_rebuilt_from_its_entries():
+    @typecheck
+    @dataclass
+    class Output(dict):
+        logits: Annotated[Tensor, spec("n")] = None
+
+    assert_verdict(PASS, Output, {"logits": zeros(2)})
+    assert_verdict(PASS, Output, iter([("logits", zeros(2))]))
+    assert_verdict(FAIL, Output, zeros(2, 2))
+
+
+def test_a_constructor_of_its_own_keeps_its_own_annotations():
+    @typecheck
+    @dataclass(init=False)
+    class Stacked:
+        x: Annotated[Tensor, spec("n d")]
+
+        def __init__(self, x: list[Annotated[Tensor, spec("d")]]):
+            self.x = x
+
+    assert_verdict(PASS, Stacked, [zeros(2)])
+    assert_verdict(FAIL, Stacked, zeros(2, 2))

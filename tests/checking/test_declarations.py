@@ -87,6 +87,10 @@ class Layered(Properties):
         return zeros(2)
 
     @typecheck
+    def forward(self, x: Annotated[Tensor, spec("a b")]):
+        return zeros(2)
+
+    @typecheck
     def plain(self, x: Tensor) -> Tensor:
         return zeros(2)
 
@@ -103,7 +107,7 @@ class Layered(Properties):
         return zeros(2, 2)
 
 
-@pytest.mark.parametrize(("method", "rank"), [("decorated", 3), ("annotated", 2), ("plain", 1)])
+@pytest.mark.parametrize(("method", "rank"), [("decorated", 3), ("forward", 2), ("plain", 1)])
 def test_the_decorator_wins_over_annotations_and_they_over_the_instance(method, rank):
     checked = getattr(Layered(), method)
     for value in (vector, matrix, cube):
@@ -111,9 +115,9 @@ def test_the_decorator_wins_over_annotations_and_they_over_the_instance(method, 
     assert tag_of(checked(zeros([2] * rank))) == VECTOR
 
 
-def test_the_sides_are_declared_separately():
-    assert tag_of(Layered().annotated_output(vector)) == spec("a b")
-    assert_verdict(FAIL, Layered().annotated_output, matrix)
+def test_an_annotated_helper_is_not_held_to_the_types_of_forward():
+    assert tag_of(Layered().annotated_output(matrix)) == spec("a b")
+    assert tag_of(Layered().annotated(matrix)) is None
 
 
 def test_none_turns_one_side_off():

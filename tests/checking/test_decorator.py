@@ -234,3 +234,15 @@ def test_a_checked_class_can_be_collected():
     module = Temporary = None
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_checked_generator_is_a_generator_to_the_decorators_above_it():
+    weight = torch.ones(2, requires_grad=True)
+
+    @torch.no_grad()
+    @typecheck(input_types={"x": spec("n")})
+    def stream(x):
+        yield x * weight
+
+    assert not next(stream(torch.ones(2))).requires_grad
+    assert rejection(next, stream(torch.ones(2, 2))).port == "x"

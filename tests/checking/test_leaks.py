@@ -82,11 +82,11 @@ def test_a_million_calls_leave_memory_and_reference_counts_flat():
 def test_a_new_sample_rate_on_every_call_takes_bounded_memory():
     module, x, result = Resampler(), [zeros(2, 3)], zeros(2, 5)
     types = []
-    for module.rate in range(6000):
+    for module.rate in range(15_000):
         module.forward(x, y=result)
         types.append(weakref.ref(module.input_types["x"][0]))
     gc.collect()
-    assert sum(alive() is not None for alive in types) < 3000
+    assert sum(alive() is not None for alive in types) < 7000
 
 
 def typed_class():
@@ -135,7 +135,7 @@ def test_element_classes_that_are_dropped_are_collected_once_the_tables_have_tur
         Resampler()([tagged(NeuralType("BT", element(8000)), 2, 3)], y=zeros(2, rate % 3))
         return weakref.ref(element)
 
-    dropped = [use(rate) for rate in range(6000)]
+    dropped = [use(rate) for rate in range(10_000)]
     for _ in range(2):  # The interning table lets go of a class only after its instances have gone.
         gc.collect()
     assert not any(element() for element in dropped[:500])

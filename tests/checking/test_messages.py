@@ -1,5 +1,5 @@
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -105,6 +105,11 @@ def test_an_element_mismatch_names_the_usual_cure(given, wanted, cure):
 def test_a_path_leads_to_the_value():
     x = Batch({"top": [zeros(2), zeros(3)]})
     assert eval(rejection(annotated(Batch), x).path) is x.layers["top"][1]
+
+
+def test_a_size_conflict_inside_a_record_names_both_fields():
+    record = make_dataclass("Record", [("a", Vector), ("b", Vector)])
+    assert rejection(annotated(record), record(zeros(2), zeros(3))).problem == "has n=3, but 'x.a' has n=2"
 
 
 def test_a_size_conflict_names_both_ports_and_the_sizes_so_far():

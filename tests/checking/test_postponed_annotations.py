@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+import functools
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypedDict
 
 import pytest
-from probes import FAIL, PASS, assert_verdict
+from probes import FAIL, PASS, assert_verdict, rejection
 from torch import Tensor, zeros
 from typing_extensions import NotRequired
 
@@ -147,3 +149,40 @@ def test_a_nemo_module_runs_with_imports_made_only_for_static_checking():
 
     assert_verdict(PASS, Encoder(), zeros(2))
     assert_verdict(FAIL, Encoder(), zeros(2, 2))
+
+
+def test_a_local_class_can_name_itself_and_an_alias_in_its_body():
+    @dataclass
+    class Local:
+        Row = Annotated[Tensor, spec("n")]
+        row: Row
+
+        @typecheck
+        def replaced(self, row: Tensor) -> Local:
+            return Local(row)
+
+    assert_verdict(PASS, Local(zeros(2)).replaced, zeros(3))
+    assert rejection(Local(zeros(2)).replaced, zeros(3, 3)).path == "return.row"
+
+
+def test_a_partial_has_the_names_of_its_function():
+    def scale(x: Annotated[Tensor, spec("n")], factor):
+        return x * factor
+
+    double = typecheck(functools.partial(scale, factor=2))
+    assert_verdict(PASS, double, zeros(2))
+    assert rejection(double, zeros(2, 2)).problem == "has 2 axes, not 1"
+
+
+def test_a_word_in_a_shape_does_not_keep_a_local_alive():
+    def build():
+        batch = zeros(2)
+
+        @typecheck
+        def consume(x: Annotated[Tensor, spec("batch")]): ...
+
+        return consume, weakref.ref(batch)
+
+    consume, batch = build()
+    consume(zeros(2))
+    assert batch() is None

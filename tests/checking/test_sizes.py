@@ -254,3 +254,13 @@ def test_coroutines_have_their_own_bindings():
         return await asyncio.gather(*(wait(zeros(size)) for size in range(4)))
 
     assert [len(result) for result in asyncio.run(together())] == [0, 1, 2, 3]
+
+
+def test_an_input_formula_may_not_use_a_name_that_only_an_output_binds():
+    halve = typecheck(input_types={"x": spec("2*D")}, output_types={"y": spec("D")})(lambda x: x)
+    assert "which no input binds" in str(rejection(halve, torch.zeros(6)))
+
+
+def test_a_lookup_that_gives_a_tensor_is_not_read():
+    head = typecheck(input_types={"x": spec("_")}, output_types={"y": spec("{n}")})(lambda x, n: x[:2])
+    assert_verdict(PASS, head, torch.zeros(6), torch.zeros((), device="meta"))

@@ -5,6 +5,7 @@ import gc
 import pickle
 import sys
 import weakref
+from typing import Annotated
 
 import pytest
 import torch
@@ -254,3 +255,38 @@ def test_a_call_keeps_no_reference_to_its_values(port):
     gc.collect()
     assert sys.getrefcount(tensor) == before
     assert [result() for result in results] == [None] * (20 if port is LOGITS else 0)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
+def test_a_change_in_place_is_seen_under_a_transform(transform):
+    first, second = converting(NeuralType(), LOGITS, lambda x: x + 1), converting(PROBS, PROBS, lambda x: x)
+    x = zeros(3, 2, 2) if transform is torch.vmap else zeros(2, 2)
+    assert_verdict(PASS, transform(lambda x: second(first(x).sigmoid_())), x)
+
+
+def test_a_tensor_that_others_hold_keeps_its_uses_when_it_is_returned_as_another_type():
+    held = produced(LOGITS)
+    assert returning(held, {"y": PROBS})() is held
+    assert_verdict(PASS, taking(LOGITS), held)
+    assert_verdict(PASS, taking(PROBS), held)
+
+
+def test_an_output_that_gets_the_address_of_a_dropped_input_is_tagged():
+    def merge(x):
+        x.clear()
+        return zeros(2, 2)
+
+    function = converting([PROBS], LOGITS, merge)
+    for _ in range(20):
+        assert_verdict(FAIL, taking(PROBS), function([zeros(2, 2) for _ in range(4)]))
+
+
+def test_a_result_that_fits_two_meanings_gets_the_tag_of_neither():
+    Logits, Probs = (Annotated[torch.Tensor, spec("B T", kind)] for kind in (LogitsType, ProbsType))
+
+    @typecheck
+    def either(x: Logits | Probs) -> Logits | Probs:
+        return x + 1
+
+    assert tag_of(either(produced(PROBS))) is None
+    assert_verdict(FAIL, either, produced(LOGPROBS))

@@ -14,8 +14,10 @@ import typing_extensions
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.jaxtyping_annotations import jaxtyping_leaf
 from neuraltypes.checking.plan import Node
+from neuraltypes.types.elements import ElementType
 from neuraltypes.types.errors import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
+from neuraltypes.types.strict import spec
 
 _ALIASES = (
     typing_extensions.TypeAliasType,
@@ -58,6 +60,8 @@ class Context:
         module = sys.modules.get(owner.__module__)
         scope = vars(module) if module else self.globals
         names = dict(self.locals) if scope is self.globals else {}
+        if isinstance(owner, type):  # Aliases in its body count. The defaults of its fields do not.
+            names |= {name: value for name, value in vars(owner).items() if get_origin(value)}
         names |= {parameter.__name__: parameter for parameter in getattr(owner, "__type_params__", ())}
         return self.but(globals=scope, locals=names | {owner.__name__: owner})
 
@@ -89,8 +93,14 @@ def _read(annotation: Any, context: Context) -> Node | None:
         return _read_text(annotation, context)
     if annotation is None or annotation is type(None):
         return _NONE if context.in_union else None
+    if isinstance(annotation, NeuralType):
+        return nodes.Leaf(annotation)
+    if origin is typing_extensions.Unpack or getattr(annotation, "__unpacked__", False) is True:
+        if any(read_annotation(argument, context) for argument in arguments):
+            raise NeuralTypeError("Unpack and *tuple[...] are not supported: give each part a name")
+        return None
     if origin is Annotated:
-        found = [item for item in arguments[1:] if isinstance(item, NeuralType)]
+        found = [declared for item in arguments[1:] if (declared := _declared_by(item))]
         return _read(arguments[0], context.but(declared=found[-1]) if found else context)
     if origin in (typing.Union, types.UnionType):
         return _read_union(arguments, context)
@@ -103,6 +113,8 @@ def _read(annotation: Any, context: Context) -> Node | None:
     if isinstance(annotation, TypeVar) and annotation in context.variables:
         argument, outer = context.variables[annotation]
         return _read(argument, outer.but(in_union=context.in_union, declared=context.declared))
+    if isinstance(annotation, TypeVar) and annotation.__bound__:
+        return _read(annotation.__bound__, context)
     if isinstance(subject, _ALIASES):
         inner = _bind(subject, arguments, context).in_module_of(subject)
         return _guarding_recursion(
@@ -112,6 +124,13 @@ def _read(annotation: Any, context: Context) -> Node | None:
         return nodes.Instance(tuple(map(type, arguments)))
     node = _read_class(subject, arguments, context) if isinstance(subject, type) else None
     return nodes.Leaf(context.declared) if node is None and context.declared else node
+
+
+def _declared_by(item: Any) -> NeuralType | None:
+    """Return the type that an item of `Annotated` stands for. An element type alone allows any shape."""
+    if isinstance(item, ElementType) or (type(item) is type and issubclass(item, ElementType)):
+        return spec("...", item)
+    return item if isinstance(item, NeuralType) else None
 
 
 def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
@@ -154,7 +173,19 @@ def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
         if arm is None:  # It takes anything, so the union does.
             return None
         arms.extend(arm.arms if isinstance(arm, nodes.Choice) else [arm])
-    return nodes.Choice(tuple(arms))
+    return nodes.Choice(tuple(_without_guessing(arm, arms) for arm in arms))
+
+
+def _without_guessing(arm: Node, arms: list[Node]) -> Node:
+    """A result that fits two arms of different meanings gets the tag of neither."""
+    if isinstance(arm, nodes.Leaf) and any(
+        isinstance(other, nodes.Leaf)
+        and (other.rank == arm.rank or None in (other.rank, arm.rank))
+        and (other.type.elements_type != arm.type.elements_type or not other.type.accepts(arm.type))
+        for other in arms
+    ):
+        return dataclasses.replace(arm, ambiguous=True)
+    return arm
 
 
 def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:
@@ -188,7 +219,7 @@ def _read_collection(cls: type, arguments: tuple[Any, ...], context: Context) ->
     keyed = issubclass(cls, Mapping)
     if cls.__module__ not in ("builtins", "collections", "collections.abc"):
         return None  # What another generic class does with its arguments is unknown.
-    if not issubclass(cls, collections.abc.Iterable) or issubclass(cls, collections.abc.Iterator):
+    if not issubclass(cls, collections.abc.Iterable):
         return None
     item = _read(arguments[-1 if keyed else 0], context)
     return item and nodes.Repeated(cls, item, keyed)

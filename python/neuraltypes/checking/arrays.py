@@ -40,9 +40,9 @@ def field_names(value: Any) -> Mapping[str, Any]:
 
 def named_part(value: Any, name: str) -> Any:
     """Return the entry of a mapping or the field of a dataclass, or `ABSENT`."""
-    if isinstance(value, Mapping) and name in value:
-        return value[name]
-    return getattr(value, name, ABSENT) if name in field_names(value) else ABSENT
+    if name in field_names(value):  # First, since indexing a `ModelOutput` copies it.
+        return getattr(value, name, ABSENT)
+    return value[name] if isinstance(value, Mapping) and name in value else ABSENT
 
 
 @never_compiled

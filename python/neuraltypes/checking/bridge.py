@@ -37,6 +37,7 @@ if extension.LOADED:
         examine=declarations.examine,
         Tag=tags.Tag,
         tag_key=tags.KEY,
+        clock=tags.clock,
         accepts=never_compiled(lambda port, tag: tags.accepts(port, tag)),
         checks=switches.checks,
         semantic_checks=switches.semantic_checks,

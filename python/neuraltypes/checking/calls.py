@@ -7,6 +7,7 @@ from neuraltypes.checking import observing, shortcut, switches
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.sizes import Bound
+from neuraltypes.checking.tags import clock
 from neuraltypes.checking.walk import Walk
 from neuraltypes.dynamo.frames import never_compiled, not_compiled_itself
 
@@ -25,10 +26,11 @@ def python_call(site: Site) -> Callable[..., Any]:
         seen = None if kwargs else shortcut.pass_inputs(plan, args)
         if seen is None:
             return leave(site, _enter(site, plan, args, kwargs), site.function(*args, **kwargs))
+        started = clock[0]
         result = site.function(*args)
-        if plan.outputs is None or shortcut.pass_outputs(plan, result, seen):
+        if plan.outputs is None or shortcut.pass_outputs(plan, result, seen, clock[0] == started):
             return result
-        return resume(site, plan, args, kwargs, {}, seen, result)
+        return resume(site, plan, args, kwargs, {}, seen, started, result)
 
     call.site = site  # type: ignore[attr-defined]
     return call
@@ -64,11 +66,12 @@ def resume(
     kwargs: Mapping[str, Any],
     bound: Mapping[str, tuple[Any, str, bool]],
     seen: dict[int, int],
+    started: int,
     result: Any,
 ) -> Any:
     """Finish a call for the C++ walk or the shortcut, which passed its inputs but not its result."""
     walk = Walk(plan, args, kwargs)
-    walk.seen = seen
+    walk.seen, walk.started = seen, started
     walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
     return leave(site, walk, result)
 

@@ -4,7 +4,7 @@ import builtins
 import dis
 import inspect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from types import CodeType, ModuleType
@@ -70,11 +70,11 @@ def freeze(types: Any) -> Declared | None:
     return tuple(ports)
 
 
-def constant_getter(cls: type, name: str, instance: Any) -> Getter | None:
-    """Return what the attribute `name` always gives, if it is a property whose code proves that."""
+def read_declaration(cls: type, name: str, instance: Any, get: Callable[[Any, str], Any] = getattr) -> Any:
+    """Return the attribute `name`, or its `Getter` if it is a property whose code proves it constant."""
     descriptor = getattr(cls, name, None)
     if type(descriptor) is not property:
-        return None
+        return get(instance, name)
     function: Any = descriptor.fget
     getter: Getter | None = getattr(function, GETTER, None)
     if (
@@ -83,7 +83,7 @@ def constant_getter(cls: type, name: str, instance: Any) -> Getter | None:
         or (getter.globals and _has_new_globals(getter, function.__globals__))
     ):
         getter = examine(function, instance)
-    return getter if getter.constant else None
+    return getter if getter.constant else get(instance, name)
 
 
 def _has_new_globals(getter: Getter, scope: dict[str, Any]) -> bool:

@@ -1,16 +1,11 @@
 """`typecheck`, the decorator and the home of the switches."""
 
 import dataclasses
-import inspect
-import re
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
-from typing import Any, TypeVar, get_origin, overload
-
-from typing_extensions import Format, get_annotations
+from typing import Any, TypeVar, overload
 
 from neuraltypes.checking import switches
+from neuraltypes.checking.scopes import local_names
 from neuraltypes.checking.site import UNSET, Site, TypeState
 from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.types.neural_type import NeuralType
@@ -86,32 +81,7 @@ def _decorate(target: Any, **options: Any) -> Any:
             "Write it above @dataclass, and below @property."
         )
     if isinstance(target, type):
-        site = Site(target.__init__, record=target, local_names=_local_names(target), **options)  # type: ignore[misc]
+        site = Site(target.__init__, record=target, local_names=local_names(target), **options)  # type: ignore[misc]
         target.__init__ = make_wrapper(site)  # type: ignore[misc]
         return target
-    return make_wrapper(Site(target, local_names=_local_names(target), **options))
-
-
-def _local_names(target: Any) -> dict[str, Any]:
-    """Return what the postponed annotations of `target` may mean by the names of its enclosing scopes."""
-    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
-    if not scopes or not (inspect.isroutine(target) or isinstance(target, type)):
-        return {}
-    written = get_annotations(target, format=Format.FORWARDREF).values()
-    words = {word for text in written if isinstance(text, str) for word in re.findall(r"\w+", text)}
-    names: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe()
-    while words and scopes and frame is not None:
-        if frame.f_code.co_name == scopes[-1]:
-            # Types are kept even if unnamed here, as a local record's own fields may name them.
-            names = {
-                name: value
-                for name, value in frame.f_locals.items()
-                if name in words or isinstance(value, type) or get_origin(value)
-            } | names
-            scopes.pop()
-        elif scopes[-1] == "<locals>":
-            scopes.pop()
-            continue
-        frame = frame.f_back
-    return names
+    return make_wrapper(Site(target, local_names=local_names(target), **options))

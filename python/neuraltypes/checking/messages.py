@@ -60,6 +60,11 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
             return _diagnose_outputs(fault, plan)
         case Problem.CLASS if fault.value is None:
             return "is None, but is not optional", None
+        case Problem.CLASS if isinstance(node, nodes.Positional) and isinstance(fault.value, list):
+            return (
+                "is a list, not a tuple",
+                "a DataLoader collates a tuple into a list, and keeps a NamedTuple",
+            )
         case Problem.CLASS:
             wanted = (
                 "a tensor or array" if isinstance(node, Leaf) and node.cls is None else "of the right class"

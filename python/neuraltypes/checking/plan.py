@@ -36,6 +36,8 @@ class Leaf:
     """The class that the array must have, if any."""
     tags: bool = True
     """Whether tags are read and set."""
+    ambiguous: bool = False
+    """Whether another arm of its union takes the same arrays as something else, so that it sets no tag."""
 
     @cached_property
     def rank(self) -> int | None:

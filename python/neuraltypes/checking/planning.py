@@ -28,7 +28,8 @@ def build_plan(
         plan = replace(plan, outputs=tuple(_ports(outputs, ignore_collections).values()), unpack=True)
     elif "return" in annotated:
         plan = replace(plan, outputs=(Port("return", annotated["return"], required=True),))
-    _check_formulas(plan)
+    _check_formulas(plan, (*plan.every_input, *(plan.outputs or ())), "port")
+    _check_formulas(plan, plan.every_input, "input")
     return plan
 
 
@@ -89,15 +90,14 @@ def _declare_inputs(plan: Plan, declared: dict[str, Port], is_method: bool) -> P
     )
 
 
-def _check_formulas(plan: Plan) -> None:
-    ports = (*plan.every_input, *(plan.outputs or ()))
+def _check_formulas(plan: Plan, ports: tuple[Port, ...], side: str) -> None:
     dims = [dim for port in ports for leaf in leaves(port.node) for dim in leaf.type.dims or ()]
     names = {dim.name for dim in dims}
     for dim in dims:
         for operand in () if dim.formula is None else operands(dim.formula):
             if isinstance(operand, str) and operand not in names:
                 cure = f"; for the argument, write {{{operand}}}" if operand in plan.by_name else ""
-                raise NeuralTypeError(f"the axis {dim.text} uses {operand!r}, which no port binds{cure}")
+                raise NeuralTypeError(f"the axis {dim.text} uses {operand!r}, which no {side} binds{cure}")
             for name in operand.arguments if isinstance(operand, Lookup) else ():
                 if name not in plan.by_name:
                     raise NeuralTypeError(f"the axis {dim.text} uses {name!r}, which is not a parameter")

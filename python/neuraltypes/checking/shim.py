@@ -8,6 +8,7 @@ object whose size is known. If a step fails, the walk uses the public getters.
 
 import ctypes
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,7 +17,11 @@ from neuraltypes import extension
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _FUNCTIONS = (
     *("get_dim", "get_sizes", "get_strides", "get_dtype", "get_device_type"),
-    *("get_data_ptr", "get_storage_offset", "get_storage_size", "dtype_element_size"),
+    *("get_data_ptr", "get_storage_offset", "get_storage_size"),
+)
+_DTYPES = (
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
 # torch::autograd::impl::version_counter(const at::Tensor&), which returns the address of a field.
 _VERSION_COUNTER = "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"
@@ -54,7 +59,12 @@ def _version_offsets(library: ctypes.CDLL, probe: torch.Tensor, handle: int) -> 
     )
 
 
-def _describe_torch() -> dict[str, int]:
+def _element_sizes(library: ctypes.CDLL) -> dict[int, int]:
+    """Return the bytes in an element, by the shim's code for its dtype."""
+    return {library[f"aoti_torch_dtype_{name}"](): getattr(torch, name).itemsize for name in _DTYPES}
+
+
+def _describe_torch() -> dict[str, Any]:
     path = next((Path(torch.__file__).parent / "lib").glob("*torch_cpu.[sd][oyl]*"))
     library = ctypes.PyDLL(str(path))  # torch has loaded it already. Calls through a PyDLL hold the GIL.
     probe = torch.empty(2, device="cpu")
@@ -67,6 +77,7 @@ def _describe_torch() -> dict[str, int]:
         "counter_offset": counter_offset,
         "version_offset": version_offset,
         "plain_vtable": _word(probe._cdata),
+        "element_sizes": _element_sizes(library),
         "cpu": library.aoti_torch_device_type_cpu(),
     }
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.tags import KEY, Tag, accepts, tag_output
@@ -18,7 +19,7 @@ from neuraltypes.dynamo.frames import never_compiled
 def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
     """Return `Walk.seen` if the arguments pass."""
     ports = plan.plain_inputs
-    if ports is None or len(ports) != len(args):
+    if ports is None or len(ports) != len(args) or _are_functorch_transforms_active():
         return None
     seen = {}
     for position, rank, declared, default in ports:
@@ -40,7 +41,7 @@ def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
 
 
 @never_compiled
-def pass_outputs(plan: Plan, result: Any, seen: dict[int, int]) -> bool:
+def pass_outputs(plan: Plan, result: Any, seen: dict[int, int], older: bool) -> bool:
     """Tell whether the result passes, and tag it if so."""
     ports, values = plan.plain_outputs, result if type(result) is tuple else (result,)
     if ports is None or len(ports) != len(values):
@@ -50,5 +51,5 @@ def pass_outputs(plan: Plan, result: Any, seen: dict[int, int]) -> bool:
         if type(value) is not Tensor or value.ndim != rank:
             return False
     for position, _, declared, _ in ports:
-        tag_output(values[position], declared, seen)
+        tag_output(values[position], declared, seen, older)
     return True

@@ -1,18 +1,19 @@
 """A checked function: where its types come from, and the plans that they have given."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, Union
 
 from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
-from neuraltypes.checking.declarations import Getter, constant_getter, freeze
+from neuraltypes.checking.declarations import Getter, freeze, read_declaration
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.plan import Node, Plan, leaves
 from neuraltypes.checking.planning import build_plan
+from neuraltypes.checking.scopes import defining_function, local_owner
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
 from neuraltypes.dynamo.frames import never_compiled
@@ -20,7 +21,7 @@ from neuraltypes.types.errors import NeuralTypeError
 
 SITE = "_neuraltypes_site"
 """The attribute of a checked function that holds its `Site`."""
-_MAX_PLANS = 256
+_MAX_PLANS = 2048
 
 
 class TypeState(Enum):
@@ -67,13 +68,14 @@ class Site:
     @cached_property
     def annotated(self) -> dict[str, Node]:
         """The node of each parameter, and of `return`, whose annotation declares something."""
-        original = inspect.unwrap(self.function)
+        original = defining_function(self.function)
         generics = {parameter.__name__: parameter for parameter in getattr(original, "__type_params__", ())}
-        context = Context(getattr(original, "__globals__", {}), {**self.local_names, **generics})
+        names = {**self.local_names, **local_owner(original), **generics}
+        context = Context(getattr(original, "__globals__", {}), names)
         written = {name: (part.annotation, context) for name, part in self.signature.parameters.items()}
         written["return"] = self.signature.return_annotation, context
         if self.record is not None:
-            written |= {n: found for n, found in annotations_of(self.record, context).items() if n in written}
+            written |= _field_annotations(self.record, written, context)
         overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
         try:
             return {
@@ -89,16 +91,20 @@ class Site:
     def reads(self) -> tuple[bool, bool]:
         """Whether the inputs, and the outputs, are left to the instance to declare."""
         sides = {name == "return" for name, node in self.annotated.items() if leaves(node)}
+        # The instance's types are those of `forward`, so a helper with types of its own has no use for them.
+        may_read = self.is_method and (not sides or getattr(self.function, "__name__", "") == "forward")
         return (
-            self.is_method and self.input_types is UNSET and False not in sides,
-            self.is_method and self.output_types is UNSET and True not in sides,
+            may_read and self.input_types is UNSET and False not in sides,
+            may_read and self.output_types is UNSET and True not in sides,
         )
 
     def name(self, args: Sequence[Any] = ()) -> str:
         """Return a name such as `Encoder.forward`, with the class of the instance in `args`, if any."""
         name = getattr(self.function, "__qualname__", type(self.function).__name__).rpartition("<locals>.")[2]
-        if args and self.is_method and not isinstance(args[0], type):
-            return f"{args[0].__class__.__name__}.{name.rpartition('.')[2]}"
+        method = name.rpartition(".")[2]
+        cls = args[0].__class__ if args and self.is_method and not isinstance(args[0], type) else object
+        if issubclass(cls, Typing) or hasattr(getattr(cls, method, None), SITE):
+            return f"{cls.__name__}.{method}"
         return name
 
     # Plans
@@ -108,15 +114,15 @@ class Site:
         return {}
 
     @never_compiled
-    def plan(self, instance: Any, read: Callable[[Any, str], Any] = getattr) -> Plan:
+    def plan(self, instance: Any, read: Callable[[type, str, Any], Any] = read_declaration) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
         inputs, outputs = self.input_types, self.output_types
         if isinstance(instance, Typing):
             (reads_inputs, reads_outputs), cls = self.reads, instance.__class__
             if reads_inputs:
-                inputs = constant_getter(cls, "input_types", instance) or read(instance, "input_types")
+                inputs = read(cls, "input_types", instance)
             if reads_outputs:
-                outputs = constant_getter(cls, "output_types", instance) or read(instance, "output_types")
+                outputs = read(cls, "output_types", instance)
             if type(inputs) is type(outputs) is Getter and (plan := self._plans.get((inputs, outputs))):
                 return plan
         return self.plan_from(inputs, outputs)
@@ -166,6 +172,20 @@ class Site:
 
     def error(self, fault: Fault, walk: Walk, side: Side) -> NeuralTypeError:
         return error_for(fault, walk.plan, self.name(walk.args), side)
+
+
+def _field_annotations(record: type, written: Mapping[str, Any], context: Context) -> dict[str, Any]:
+    """Return the annotations of the fields that are parameters, each in the context of its own class."""
+    found = {
+        name: annotation
+        for name, annotation in annotations_of(record, context).items()
+        if name in written and written[name][0] in (annotation[0], inspect.Parameter.empty)
+    }
+    if issubclass(record, Mapping) and found:
+        # A `ModelOutput` is also rebuilt as a dict is, with all its entries in the first argument.
+        name, (annotation, inner) = next(iter(found.items()))
+        found[name] = Union[annotation, Mapping, Iterator], inner  # noqa: UP007 - It may be a string.
+    return found
 
 
 def plan_of(function: Callable[..., Any]) -> Plan | None:

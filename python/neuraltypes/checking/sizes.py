@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class Sizes:
                     continue
                 except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
                     return self._fault(Problem.FORMULA, leaf, value, (dim, repr(error)))
-            if self._differ(size, wanted):
+            if self._differ(size, wanted, fixed=isinstance(dim.formula, int | Lookup)):
                 return self._fault(Problem.SIZE, leaf, value, (dim, size, wanted))
         if leaf.variadic and leaf.variadic[0].name:
             dim, before, after = leaf.variadic
@@ -96,11 +97,13 @@ class Sizes:
         number = operand.function(*map(self._argument, operand.arguments))
         if isinstance(number, int | float | torch.SymInt | torch.SymFloat):
             return number
-        if isinstance(number, torch.Tensor) or not hasattr(number, "__index__"):
+        if hasattr(number, "shape") and not isinstance(number, Number):
+            raise _Unbound  # To read a tensor's value would wait for its device, or break a trace.
+        if not hasattr(number, "__index__"):
             raise TypeError(f"{{{operand.text}}} is a {number.__class__.__name__}, not a number")
         return number.__index__()
 
-    def _differ(self, first: Any, second: Any) -> bool:
+    def _differ(self, first: Any, second: Any, *, fixed: bool = False) -> bool:
         """Tell whether two sizes are known to differ. A size that depends on data is not known."""
         unequal = first != second
         if not isinstance(unequal, torch.SymBool):
@@ -109,6 +112,7 @@ class Sizes:
 
         if getattr(unequal.node, "hint", None) is None:
             return statically_known_true(unequal)
-        # A compiled graph needs a guard, to be traced again for sizes that break the rule. In an
-        # export, a guard would only tie together dimensions that the user has left independent.
-        return bool(unequal if self._guard else unequal.node.hint)
+        # A compiled graph needs a guard, to be traced again for sizes that break the rule. But a guard
+        # would tie together an export's independent dimensions, or pin a dynamic size to a static one.
+        both = isinstance(first, torch.SymInt) and isinstance(second, torch.SymInt)
+        return bool(unequal if self._guard and (both or fixed) else unequal.node.hint)

@@ -10,17 +10,31 @@ UNKNOWN = -1
 """The stamp of a tensor whose changes cannot be seen. Its tag can be read, but rejects nothing."""
 
 
+_functorch = torch._C._functorch
+_transforming = torch._C._are_functorch_transforms_active
+
+
 def _stamp(tensor: torch.Tensor) -> int:
     try:
-        return tensor._version
+        return _version_inside_transforms(tensor) if _transforming() else tensor._version
     except (RuntimeError, ValueError):
         return _fingerprint(tensor)
+
+
+def _version_inside_transforms(tensor: torch.Tensor) -> int:
+    """Under `vmap` a change moves the version of the wrapped tensor, and under `functionalize` none."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if _functorch.is_functionaltensor(tensor):
+        changes = torch._functionalize_has_data_mutation, torch._functionalize_has_metadata_mutation  # type: ignore[attr-defined]
+        return UNKNOWN if any(changed(tensor) for changed in changes) else 0
+    return tensor._version
 
 
 def _fingerprint(tensor: torch.Tensor) -> int:
     """Stand in for the version that inference tensors lack: hash the layout and three of the values."""
     plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    if not plain or tensor.is_nested or tensor.is_quantized or torch._C._functorch.is_batchedtensor(tensor):
+    if not plain or tensor.is_nested or tensor.is_quantized or _functorch.is_batchedtensor(tensor):
         return UNKNOWN
     if not tensor.numel() or not tensor.untyped_storage().nbytes():
         return UNKNOWN

@@ -1,12 +1,17 @@
 """Process-wide switches. They are not per thread, as autograd and `DataParallel` run modules on others."""
 
+import functools
 import os
 import threading
-from contextlib import ContextDecorator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
 DISABLED_FOR_GOOD = os.environ.get("NEURALTYPES_DISABLE", "").lower() not in ("", "0", "false")
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _lock = threading.RLock()
 
@@ -36,7 +41,7 @@ class Switch:
                 self._hold(step)
 
 
-class HeldOff(ContextDecorator):
+class HeldOff:
     """Keeps a switch off inside a `with` block or a decorated function."""
 
     def __init__(self, switch: Switch) -> None:
@@ -47,6 +52,16 @@ class HeldOff(ContextDecorator):
 
     def __exit__(self, *exception: object) -> None:
         self.switch.hold(-1)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        switch = self.switch
+
+        @functools.wraps(function)
+        def held_off(*args: P.args, **kwargs: P.kwargs) -> R:
+            with HeldOff(switch):  # Dynamo traces only a context manager that it has seen being made.
+                return function(*args, **kwargs)
+
+        return held_off
 
 
 checks = Switch(on=not DISABLED_FOR_GOOD)

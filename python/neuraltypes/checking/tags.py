@@ -1,6 +1,7 @@
 """`tensor.neural_type`: the type that a checked function gave to a tensor, for as long as it holds."""
 
 import functools
+from array import array
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from neuraltypes.types.neural_type import NeuralType
 
 KEY = "_neural_tag"
 """Where the tag is in a tensor's `__dict__`."""
+
+clock = array("Q", [0])
+"""Counts the tags that have been set, by either walk. If it stood still during a call, every tag is older."""
 
 
 class Tag(NamedTuple):
@@ -36,18 +40,28 @@ def live_type(tensor: torch.Tensor) -> NeuralType | None:
     return None
 
 
-def tag_output(tensor: torch.Tensor, declared: NeuralType, seen: dict[int, int]) -> None:
-    """Tag an output that has passed. `seen` has the stamps of the tensors that the call has come across."""
+def tag_output(tensor: torch.Tensor, declared: NeuralType, seen: dict[int, int], older: bool) -> None:
+    """Tag an output that has passed.
+
+    `seen` has the stamps of the tensors that the call has come across. If `older`, a tag that the tensor
+    has is from before the call.
+    """
     now, attributes = stamp(tensor), tensor.__dict__
     tag = attributes.get(KEY)
-    if type(tag) is Tag and tag[0] is declared and tag[1] == now and tag[2]:
+    live = type(tag) is Tag and tag[1] == now
+    if live and tag[0] is declared and tag[2]:
         pass
-    elif seen.get(id(tensor)) == now or (type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)):
+    elif (live and older) or seen.get(id(tensor)) == now or _is_parameter(tensor):
         # Others hold this very tensor under its old type, so now either type is right.
-        attributes[KEY] = Tag(tag[0] if type(tag) is Tag and tag[1] == now else declared, now, False)
+        attributes[KEY] = Tag(tag[0] if live else declared, now, False)
     else:
         attributes[KEY] = tuple.__new__(Tag, (declared, now, True))  # Spares the frame of `Tag.__new__`.
+        clock[0] += 1
     seen[id(tensor)] = now
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,11 +82,11 @@ def _get(tensor: torch.Tensor) -> Any:
 def set_tag(tensor: torch.Tensor, value: Any) -> None:
     """Do what `tensor.neural_type = value` does."""
     tensor.__dict__[KEY] = Tag(value, stamp(tensor), isinstance(value, NeuralType))
+    clock[0] += 1
 
 
 def _delete(tensor: torch.Tensor) -> None:
-    if tensor.__dict__.pop(KEY, None) is None:
-        raise AttributeError("neural_type")
+    tensor.__dict__.pop(KEY, None)  # In a compiled graph the tag may be there only for the trace.
 
 
 # A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.

@@ -5,20 +5,24 @@ call. Inside a trace a tag sits on the fake tensor, whose version moves as the r
 """
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from neuraltypes.checking import switches, tags
+from neuraltypes.checking.declarations import Getter, read_declaration
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
-from neuraltypes.checking.plan import Plan, Port, leaves
+from neuraltypes.checking.plan import ABSENT, Leaf, Plan, Port, Undeclared, Unresolved, leaves
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.walk import Walk
 from neuraltypes.dynamo.frames import at_trace_time, never_compiled
 from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.types.neural_type import NeuralType
 
 if TYPE_CHECKING:
     from neuraltypes.dynamo.variables import Tracer, Variable
@@ -28,6 +32,15 @@ _IMPORTED = "_neural_tag_source"
 
 class TracedTypeError(NeuralTypeError, AssertionError):
     """Dynamo lets an `AssertionError` through, and would wrap any other error in one of its own."""
+
+
+class _TracedWalk(Walk):
+    import_tag: Callable[[torch.Tensor, Leaf], None]
+
+    def _leaf(self, leaf: Leaf, value: Any, depth: int, level: int = 0) -> Fault | None:
+        if self._passed is None and leaf.tags and isinstance(value, torch.Tensor):
+            self.import_tag(value, leaf)
+        return super()._leaf(leaf, value, depth, level)
 
 
 @dataclass
@@ -64,28 +77,39 @@ def _enter(tracer: "Tracer", token: Any, python_call: Any, args: Any, kwargs: An
     tracer.constant(semantic)  # The walk reads the switch itself; this guards on it.
     call = _calls[id(token)] = _Call(python_call.realize().fn.site)
     tracer.when_finished(lambda: _calls.pop(id(token), None))
-    tracer.on_tensor = lambda variable, fake: _import_tag(tracer, variable, fake)
+    incoming: dict[int, Variable] = {}
+
+    def note(variable: "Variable", fake: torch.Tensor) -> None:
+        _import_assigned_tag(tracer, variable, fake)
+        incoming[id(fake)] = variable
+
+    tracer.on_tensor = note
     positional = tracer.unpack(args)
     instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
-        plan = call.site.plan(instance, lambda _, name: tracer.constant(tracer.call(getattr, instance, name)))
+        plan = call.site.plan(instance, partial(_read_declaration, tracer))
     except NeuralTypeError as error:
         raise TracedTypeError(*error.args) from None
     looked_up = _looked_up(plan)
 
     def view(port: Port | None, variable: "Variable") -> Any:
-        if port is None or (port.node is None and port.name not in looked_up):
+        if port is not None and port.name in looked_up:
+            return tracer.view(variable.realize())
+        if port is None or _takes_anything(port):
             call.untouched.append(variable)
-            return None
+            return None if port is None or port.default is ABSENT else port.default
         return port.default if tracer.is_value(variable, port.default) else tracer.view(variable)
 
     by_position = {port.position: port for port in plan.inputs}
     values = [view(by_position.get(at, plan.more_positional), item) for at, item in enumerate(positional)]
     keywords = tracer.unpack_keywords(kwargs)
-    call.walk = Walk(
+    call.walk = _TracedWalk(
         plan,
         values if instance is None else [instance, *values[1:]],
         {name: view(plan.by_name.get(name, plan.more_keywords), item) for name, item in keywords.items()},
+    )
+    call.walk.import_tag = lambda fake, leaf: _import_rejected_tag(
+        tracer, incoming.get(id(fake)), fake, leaf.type
     )
     call.walk.guard = not tracer.exporting
     _raise(call, call.walk.check_inputs(), "input")
@@ -101,14 +125,27 @@ def _leave(tracer: "Tracer", token: Any, result: Any) -> None:
     outputs = []
 
     def note(variable: "Variable", fake: torch.Tensor) -> None:
-        _import_tag(tracer, variable, fake)
+        _import_assigned_tag(tracer, variable, fake)
         outputs.append((variable, fake, vars(fake).get(tags.KEY)))
 
     tracer.on_tensor = note
     _raise(call, call.walk.check_outputs(tracer.view(result)), "output")
     for variable, fake, before in outputs:
+        if variable.source is not None and before is None and stamp(fake) == 0 and tags.KEY in vars(fake):
+            # It comes from outside the graph, as a buffer does, and may have a tag that is older.
+            vars(fake)[tags.KEY] = vars(fake)[tags.KEY]._replace(counts=False)
         if vars(fake).get(tags.KEY) is not before:
             _export_tag(tracer, variable, fake)
+
+
+def _read_declaration(tracer: "Tracer", cls: type, name: str, instance: Any) -> Any:
+    """Trace the property, so that what it reads is guarded, unless it reads nothing."""
+
+    def traced(_: Any, name: str) -> Any:
+        return tracer.constant(tracer.call(getattr, instance, name))
+
+    types = read_declaration(cls, name, instance, traced)
+    return traced(instance, name) if type(types) is Getter and types.globals else types
 
 
 def _raise(call: _Call, fault: Fault | None, side: Side) -> None:
@@ -116,6 +153,16 @@ def _raise(call: _Call, fault: Fault | None, side: Side) -> None:
         error = call.site.error(fault, call.walk, side)
         error.__class__ = TracedTypeError
         raise error
+
+
+def _takes_anything(port: Port) -> bool:
+    """A trace cannot tell an argument from its default, and would guard on all that an `Unresolved` holds."""
+    match port.node:
+        case Leaf(type=declared):
+            return declared.is_void
+        case Undeclared():
+            return port.default is not ABSENT
+    return port.node is None or isinstance(port.node, Unresolved)
 
 
 def _looked_up(plan: Plan) -> set[str]:
@@ -129,18 +176,35 @@ def _looked_up(plan: Plan) -> set[str]:
     }
 
 
-def _import_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
-    """Give a fake tensor the tag that the real one came in with, or that the traced code has set."""
+def _import_assigned_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
+    """Give a fake tensor the tag that the traced code has set, unless it may have been changed since."""
     if tracer.was_assigned(variable, "neural_type"):
         assigned = tracer.call(getattr, variable, "neural_type")
         if vars(fake).get(_IMPORTED) != id(assigned):
             vars(fake)[_IMPORTED] = id(assigned)
-            tags.set_tag(fake, tracer.constant(assigned))
-    elif variable.source is not None and tags.KEY not in vars(fake) and stamp(fake) == 0:
-        # At any other version, the traced code may have changed the tensor since it came in.
-        live = tracer.attribute(variable, "_neural_tag_in")
-        if live is not None:
-            tags.set_tag(fake, live)
+            tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
+
+
+def _import_rejected_tag(
+    tracer: "Tracer", variable: "Variable", fake: torch.Tensor, port: NeuralType
+) -> None:
+    """Give a fake tensor the tag that the real one came in with, if `port` rejects that.
+
+    The guard is then on the verdict, so one graph serves every tag that passes.
+    """
+    # At any version but 0, the traced code may have changed the tensor since it came in.
+    if variable is None or tags.KEY in vars(fake) or stamp(fake) != 0:
+        return
+
+    def rejected(tensor: torch.Tensor) -> NeuralType | None:
+        live = tags.live_type(tensor)
+        return None if live is None or live is port or tags.accepts(port, live) else live
+
+    name = f"_neural_tag_rejected_by_{id(port)}"
+    if not hasattr(torch.Tensor, name):
+        setattr(torch.Tensor, name, property(never_compiled(rejected)))
+    if live := tracer.attribute(variable, name):
+        tags.set_tag(fake, live)
 
 
 def _export_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
@@ -148,8 +212,8 @@ def _export_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> N
     key = uuid.uuid4().hex
 
     def settle() -> None:
-        tag = vars(fake)[tags.KEY]
-        if tag.stamp == stamp(fake):
+        tag = vars(fake).get(tags.KEY)
+        if tag and tag.stamp == stamp(fake) and isinstance(tag.neural_type, NeuralType):
             _promised[key] = tag
 
     tracer.assign_afterwards(variable, "_neural_tag_out", key)
@@ -159,9 +223,10 @@ def _export_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> N
 @never_compiled
 def _redeem(tensor: torch.Tensor, key: str) -> None:
     if tag := _promised.get(key):
-        vars(tensor)[tags.KEY] = tag._replace(stamp=stamp(tensor))
+        tags.tag_output(
+            tensor, tag.neural_type, {} if tag.counts else {id(tensor): stamp(tensor)}, older=False
+        )
 
 
 # Guards and compiled code reach a tensor only through its attributes.
-torch.Tensor._neural_tag_in = property(never_compiled(tags.live_type))  # type: ignore[attr-defined]
 torch.Tensor._neural_tag_out = property(lambda tensor: None, _redeem)  # type: ignore[attr-defined]

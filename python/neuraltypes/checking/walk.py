@@ -1,7 +1,10 @@
 """The Python walk: the reference for what passes. Its twin, `csrc/walk.cpp`, must never pass more."""
 
 import reprlib
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
 from neuraltypes.checking.sizes import Sizes
 from neuraltypes.checking.stamps import stamp
-from neuraltypes.checking.tags import KEY, Tag, accepts, live_type, tag_output
+from neuraltypes.checking.tags import KEY, Tag, accepts, clock, live_type, tag_output
 
 _FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
 _LARGE = 10_000
@@ -37,6 +40,8 @@ class Walk:
         self.kwargs = kwargs
         self.seen: dict[int, int] = {}
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
+        self._watched: list[Any] = []
+        self.started = clock[0]
 
     @property
     def sizes(self) -> Sizes:
@@ -60,8 +65,9 @@ class Walk:
         if fault is None and self._sizes is not None and self._sizes.postponed:
             fault = self._outputs(result)
         if fault is None:
+            older = clock[0] == self.started
             for tensor, leaf in self._passed or ():
-                tag_output(tensor, leaf.type, self.seen)
+                tag_output(tensor, leaf.type, self.seen, older)
         return fault
 
     # Ports
@@ -152,11 +158,13 @@ class Walk:
             return None
 
         if self._passed is not None:
-            if leaf.tags:
+            if leaf.tags and not leaf.ambiguous:
                 self._passed.append((value, leaf))
             return None
         if self.plan.output_tags:
             self.seen[id(value)] = stamp(value)
+            if depth:  # The function may drop it from its container, and an output then get its address.
+                self._watched.append(weakref.ref(value, partial(self.seen.pop, id(value))))
         tag = value.__dict__.get(KEY)
         if type(tag) is Tag and tag.neural_type is not declared and leaf.tags and switches.semantic_checks.on:
             actual = live_type(value)
@@ -236,19 +244,23 @@ class Walk:
             return Fault(Problem.CLASS, node, value)
         if fault := self._enter(node, value, len(node.fields), depth):
             return fault
+        outer = self._port_name
         for field in node.fields:
+            self._port_name = f"{outer}.{field.name}"
             item = named_part(value, field.name) if node.keyed else getattr(value, field.name, ABSENT)
             if item is not ABSENT:
                 fault = self._check(field.node, item, depth + 1)
             elif field.required:
                 fault = Fault(Problem.MISSING, field.node, item)
             if fault:
-                return fault.inside(f"[{field.name!r}]" if node.keyed else f".{field.name}")
-        return None
+                fault.inside(f"[{field.name!r}]" if node.keyed else f".{field.name}")
+                break
+        self._port_name = outer
+        return fault
 
     def _choice(self, node: nodes.Choice, value: Any, depth: int) -> Fault | None:
         bound, passed = self.sizes.bound, len(self._passed or ())
-        near_misses = []
+        near_misses, others = [], []
         for arm in node.arms:
             self.sizes.bound = dict(bound)
             fault = self._check(arm, value, depth)
@@ -259,8 +271,11 @@ class Walk:
                 del self._passed[passed:]
             if fault.path or fault.problem is not Problem.CLASS:
                 near_misses.append(fault)
+            elif not (isinstance(arm, nodes.Instance) and arm.classes == (NoneType,)):
+                others.append(fault)
         self.sizes.bound = bound
-        return near_misses[0] if len(near_misses) == 1 else Fault(Problem.NO_ARM, node, value)
+        likely = near_misses or others
+        return likely[0] if len(likely) == 1 else Fault(Problem.NO_ARM, node, value)
 
     def _instance(self, node: nodes.Instance, value: Any, depth: int) -> Fault | None:
         return None if isinstance(value, node.classes) else Fault(Problem.CLASS, node, value)

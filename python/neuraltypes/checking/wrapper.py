@@ -40,6 +40,8 @@ _BODY = """
             if not _nt.is_dynamo_compiling(): return _nt_entry({passed})
             _nt_state = _nt.tracing.enter(_nt_call, {arguments})
             return _nt.tracing.leave(_nt_state, _nt_function({passed}))"""
+_GENERATOR_BODY = """
+            return (yield from (_nt_function if _nt.is_dynamo_compiling() else _nt_entry)({passed}))"""
 _ASYNC_BODY = """
             _nt_state = _nt.calls.enter(_nt_call.site, {arguments})
             return _nt.calls.leave(_nt_call.site, _nt_state, await _nt_function({passed}))"""
@@ -47,6 +49,7 @@ _ASYNC_BODY = """
 _PLACE = [
     name for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno") if hasattr(CodeType, name)
 ]
+_DYNAMO_MARKS = ("_torchdynamo_", "get_compiler_config")
 _Shape = tuple[tuple[str, Any], ...]
 _ANYTHING: _Shape = (("_nt_args", Parameter.VAR_POSITIONAL), ("_nt_kwargs", Parameter.VAR_KEYWORD))
 
@@ -62,9 +65,10 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     shape = tuple((p.name, p.kind) for p in site.signature.parameters.values()) if exact else _ANYTHING
 
     source = original.__code__
-    template = _compile(shape, source.co_freevars, inspect.iscoroutinefunction(function))
+    template = _compile(tuple(kind for _, kind in shape), len(source.co_freevars), _body_for(function))
+    code = _renamed(template, [*(name for name, _ in shape), *source.co_freevars])
     # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
-    code = template.replace(**{name: getattr(source, name) for name in _PLACE})
+    code = code.replace(**{name: getattr(source, name) for name in _PLACE})
     cells = dict(zip(source.co_freevars, original.__closure__ or (), strict=True))
     cells |= {
         "_nt": CellType(sys.modules[__name__]),
@@ -78,12 +82,39 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     if exact:
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     functools.update_wrapper(wrapper, function)
+    # With the marks of a compiled function, Dynamo would go straight past the wrapper.
+    wrapper.__dict__ = {
+        name: value for name, value in vars(wrapper).items() if not name.startswith(_DYNAMO_MARKS)
+    }
     setattr(wrapper, SITE, site)
     return wrapper
 
 
+def _body_for(function: Any) -> str:
+    """Decorators such as `torch.no_grad()` look at the kind of a function, so the wrapper has the same."""
+    if inspect.iscoroutinefunction(function):
+        return _ASYNC_BODY
+    return _GENERATOR_BODY if inspect.isgeneratorfunction(function) else _BODY
+
+
+def _renamed(template: CodeType, names: list[str]) -> CodeType:
+    real = {f"_nt_{index}": name for index, name in enumerate(names)}
+
+    def rename(part: Any) -> Any:
+        return tuple(map(rename, part)) if isinstance(part, tuple) else real.get(part, part)
+
+    return template.replace(
+        co_varnames=rename(template.co_varnames),
+        co_freevars=rename(template.co_freevars),
+        co_consts=rename(template.co_consts),  # The names of keyword arguments are among them.
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def _compile(shape: _Shape, free: tuple[str, ...], is_async: bool) -> CodeType:
+def _compile(kinds: tuple[Any, ...], free_count: int, body: str) -> CodeType:
+    """Return code whose parameters, then free variables, are `_nt_0`, `_nt_1`..., to be shared."""
+    names = [f"_nt_{index}" for index in range(len(kinds) + free_count)]
+    shape, free = list(zip(names, kinds, strict=False)), names[len(kinds) :]
     positional, keywords, passed = [], [], []
     for name, kind in shape:
         if kind is Parameter.KEYWORD_ONLY:
@@ -98,8 +129,8 @@ def _compile(shape: _Shape, free: tuple[str, ...], is_async: bool) -> CodeType:
     source = _TEMPLATE.format(
         free=", ".join(free),
         parameters=inspect.Signature([Parameter(name, kind) for name, kind in shape]),
-        async_="async " * is_async,
-        body=(_ASYNC_BODY if is_async else _BODY).format(
+        async_="async " * (body is _ASYNC_BODY),
+        body=body.format(
             passed=", ".join(passed), arguments=f"({' '.join(positional)}), {{{', '.join(keywords)}}}"
         ),
     )

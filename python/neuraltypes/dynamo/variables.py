@@ -17,6 +17,20 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 Variable = Any
 
 
+def _is_unread_text(variable: Variable) -> bool:
+    """To read a string, or a list of them, would guard on its value, and so compile again for every new one."""
+    if variable.is_realized():
+        return False
+    value = variable.peek_value()
+    items = value if type(value) in (list, tuple) and value else [value]
+    return all(isinstance(item, str | bytes) for item in items)
+
+
+def _is_plain(tensor: Variable) -> bool:
+    """Dynamo cannot use a property on a subclass that has a `__torch_function__`."""
+    return type(tensor) is variables.TensorVariable
+
+
 class Tracer:
     """The trace in progress."""
 
@@ -78,6 +92,8 @@ class Tracer:
 
     def view(self, variable: Variable) -> Any:
         """Return something that reads like the variable: a fake tensor, a number, a literal or a `View`."""
+        if _is_unread_text(variable):
+            return variable.peek_value()
         variable = variable.realize()
         if isinstance(variable, SymNodeVariable):
             return variable.sym_num
@@ -100,6 +116,8 @@ class Tracer:
 
     def is_value(self, variable: Variable, value: Any) -> bool:
         """Tell whether the variable stands for `value`, as an argument left at its default does."""
+        if _is_unread_text(variable):
+            return variable.peek_value() is value
         variable = variable.realize()
         if isinstance(variable, variables.UserDefinedObjectVariable):
             return variable.value is value
@@ -110,6 +128,8 @@ class Tracer:
 
     def attribute(self, variable: Variable, name: str) -> Any:
         """Return an attribute of the real tensor behind an input, or `None` if Dynamo cannot guard on it."""
+        if variable.source is None or not _is_plain(variable):
+            return None
         found = self.call(getattr, variable, name)
         return None if isinstance(found, variables.GetAttrVariable) else self.constant(found)
 
@@ -123,7 +143,8 @@ class Tracer:
         An exported graph and the body of a higher-order operator, such as a checkpoint, cannot do that.
         """
         effects = self._graph.side_effects
-        if self._graph.is_root_tracer() and not self.exporting and effects.is_attribute_mutation(variable):
+        at_top = self._graph.is_root_tracer() and not self.exporting
+        if at_top and _is_plain(variable) and effects.is_attribute_mutation(variable):
             effects.store_attr(variable, name, self._variable(literal))
 
 

@@ -78,7 +78,7 @@ def parse_formula(text: str) -> Formula:
         # Python reads `{self.width}` as a set of one item.
         return _formula(ast.parse(text, mode="eval").body)
     except (SyntaxError, MemoryError):  # The second is how the parser refuses deep nesting.
-        raise ValueError("it is not a size, a name or a formula") from None
+        raise ValueError("it is not a size, a name or a formula (which has no spaces)") from None
 
 
 def _formula(node: ast.expr) -> Formula:

@@ -27,7 +27,13 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
     wanted, actual = port.elements_type, tag.elements_type
     comparison = wanted.compare(actual)
     if axes is not Result.SAME or comparison in ACCEPTED or isinstance(actual, elements.VoidType):
-        return "has other axes", None
+        has_h = any(dim.text == "H" for dim in (*(port.dims or ()), *(tag.dims or ())))
+        return (
+            "has other axes",
+            "H is a height: for a hidden size or heads, use a lower-case name"
+            if has_h and port.strict
+            else None,
+        )
     if comparison is Result.SAME_TYPE_INCOMPATIBLE_PARAMS:
         ours, theirs = wanted.type_parameters, actual.type_parameters
         differing = elements.conflicting_parameters(wanted, actual) or sorted(ours.keys() ^ theirs.keys())
@@ -37,6 +43,11 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
             return f"has {key}={theirs.get(key)!r}, not {key}={ours.get(key)!r}", cure
     if type(wanted) is type(actual):
         return f"has the fields {actual.fields}, not {wanted.fields}", None
+    if repr(wanted) == repr(actual):
+        return (
+            f"holds another class that is also called {actual!r}",
+            "was it defined twice, as by rerunning a cell?",
+        )
     cures = (
         f"{name}.{method}"
         for (source, target), method in _CONVERSIONS.items()
