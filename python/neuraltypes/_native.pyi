@@ -33,7 +33,7 @@ def memoize_constructor(cls: type) -> None:
 def use_torch(tensor: type, parameter: type, slow_stamp: Callable[[torch.Tensor], int]) -> None:
     """Name torch's classes, and the function that stamps a tensor which cannot be read directly."""
 
-def use_shim(found: dict[str, int] | None) -> None:
+def use_shim(found: dict[str, Any] | None) -> None:
     """Read tensors through these addresses and offsets or, given `None`, through the public getters."""
 
 def direct_sizes(tensor: torch.Tensor) -> list[int] | None:
