@@ -61,7 +61,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = Classifier(channels=16, learning_rate=3e-3)
     for epoch in range(1, EPOCHS + 1):
-        batches = torch.randperm(len(images)).split(BATCH)
+        batches = torch.split(torch.randperm(len(images)), BATCH)
         costs = [model.train_step(images[rows], labels[rows]) for rows in batches]
         if epoch % 5 == 0:
             print(f"epoch {epoch:2}: cost {torch.stack(costs).mean():.3f}")
