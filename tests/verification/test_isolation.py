@@ -4,17 +4,18 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pytest
 import torch
+from graph.typed_models import declaring, regression
 from ranks import on_two_ranks
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from verification.zoo import LENGTHS, SEQUENCE, D, T, lengths, sequences
 
-from neuraltypes import BatchGradientVerification, is_typecheck_enabled, verify
+from neuraltypes import BatchGradientVerification, example_inputs, is_typecheck_enabled, spec, trace, verify
 from neuraltypes.graph.arguments import arguments_for
 from neuraltypes.graph.isolation import isolated
 
@@ -202,3 +203,60 @@ def test_inputs_that_contain_themselves_are_refused():
     inputs.append(inputs)
     with pytest.raises(ValueError, match="holds itself"):
         verify(nn.Identity(), inputs)
+
+
+class Ballasted(nn.Module):
+    """Has too many weights to copy, which take no memory as long as nothing touches them."""
+
+    def __init__(self, write=lambda weight: None):
+        super().__init__()
+        self.ballast = nn.Parameter(torch.empty(1).expand(2**40), requires_grad=False)
+        self.linear, self.write = nn.Linear(D, D), write
+
+    def forward(self, x: Annotated[Tensor, spec("B T D")]):
+        with torch.no_grad():
+            self.write(self.linear.weight)
+        return self.linear(x)
+
+
+WRITES = {
+    "none": lambda weight: None,
+    "in place": lambda weight: weight.mul_(2),
+    "through data": lambda weight: weight.data[1].fill_(3),
+    "as out": lambda weight: torch.neg(weight, out=weight.detach()),
+    "in a list": lambda weight: torch._foreach_add_([weight], 1),
+    "max_norm": lambda weight: nn.functional.embedding(torch.arange(D), weight, max_norm=0.01),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("run", [example_inputs, trace, verify])
+def test_a_large_model_is_left_as_it_was_without_a_copy_of_its_weights(run, write):
+    model = Ballasted(WRITES[write])
+    before = model.linear.weight.clone()
+    run(model)
+    assert torch.equal(model.linear.weight, before)
+
+
+def test_a_traced_training_step_leaves_the_optimizer_as_it_was():
+    (model, *batch), (twin, *_) = regression(), regression()
+    for each in model, twin:
+        each.train_step(*batch)
+    trace(model.train_step, tuple(batch))
+    assert [model.train_step(*batch) for _ in range(3)] == [twin.train_step(*batch) for _ in range(3)]
+
+
+def test_meta_inputs_trace_a_real_model_without_computing():
+    model = Ballasted()
+    inputs = example_inputs(model, {"B": 2**20, "T": 2**20}, device="meta")
+    assert trace(model, inputs).connections[-1].tensor == f"({2**20}, {2**20}, {D})"
+    assert not model.linear.weight.is_meta
+    with pytest.raises(ValueError, match="no values for a model on cpu"):
+        verify(model, inputs)
+
+
+def test_an_operator_that_compiles_itself_runs_eagerly():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    model = declaring(Annotated[Tensor, spec("B heads T 16")], lambda x: flex_attention(x, x, x))
+    assert verify(model, checks=["types", "causality"]).results["causality"].status == "failed"

@@ -33,6 +33,8 @@ def arguments_for(model: nn.Module, inputs: Any) -> Arguments:
     copies: dict[int, Tensor] = {}
 
     def copied(_: Path, tensor: Tensor) -> Tensor:
+        if tensor.is_meta and device and device.type != "meta":
+            raise ValueError(f"the inputs are on the meta device, and have no values for a model on {device}")
         if id(tensor) not in copies:
             copies[id(tensor)] = tagged_like(tensor, tensor.detach().to(device or tensor.device, copy=True))
         return copies[id(tensor)]

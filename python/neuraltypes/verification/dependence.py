@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.isolation import RandomState
+from neuraltypes.graph.random_state import RandomState
 from neuraltypes.verification.blame import Crossing, first_at_fault, watching
 from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.precision import InDouble, differences

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from neuraltypes.graph.isolation import isolated, uncompiled, unwrapped
+from neuraltypes.graph.isolation import isolated, unwrapped
 
 
 def admitted(model: nn.Module) -> nn.Module:
@@ -28,12 +28,7 @@ def laboratory(model: nn.Module, seed: int) -> Iterator[None]:
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(recording),
-            uncompiled(),
-            isolated(model, seed),
-        ):
+        with torch.inference_mode(False), torch.set_grad_enabled(recording), isolated(model, seed):
             yield
     finally:
         torch.set_autocast_cache_enabled(caching)

@@ -13,7 +13,8 @@ from neuraltypes.checking.site import SITE
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.graph.arguments import Arguments, map_tensors
 from neuraltypes.graph.declared import Subject, subject_of
-from neuraltypes.graph.isolation import ModelState, seed_everything
+from neuraltypes.graph.model_state import ModelState
+from neuraltypes.graph.random_state import seed_everything
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.verification.batch_norm import freezing, is_batch_norm, mixing_batch_norms
 from neuraltypes.verification.layout import Layout, find_batch, lay_out, with_samples
@@ -44,7 +45,7 @@ class Specimen:
         self._warm_up()
         self.batch = find_batch(self._inputs)
         self.inputs = lay_out(self._inputs, self.batch, "input")
-        self._state = ModelState(model, weights=False)
+        self._state = ModelState(model)
         self._find_shared_inputs()
 
     @cached_property
@@ -69,7 +70,8 @@ class Specimen:
         except Exception as error:
             raise Refused(f"the model raised {one_line(error)}") from error
         finally:
-            self._state.restore()
+            with torch._C.DisableTorchFunction():  # `InDouble` would make a wide copy of every weight.
+                self._state.restore()
 
     def layouts(self, outputs: Mapping[str, Slot]) -> dict[str, Layout]:
         """Return the layouts of the outputs to judge: those that the model declares, or else all."""
@@ -125,7 +127,7 @@ class Specimen:
         before = self._state
         try:
             alter()
-            self._state = ModelState(self.model, weights=False)
+            self._state = ModelState(self.model)
             yield
         finally:
             self._state = before

@@ -20,6 +20,7 @@ from neuraltypes.graph.examples.supplied import supplied_inputs
 from neuraltypes.graph.examples.trial import Trial
 from neuraltypes.graph.examples.values import Filler
 from neuraltypes.graph.isolation import isolated
+from neuraltypes.graph.weightless import without_weights
 
 
 def example_inputs(
@@ -91,8 +92,8 @@ def _float_dtype(subject: Subject) -> torch.dtype:
 
 
 def _tried(module: nn.Module, layout: Layout, given: Sizes, device: torch.device, seed: int) -> Sizes:
-    state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-    lazy, on_meta = any(map(is_lazy, state.values())), device.type == "meta"
+    lazy = any(map(is_lazy, itertools.chain(module.parameters(), module.buffers())))
+    on_meta = device.type == "meta"
 
     def call(**inputs: Any) -> None:
         # A lazy layer would keep the size of the first attempt.
@@ -108,24 +109,4 @@ def _tried(module: nn.Module, layout: Layout, given: Sizes, device: torch.device
 
     if not on_meta:
         return fit()
-    if lazy:
-        return layout.guess(given)
-    stand_ins = {f"inner.{name}": _on_meta(tensor) for name, tensor in state.items()}
-    sizes: Sizes = torch.func.functional_call(_Holder(module), stand_ins, (fit,))
-    return sizes
-
-
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    stand_in = torch.empty_like(tensor, device="meta")
-    return nn.Parameter(stand_in, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stand_in
-
-
-class _Holder(nn.Module):
-    """Lets `functional_call` replace a module's weights for the length of any action."""
-
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, action: Callable[[], Any]) -> Any:
-        return action()
+    return layout.guess(given) if lazy else without_weights(module, fit)

@@ -8,7 +8,7 @@ from neuraltypes.graph.arguments import Arguments, arguments_for
 from neuraltypes.graph.axes import dims_by_axis
 from neuraltypes.graph.batches import with_batch_size
 from neuraltypes.graph.declared import Subject
-from neuraltypes.graph.isolation import RandomState, seed_everything
+from neuraltypes.graph.random_state import RandomState, seed_everything
 
 
 def supplied_inputs(subject: Subject, sizes: Mapping[str, Any], seed: int) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from neuraltypes.graph.axes import SPATIAL
@@ -47,6 +48,8 @@ class _Progress(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if is_dynamo_compiling():  # `torch.cond` compiles its branches, and any mode with them.
+            return result
         caller = sys._getframe(1)
         weights = (id(argument) for argument in args if type(argument) is nn.Parameter)
         self.done.add((caller.f_code, caller.f_lasti, getattr(func, "__name__", ""), *weights))

@@ -18,7 +18,7 @@ from neuraltypes.graph.batches import batch_axes, with_batch_size
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.examples import examples_for
 from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
-from neuraltypes.graph.isolation import ModelState
+from neuraltypes.graph.model_state import ModelState
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
 
@@ -127,7 +127,7 @@ def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
     module = subject_of(model).module
     root = nn.Module() if module is None else module
     with ExitStack() as stack:
-        stack.callback(ModelState(root, weights=False).restore)
+        stack.callback(ModelState(root).restore)
         root.eval()
         subject = subject_of(model)  # What a model declares can depend on its mode.
         given = _generated(subject) if inputs is None else inputs

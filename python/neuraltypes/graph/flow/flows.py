@@ -12,6 +12,7 @@ from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.tags import KEY, live_type
 from neuraltypes.graph.flow.knowledge import Known, stated_by
 from neuraltypes.graph.flow.steps import End
+from neuraltypes.graph.writes import storage_of
 from neuraltypes.types.elements import ElementType
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
@@ -61,7 +62,7 @@ class Flows:
     def stamp(self, tensor: Tensor) -> int:
         """Return a number that changes when the tensor, or a view of it, is changed in place."""
         version = 0 if tensor.is_inference() else stamp(tensor)
-        return version + self._writes[_storage_of(tensor)] if self._writes else version
+        return version + self._writes[storage_of(tensor)] if self._writes else version
 
     def set(self, tensor: Tensor, flow: Flow) -> Flow:
         now = 0 if flow.known is None else self.stamp(tensor)
@@ -72,7 +73,7 @@ class Flows:
         """Set the flow of an operation's result. If it changes an old tensor's meaning, views lose theirs."""
         entry = self._entries.get(id(tensor))
         if entry and entry[0]() is tensor and not (flow.elements and flow.elements is entry[1].elements):
-            self._writes[_storage_of(tensor)] += 1
+            self._writes[storage_of(tensor)] += 1
         self.set(tensor, flow)
 
     def get(self, tensor: Tensor) -> Flow | None:
@@ -106,10 +107,3 @@ class Flows:
             return None
         origin = before.origin if before else None
         return self.set(tensor, Flow(stated_by(tag, tensor.ndim), origin, before, declared=True))
-
-
-def _storage_of(tensor: Tensor) -> int | None:
-    try:
-        return int(tensor.untyped_storage()._cdata)
-    except (RuntimeError, ValueError):  # It is sparse, or wraps another.
-        return None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from neuraltypes.checking.arrays import shape_of
@@ -37,7 +38,10 @@ class Following(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = name_of(function), kwargs or {}
+        kwargs = kwargs or {}
+        if is_dynamo_compiling():  # `torch.cond` compiles its branches, and any mode with them.
+            return function(*args, **kwargs)
+        name = name_of(function)
         rule = RULES.get(name)
         if rule is None and name in _NO_DATA:
             return function(*args, **kwargs)

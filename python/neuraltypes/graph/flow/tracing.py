@@ -4,16 +4,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from neuraltypes.checking.switches import is_typecheck_enabled
-from neuraltypes.graph.arguments import arguments_for
+from neuraltypes.graph.arguments import arguments_for, device_of
 from neuraltypes.graph.examples import GuessError, example_inputs
 from neuraltypes.graph.flow.calls import Calls
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.recording import Recording
 from neuraltypes.graph.flow.result import Trace
-from neuraltypes.graph.isolation import isolated, uncompiled, unwrapped
+from neuraltypes.graph.flow.survey import tensors_in
+from neuraltypes.graph.isolation import isolated, unwrapped
+from neuraltypes.graph.weightless import without_weights
 
 
 def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
@@ -29,12 +32,20 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
         raise TypeError(f"trace takes an nn.Module or one of its methods, not a {type(model).__name__}")
     if not is_typecheck_enabled():
         raise RuntimeError("trace would find nothing, since type checks are switched off")
-    args, kwargs = arguments_for(module, traceable_inputs(model) if inputs is None else inputs)
+    inputs = traceable_inputs(model) if inputs is None else inputs
+    home = device_of(module)
+    if home and home.type != "meta" and any(tensor.is_meta for _, tensor in tensors_in(inputs)):
+        with torch.device("meta"):
+            return without_weights(module, lambda: _traced(model, module, inputs))
+    return _traced(model, module, inputs)
 
+
+def _traced(model: Callable[..., Any], module: nn.Module, inputs: Any) -> Trace:
+    args, kwargs = arguments_for(module, inputs)
     recording = Recording()
     calls, error = Calls(recording, module), None
     try:
-        with isolated(module), uncompiled(), calls.watching(), Following(recording):
+        with isolated(module), calls.watching(), Following(recording):
             calls.run(model, args, kwargs)
     except Exception as raised:
         if not recording.violations:
