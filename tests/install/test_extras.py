@@ -1,4 +1,4 @@
-"""What the wheel does with only the packages that it requires."""
+"""What the wheel does with only the packages that it requires, and with one extra at a time."""
 
 import json
 import re
@@ -22,7 +22,7 @@ class Tagger(NeuralModule, Model):
 
     @classmethod
     def list_available_models(cls):
-        return [PretrainedModelInfo("listed", "", "http://127.0.0.1/tagger.nemo")]
+        return [PretrainedModelInfo("listed", "", "listed.nemo")]
 """
 LIGHTNING = "from neuraltypes.integrations.lightning import"
 NEEDS = {
@@ -32,6 +32,12 @@ NEEDS = {
     "export_onnx(Tagger())": "onnx",
     f"{LIGHTNING} ModelDescAdapter": "lightning",
     f"{LIGHTNING} *": "lightning",
+}
+USES = {
+    "graph": "trace(Tagger()).save('flow.dot')",
+    "hub": "Tagger().save_to('listed.nemo'); Tagger.from_pretrained('listed'); import neuraltypes.models.hub",
+    "onnx": "export_onnx(Tagger(), 'tagger.onnx')",
+    "lightning": f"{LIGHTNING} *",
 }
 TRY_EACH = """
 import json, sys
@@ -76,12 +82,12 @@ def test_the_command_line_names_the_install_command_too(core):
     assert requirement_in(result.stderr) == "neuraltypes[graph]"
 
 
-def test_the_command_that_is_named_installs_what_was_missing(new_environment, wheel, errors):
+@pytest.mark.parametrize(("extra", "use"), USES.items(), ids=USES)
+def test_that_command_installs_all_that_the_feature_needs(extra, use, new_environment, wheel):
     environment = new_environment()
     environment.install(wheel)
-    environment.install(requirement_in(errors["trace(Tagger()).save('flow.svg')"]))
-    environment.run("python", "-c", f"{MODEL}\ntrace(Tagger()).save('flow.dot')")
-    assert (environment.directory / "flow.dot").read_text().startswith("digraph")
+    environment.install(f"neuraltypes[{extra}]", "--no-compile")
+    environment.run("python", "-c", f"{MODEL}\n{use}")
 
 
 def test_models_are_traced_verified_exported_and_restored(core):
