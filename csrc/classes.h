@@ -13,7 +13,8 @@ class Classes {
   // Borrows a class or a tuple of them. `None` gives an object that tests false.
   explicit Classes(py::handle classes = Py_None) : classes_(classes) {
     if (classes.is_none()) return;
-    for (py::handle cls : PyTuple_Check(classes.ptr()) ? held(classes.ptr()) : py::make_tuple(classes)) {
+    for (py::handle cls :
+         PyTuple_Check(classes.ptr()) ? held(classes.ptr()) : py::object(py::make_tuple(classes))) {
       if (PyType_Check(cls.ptr())) types_.push_back(as_type(cls));
       ordinary_ = ordinary_ && PyType_CheckExact(cls.ptr());
     }

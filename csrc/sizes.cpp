@@ -169,7 +169,7 @@ py::dict Sizes::to_python() const {
     py::tuple run(bound.length);
     for (size_t axis = 0; axis < bound.length; ++axis)
       run[axis] = runs_[static_cast<size_t>(bound.size) + axis];
-    const py::object size = bound.variadic ? py::object(run) : py::int_(bound.size);
+    const py::object size = bound.variadic ? py::object(run) : py::object(py::int_(bound.size));
     result[plan_.size_names[slot]] = py::make_tuple(size, held(bound.port->name), bound.broadcast);
   }
   return result;

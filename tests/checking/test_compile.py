@@ -249,18 +249,18 @@ def test_checkpointing_compiles_whole(compiler):
     assert x.grad.tolist() == [[0.25, 0.25]] * 2
 
 
-@after_2_6
-def test_a_gradient_does_not_get_the_tag_of_its_output():
-    module = Constant()
+checked_sigmoid = typecheck(input_types={"x": LOGITS}, output_types={"y": PROBS})(lambda x: x.sigmoid())
 
+
+def test_a_gradient_does_not_get_the_tag_of_its_output():
     class Fused(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
-            return module(x)
+            return checked_sigmoid(x)
 
         @staticmethod
         def backward(context, gradient):
-            return module(gradient)
+            return checked_sigmoid(gradient)
 
     x = zeros(2, 2, requires_grad=True)
     torch.compile(lambda x: Fused.apply(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()

@@ -59,7 +59,7 @@ def local_owner(method: Any) -> dict[str, type]:
     short = owner.rpartition(".")[2]
     if "<locals>" not in owner or short not in _names_in_annotations(method):
         return {}
-    waiting, found = [object], set()
+    waiting, found = [object], set[int]()
     while waiting:
         cls = waiting.pop()
         if cls.__qualname__ == owner and inspect.unwrap(vars(cls).get(name, cls)) is method:

@@ -47,7 +47,7 @@ def tag_output(tensor: torch.Tensor, declared: NeuralType, seen: dict[int, int],
     has is from before the call.
     """
     now, attributes = stamp(tensor), tensor.__dict__
-    tag = attributes.get(KEY)
+    tag: Any = attributes.get(KEY)
     live = type(tag) is Tag and tag[1] == now
     if live and tag[0] is declared and tag[2]:
         pass

@@ -18,7 +18,7 @@ Variable = Any
 
 
 def _is_unread_text(variable: Variable) -> bool:
-    """To read a string, or a list of them, would guard on its value, and so compile again for every new one."""
+    """To read a string, or a list of them, would guard on its value, and so recompile for each new one."""
     if variable.is_realized():
         return False
     value = variable.peek_value()

@@ -128,7 +128,7 @@ def _prepare(cls: type[Interned]) -> None:
     if extension.LOADED and is_pure(cls):
         extension.native.memoize_constructor(cls)
     if cls.__hash__ is None:  # Defining `__eq__` does that, as `dataclass` does.
-        cls.__hash__ = Interned.__hash__  # type: ignore[method-assign]
+        cls.__hash__ = Interned.__hash__
     if not hasattr(cls.__init__, "_runs_once"):
         owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
         (owner if issubclass(owner, Interned) else cls).__init__ = _once(cls.__init__)  # type: ignore[method-assign]
