@@ -8,7 +8,7 @@ SANITIZED := .venv-sanitized
 CHECKER_TESTS := tests/types tests/checking
 CORE := CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: demo test test-peers test-sanitized test-version lint format bench clean
+.PHONY: demo test test-peers test-install test-sanitized test-version lint format bench clean
 .SECONDARY:
 
 demo: $(VENV)/.built
@@ -21,6 +21,9 @@ test: $(VENV)/.built
 
 test-peers: $(PEERS)/.built
 	$(PEERS)/bin/pytest tests/peers
+
+test-install: $(VENV)/.built
+	$(VENV)/bin/pytest tests/install
 
 # Python's own allocator would hide a use after free. The interpreter and torch leak at exit by design,
 # so tests/checking/test_leaks.py looks for leaks instead.

@@ -12,6 +12,6 @@ def from_extra(extra: Literal["graph", "hub", "lightning", "onnx"]) -> Iterator[
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this needs {error.name}, which is not installed: pip install 'neuraltypes[{extra}]'",
+            f'this needs {error.name}, which is not installed: pip install "neuraltypes[{extra}]"',
             name=error.name,
         ) from None
