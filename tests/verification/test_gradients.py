@@ -186,3 +186,10 @@ def test_a_gradient_that_is_not_finite_is_traced_to_its_operation(function, oper
 def test_without_parameters_the_gradients_of_the_inputs_count():
     assert check("finite", Step(lambda m, x: x.relu())).reason == "the outputs and the gradients"
     assert check("finite", Step(lambda m, x: (x * 0).sqrt())).witness.input == "input.0"
+
+
+def test_a_parameter_inside_a_returned_distribution_is_live():
+    def policy(m, x):
+        return torch.distributions.Independent(torch.distributions.Normal(x, m.scale.exp()), 1), m.fc(x)
+
+    assert check("dead_parameters", Step(policy, scale=gate(), fc=linear())).status == "passed"

@@ -13,7 +13,7 @@ from graph.typed_models import declaring, regression
 from ranks import on_two_ranks
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
-from verification.zoo import LENGTHS, SEQUENCE, D, T, lengths, sequences
+from verification.zoo import LENGTHS, SEQUENCE, D, Step, T, lengths, sequences
 
 from neuraltypes import BatchGradientVerification, example_inputs, is_typecheck_enabled, spec, trace, verify
 from neuraltypes.graph.arguments import arguments_for
@@ -260,3 +260,14 @@ def test_an_operator_that_compiles_itself_runs_eagerly():
 
     model = declaring(Annotated[Tensor, spec("B heads T 16")], lambda x: flex_attention(x, x, x))
     assert verify(model, checks=["types", "causality"]).results["causality"].status == "failed"
+
+
+def test_a_cache_among_the_inputs_is_copied_for_each_pass():
+    def decode(m, x, cache):
+        cache.layers[0].keys = torch.cat([cache.layers[0].keys, x], 1)
+        return cache.layers[0].keys.mean(1)
+
+    cache = SimpleNamespace(layers=[SimpleNamespace(keys=sequences())])
+    cache.layers[0].owner = cache
+    assert verify(Step(decode), (sequences(), cache)).results["batch_independence"].status == "passed"
+    assert torch.equal(cache.layers[0].keys, sequences())

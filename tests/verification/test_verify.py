@@ -192,12 +192,12 @@ def test_results_do_not_depend_on_the_random_state():
 def test_a_report_prints_as_a_table_converts_to_json_and_raises():
     report = verify(Step(lambda m, x: x.roll(1, 0)), torch.eye(2), checks=["batch_independence", "finite"])
     failure = (
-        "check               status   detail\n"
-        "batch_independence  failed   output[1, 0] depends on another sample, input.0[0, :]\n"
-        "                             first at fault: the model (Step)\n"
-        "                             note: no input declares a batch axis, so it was taken to be axis 0"
+        "check               status  detail\n"
+        "batch_independence  failed  output[1, 0] depends on another sample, input.0[0, :]\n"
+        "                            first at fault: the model (Step)\n"
+        "                            note: no input declares a batch axis, so it was taken to be axis 0"
     )
-    assert str(report) == f"{failure}\nfinite              passed   the outputs and the gradients"
+    assert str(report) == f"{failure}\nfinite              passed  the outputs and the gradients"
     assert json.loads(report.to_json()) == report.to_dict()
     assert report.to_dict()["ok"] is bool(report) is False
     assert report.to_dict()["results"]["batch_independence"]["witness"]["input_index"] == [0, None]

@@ -3,7 +3,7 @@
 import math
 
 from neuraltypes.cli.outcomes import Outcome
-from neuraltypes.graph.flow.text import aligned, counted, printable
+from neuraltypes.graph.text import aligned, counted, printable
 from neuraltypes.models import yaml_text
 from neuraltypes.models.describing import describe_archive
 from neuraltypes.types.dtypes import dtype_name

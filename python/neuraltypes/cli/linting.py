@@ -16,7 +16,7 @@ from neuraltypes.cli.discovery import classes_in, modules_of, sites_in
 from neuraltypes.cli.importing import import_named, prepare
 from neuraltypes.cli.outcomes import Outcome, one_line
 from neuraltypes.cli.stand_ins import StandIn
-from neuraltypes.graph.flow.text import counted, printable
+from neuraltypes.graph.text import counted, printable
 
 _SIDES = ("input_types", "output_types")
 _Place = tuple[str, int]

@@ -4,7 +4,7 @@ import sys
 import traceback
 from typing import Any, NamedTuple
 
-from neuraltypes.graph.flow.text import printable
+from neuraltypes.graph.text import printable
 from neuraltypes.models.errors import ModelError
 
 _LIBRARIES = sys.stdlib_module_names | {"neuraltypes", "torch"}

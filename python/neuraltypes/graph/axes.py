@@ -27,20 +27,3 @@ def role_of(dim: Dim) -> AxisKindAbstract:
 def dims_by_axis(dims: Sequence[Dim], rank: int) -> list[Dim]:
     """Return the dim of each axis of a tensor. A variadic one comes once for each axis that it covers."""
     return [dim for dim in dims for _ in range(rank - len(dims) + 1 if dim.variadic else 1)]
-
-
-def batch_dim(shapes: Sequence[Sequence[Dim]]) -> Dim | None:
-    """Return an axis that is called the batch, or else the very first one if it is nothing else."""
-    dims = [dim for shape in shapes for dim in shape]
-    called = (dim for dim in dims if role_of(dim) is AxisKind.Batch and dim.formula is None)
-    first = (dim for dim in dims[:1] if role_of(dim) is AxisKind.Any and dim.formula is None)
-    return next(called, None) or next(first, None)
-
-
-def is_batch(dim: Dim, batch: Dim | None, *, leading: bool) -> bool:
-    """Tell whether `dim` has the size of `batch`. An unnamed one does if it leads a tensor outside a list."""
-    if batch is None or dim.formula is not None:
-        return False
-    if dim.name is None and role_of(dim) is AxisKind.Any:
-        return leading
-    return (dim.name or dim.text) == (batch.name or batch.text)

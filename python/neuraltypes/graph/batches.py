@@ -1,37 +1,45 @@
-"""Finds the batch axis of a call's tensors, and changes its size."""
+"""Changes which samples a call's batch has."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.arguments import Arguments, Path, map_tensors
-from neuraltypes.graph.axes import batch_dim, dims_by_axis, is_batch
+from neuraltypes.graph.arguments import Arguments
 from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.layout import Layout, find_batch, lay_out
+from neuraltypes.graph.nests import map_tensors
+from neuraltypes.graph.slots import input_slots
 
 
-def batch_axes(subject: Subject, arguments: Arguments) -> list[tuple[Path, Tensor, int]]:
-    """Return each tensor that is declared with a batch axis, with its path and that axis."""
-    declared = [
-        (path, tensor, dims_by_axis(leaf.type.dims, tensor.ndim))
-        for path, tensor, leaf in subject.leaves_of(arguments)
-        if leaf and leaf.type.dims
-    ]
-    batch = batch_dim([dims for _, _, dims in declared])
-    found = []
-    for path, tensor, dims in declared:
-        in_list = any(isinstance(step, int) for step in path)
-        axes = [at for at, dim in enumerate(dims) if is_batch(dim, batch, leading=at == 0 and not in_list)]
-        found += [(path, tensor, axis) for axis in axes[:1]]
-    return found
+def batched_inputs(subject: Subject, arguments: Arguments, *, guess: bool = False) -> dict[str, Layout]:
+    """Return the layouts of the inputs with a batch axis of free size: only declared ones, unless `guess`."""
+    slots = {name: slot for name, slot in input_slots(subject, arguments).items() if guess or slot.type}
+    layouts = lay_out(slots, find_batch(slots), "input")
+    return {name: o for name, o in layouts.items() if o.batch and o.dims[o.batch[0]].formula is None}
 
 
-def with_batch_size(subject: Subject, arguments: Arguments, size: int) -> Arguments:
-    """Return `arguments` with their rows cut or repeated to `size`."""
-    axes = {id(tensor): axis for _, tensor, axis in batch_axes(subject, arguments)}
+def batch_size(layouts: Mapping[str, Layout]) -> int:
+    """Return the batch size of `batched_inputs`, or 0 if there are none."""
+    return next((layout.shape[layout.batch[0]] for layout in layouts.values()), 0)
 
-    def resized(_: Path, tensor: Tensor) -> Tensor:
-        axis = axes.get(id(tensor))
-        if axis is None or tensor.shape[axis] in (0, size):
-            return tensor
-        return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
 
-    return Arguments(*map_tensors(resized, tuple(arguments)))
+def with_batch_size(subject: Subject, arguments: Arguments, size: int, *, guess: bool = False) -> Arguments:
+    """Return `arguments` with the rows of their `batched_inputs` cut or repeated to `size`."""
+    layouts = batched_inputs(subject, arguments, guess=guess)
+    if (now := batch_size(layouts)) in (0, size):
+        return arguments
+    values = {name: slot.tensor for name, slot in input_slots(subject, arguments).items()}
+    resized = iter(with_samples(layouts, values, [at % now for at in range(size)]).values())
+    return Arguments(*map_tensors(lambda *_: next(resized), tuple(arguments)))
+
+
+def with_samples(
+    layouts: Mapping[str, Layout], values: Mapping[str, Tensor], samples: list[int]
+) -> dict[str, Tensor]:
+    """Return `values` for a batch that is made of these samples."""
+    values, rows = dict(values), torch.tensor(samples, dtype=torch.long, device="cpu")
+    for name, layout in layouts.items():
+        for axis in layout.batch[:1]:
+            values[name] = values[name].index_select(axis, rows.to(values[name].device))
+    return values

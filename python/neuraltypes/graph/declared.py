@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from neuraltypes.checking import plan as nodes
+from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port
 from neuraltypes.checking.site import plan_of
 from neuraltypes.checking.walk import Walk
-from neuraltypes.graph.arguments import Arguments, Path, map_tensors
+from neuraltypes.graph.arguments import Arguments
+from neuraltypes.graph.nests import Path, map_tensors
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,16 @@ class Subject:
         return found
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside `torch.compile`, and inside DDP, whose passes would talk to other ranks."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
 def subject_of(model: Callable[..., Any], plan: Plan | None = None) -> Subject:
     """Return what calling `model` comes down to. A `plan` takes the place of its own."""
-    model = getattr(model, "_orig_mod", model)  # What `torch.compile` wrapped.
-    if plan is None and isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return subject_of(model.module)
+    model = unwrapped(model) if isinstance(model, nn.Module) else model
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"expected a module, a method or a function, not {model!r}")
     function = model.forward if isinstance(model, nn.Module) else model
@@ -113,6 +120,30 @@ def leaves_in(node: Node | None, value: Any, path: Path) -> list[tuple[Path, Ten
     return found
 
 
+def output_leaves(plan: Plan | None, result: Any) -> list[tuple[Path, Tensor, Leaf | None]]:
+    """Return each tensor of a result with its path, which starts with a port or `output`, and its leaf."""
+    return [found for port, node, value in _shares(plan, result) for found in leaves_in(node, value, (port,))]
+
+
+def _shares(plan: Plan | None, result: Any) -> list[tuple[str, Node | None, Any]]:
+    """Share a result out among the output ports. Unlike the checker, keep what no port covers."""
+    if plan is None or not plan.outputs:
+        return [("output", None, result)]
+    ports = plan.outputs
+    if not plan.unpack:
+        return [("output", ports[0].node, result)]
+    if isinstance(result, Tensor) or (isinstance(result, list | tuple) and plan.lone_container):
+        return [(ports[0].name, ports[0].node, result)]
+    if isinstance(result, list | tuple):
+        ports += tuple(Port(f"output[{at}]", None) for at in range(len(ports), len(result)))
+        return [(port.name, port.node, value) for port, value in zip(ports, result, strict=False)]
+    parts = (
+        result if isinstance(result, Mapping) else {n: getattr(result, n, None) for n in field_names(result)}
+    )
+    declared = {port.name: port.node for port in ports}
+    return [(str(name), declared.get(name), value) for name, value in parts.items()]
+
+
 def _leaf_at(node: Node | None, steps: Path, tensor: Tensor) -> Leaf | None:
     match node:
         case Leaf(rank=rank):
@@ -124,8 +155,9 @@ def _leaf_at(node: Node | None, steps: Path, tensor: Tensor) -> Leaf | None:
             return next((leaf for leaf in fitting if len(fitting) == 1 or _passes(leaf, tensor)), None)
         case nodes.Repeated(item=item) if steps:
             return _leaf_at(item, steps[1:], tensor)
-        case nodes.Positional(fields=fields) if steps and steps[0] in range(len(fields)):
-            return _leaf_at(fields[steps[0]].node, steps[1:], tensor)
+        case nodes.Positional(fields=fields) if steps:
+            at = getattr(steps[0], "position", steps[0])
+            return _leaf_at(fields[at].node, steps[1:], tensor) if at in range(len(fields)) else None
         case nodes.Record(fields=fields) if steps:
             part = next((field.node for field in fields if field.name == steps[0]), None)
             return _leaf_at(part, steps[1:], tensor)

@@ -32,13 +32,6 @@ def isolated(model: nn.Module, seed: int | None = None) -> Iterator[None]:
         state.restore()
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside `torch.compile`, and inside DDP, whose passes would talk to other ranks."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
-
-
 def _uncompiled() -> AbstractContextManager[Any]:
     """Run compiled code eagerly, so that hooks see it and new shapes compile nothing."""
     # There is no such code before Dynamo is imported, which is slow.

@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuraltypes.verification.dependence import occupied
-from neuraltypes.verification.layout import Layout
-from neuraltypes.verification.ports import Slot
+from neuraltypes.graph.layout import Layout
+from neuraltypes.graph.slots import Slot
+from neuraltypes.verification.masks import occupied
 from neuraltypes.verification.specimen import Refused, Shapes, Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 

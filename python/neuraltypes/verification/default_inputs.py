@@ -5,12 +5,11 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.checking.plan import Plan
-from neuraltypes.graph.arguments import Arguments, map_tensors, split_inputs
+from neuraltypes.graph.arguments import Arguments, split_inputs
+from neuraltypes.graph.batches import batch_size, batched_inputs, with_batch_size
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.examples import examples_for
 from neuraltypes.graph.flow.tracing import traceable_inputs
-from neuraltypes.verification.layout import find_batch, lay_out, with_samples
-from neuraltypes.verification.ports import input_slots
 
 _SAMPLES = 3
 
@@ -24,10 +23,5 @@ def generated_inputs(model: nn.Module, plan: Plan | None = None) -> dict[str, An
 def with_several_samples(subject: Subject, inputs: Any) -> Arguments:
     """Repeat the sample of an example that has only one, as those for export and for summaries do."""
     arguments = split_inputs(inputs)
-    slots = input_slots(subject, arguments)
-    batch = find_batch(slots)
-    if batch is None or batch.size != 1:
-        return arguments
-    values = {name: slot.tensor for name, slot in slots.items()}
-    repeated = iter(with_samples(lay_out(slots, batch, "input"), values, [0] * _SAMPLES).values())
-    return Arguments(*map_tensors(lambda *_: next(repeated), arguments))
+    is_lone = batch_size(batched_inputs(subject, arguments, guess=True)) == 1
+    return with_batch_size(subject, arguments, _SAMPLES, guess=True) if is_lone else arguments

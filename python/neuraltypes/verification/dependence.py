@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from neuraltypes.graph.random_state import RandomState
+from neuraltypes.graph.slots import Slot
 from neuraltypes.verification.blame import Crossing, first_at_fault, watching
-from neuraltypes.verification.ports import Slot
+from neuraltypes.verification.masks import first_place, occupied
 from neuraltypes.verification.precision import InDouble, differences
 from neuraltypes.verification.report import Witness
 from neuraltypes.verification.specimen import Refused, Specimen, Values
@@ -225,13 +226,3 @@ class Search:
 
 def _has_nan(tensor: Tensor) -> bool:
     return bool(tensor.isnan().any())
-
-
-def first_place(mask: Tensor) -> tuple[int, ...]:
-    flat = mask.flatten().byte().argmax()
-    return tuple(int(at) for at in torch.unravel_index(flat, mask.shape)) if mask.ndim else ()
-
-
-def occupied(mask: Tensor, axis: int) -> Tensor:
-    """Return, for each index of `axis`, whether `mask` is true anywhere there."""
-    return mask.movedim(axis, 0).reshape(mask.shape[axis], -1).any(1)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from neuraltypes.graph.slots import Slot
 from neuraltypes.verification.dependence import Leak, Search, Trial
-from neuraltypes.verification.ports import Slot
 from neuraltypes.verification.precision import rounding
 from neuraltypes.verification.report import Result, place
 from neuraltypes.verification.specimen import Refused, Specimen, Values

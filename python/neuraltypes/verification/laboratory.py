@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from neuraltypes.graph.isolation import isolated, unwrapped
+from neuraltypes.graph.declared import unwrapped
+from neuraltypes.graph.isolation import isolated
 
 
 def admitted(model: nn.Module) -> nn.Module:

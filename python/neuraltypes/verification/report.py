@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from neuraltypes.graph.text import aligned
+
 Index = tuple[int | None, ...]
 """A place in a tensor. `None` stands for a whole axis."""
 
@@ -67,8 +69,7 @@ class Report:
         for name, result in self.results.items():
             first, *more = [*(result.reason.splitlines() or [""]), *(f"note: {n}" for n in result.notes)]
             rows += [(name, result.status, first), *(("", "", line) for line in more)]
-        width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{name:{width}}  {status:7}  {detail}".rstrip() for name, status, detail in rows)
+        return aligned(rows)
 
 
 class VerificationError(RuntimeError):
@@ -86,13 +87,3 @@ class VerificationError(RuntimeError):
 def place(port: str, index: Index) -> str:
     """Return text such as `x[1, :, 4]`."""
     return f"{port}[{', '.join(':' if at is None else str(at) for at in index)}]" if index else port
-
-
-def listing(names: list[str], most: int = 4) -> str:
-    """Return the first few of `names`, and how many more there are."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

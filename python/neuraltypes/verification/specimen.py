@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.graph.arguments import Arguments, map_tensors
+from neuraltypes.graph.arguments import Arguments
+from neuraltypes.graph.batches import with_samples
 from neuraltypes.graph.declared import Subject, subject_of
+from neuraltypes.graph.layout import Layout, find_batch, lay_out
 from neuraltypes.graph.model_state import ModelState
+from neuraltypes.graph.nests import map_tensors
 from neuraltypes.graph.random_state import seed_everything
+from neuraltypes.graph.slots import Slot, input_slots, output_slots
+from neuraltypes.graph.text import headline
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.verification.batch_norm import freezing, is_batch_norm, mixing_batch_norms
-from neuraltypes.verification.layout import Layout, find_batch, lay_out, with_samples
-from neuraltypes.verification.ports import Slot, input_slots, output_slots
-from neuraltypes.verification.report import one_line
 
 Values = Mapping[str, Tensor]
 """A tensor for each input, or for each output, by name."""
@@ -68,7 +70,7 @@ class Specimen:
         try:
             yield self._forward({name: tensor.clone() for name, tensor in values.items()})
         except Exception as error:
-            raise Refused(f"the model raised {one_line(error)}") from error
+            raise Refused(f"the model raised {headline(error)}") from error
         finally:
             with torch._C.DisableTorchFunction():  # `InDouble` would make a wide copy of every weight.
                 self._state.restore()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from neuraltypes.verification.layout import LENGTH_WORDS, Layout, words
+from neuraltypes.graph.layout import LENGTH_WORDS, Layout, words
 from neuraltypes.verification.specimen import Values
 
 _ROLE_WORDS = LENGTH_WORDS | {"mask", "key", "padding", "pad", "attention", "attn"}

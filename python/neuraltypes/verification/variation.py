@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from neuraltypes.verification.layout import Layout
+from neuraltypes.graph.layout import Layout
 from neuraltypes.verification.specimen import Specimen, Values
 
 

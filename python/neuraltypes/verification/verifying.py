@@ -8,6 +8,7 @@ from torch import nn
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.graph.arguments import Arguments, arguments_for, device_of
 from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.text import headline
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.batch_norm import evaluating_batch_norms
 from neuraltypes.verification.checks.batch_independence import batch_independence
@@ -17,9 +18,9 @@ from neuraltypes.verification.checks.declared_types import declared_types
 from neuraltypes.verification.checks.finite import finite
 from neuraltypes.verification.checks.padding_invariance import padding_invariance
 from neuraltypes.verification.default_inputs import generated_inputs
+from neuraltypes.verification.given_types import Types, described
 from neuraltypes.verification.laboratory import admitted, laboratory
-from neuraltypes.verification.ports import Types, described
-from neuraltypes.verification.report import Report, Result, one_line
+from neuraltypes.verification.report import Report, Result
 from neuraltypes.verification.specimen import Refused, Specimen
 
 Check = str | type[VerificationBase]
@@ -103,7 +104,7 @@ def _experiments(
         except Exception as error:
             if well_typed:
                 raise
-            return dict.fromkeys(names, Result("skipped", f"the model raised {one_line(error)}"))
+            return dict.fromkeys(names, Result("skipped", f"the model raised {headline(error)}"))
         return {name: _outcome(name, specimen) for name in names}
 
 

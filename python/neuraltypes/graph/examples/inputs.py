@@ -12,14 +12,15 @@ from torch.nn.parameter import is_lazy
 from neuraltypes.checking.messages import error_for
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.walk import Walk
-from neuraltypes.graph.arguments import device_of, map_tensors
+from neuraltypes.graph.arguments import device_of
 from neuraltypes.graph.declared import Subject, subject_of
+from neuraltypes.graph.examples.fitting import Fitting
 from neuraltypes.graph.examples.outline import outline_of
-from neuraltypes.graph.examples.sizes import Layout, Sizes
+from neuraltypes.graph.examples.sizes import FreeSizes, Sizes
 from neuraltypes.graph.examples.supplied import supplied_inputs
-from neuraltypes.graph.examples.trial import Trial
 from neuraltypes.graph.examples.values import Filler
 from neuraltypes.graph.isolation import isolated
+from neuraltypes.graph.nests import map_tensors
 from neuraltypes.graph.weightless import without_weights
 
 
@@ -59,27 +60,27 @@ def examples_for(
         raise ValueError(
             f"{subject.name} declares no inputs. Annotate them, or define input_types or input_example()."
         )
-    layout = Layout(subject, outline_of(subject))
-    given = layout.read(sizes)
-    if batch is not None and layout.batch:
-        given.setdefault(layout.batch, batch)
+    free = FreeSizes(subject, outline_of(subject))
+    given = free.read(sizes)
+    if batch is not None and free.batch:
+        given.setdefault(free.batch, batch)
 
     module = subject.module
     home = (None if module is None else device_of(module)) or torch.get_default_device()
     target = home if device is None else torch.device(device)
-    if module is None or layout.roles.keys() <= given.keys():
-        chosen = layout.guess(given)
+    if module is None or free.roles.keys() <= given.keys():
+        chosen = free.guess(given)
     else:
-        chosen = _tried(module, layout, given, target if target.type == "meta" else home, seed)
-    inputs = _generate(layout, chosen, target, seed)
+        chosen = _tried(module, free, given, target if target.type == "meta" else home, seed)
+    inputs = _generate(free, chosen, target, seed)
     if fault := Walk(subject.plan, subject.bound, inputs).check_inputs():
         raise error_for(fault, subject.plan, f"example_inputs({subject.name})", "input")
     return inputs
 
 
-def _generate(layout: Layout, sizes: Sizes, device: torch.device, seed: int) -> dict[str, Any]:
-    subject, outline = layout.subject, layout.outline
-    shapes = {blank: layout.shape(blank, sizes) for blank in outline.blanks}
+def _generate(free: FreeSizes, sizes: Sizes, device: torch.device, seed: int) -> dict[str, Any]:
+    subject, outline = free.subject, free.outline
+    shapes = {blank: free.shape(blank, sizes) for blank in outline.blanks}
     fill = Filler(shapes, device, _float_dtype(subject), torch.Generator().manual_seed(seed))
     made = {name: build(fill) for name, build in outline.builders.items()}
     made |= {name: sizes[name] for name in outline.numbers}
@@ -91,22 +92,22 @@ def _float_dtype(subject: Subject) -> torch.dtype:
     return next((weight.dtype for weight in weights if weight.is_floating_point()), torch.get_default_dtype())
 
 
-def _tried(module: nn.Module, layout: Layout, given: Sizes, device: torch.device, seed: int) -> Sizes:
+def _tried(module: nn.Module, free: FreeSizes, given: Sizes, device: torch.device, seed: int) -> Sizes:
     lazy = any(map(is_lazy, itertools.chain(module.parameters(), module.buffers())))
     on_meta = device.type == "meta"
 
     def call(**inputs: Any) -> None:
         # A lazy layer would keep the size of the first attempt.
         with isolated(module) if lazy else nullcontext(), device if on_meta else nullcontext():
-            layout.subject.call(**inputs)
+            free.subject.call(**inputs)
 
     def fit() -> Sizes:
         with isolated(module, seed):
             module.eval()
-            return Trial(
-                layout, given, lambda sizes: _generate(layout, sizes, device, seed), call, on_meta
+            return Fitting(
+                free, given, lambda sizes: _generate(free, sizes, device, seed), call, on_meta
             ).fitted()
 
     if not on_meta:
         return fit()
-    return layout.guess(given) if lazy else without_weights(module, fit)
+    return free.guess(given) if lazy else without_weights(module, fit)

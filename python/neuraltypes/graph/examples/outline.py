@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.annotations import Context, annotations_of
 from neuraltypes.checking.plan import ABSENT, Leaf, Node, Port, descendants, leaves
-from neuraltypes.graph.arguments import Path
 from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.nests import Path
 from neuraltypes.types.formulas import Lookup, operands
 from neuraltypes.types.shapes import Dim, parse_shape
 

@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
 
-from neuraltypes.graph.axes import SPATIAL, batch_dim, is_batch, role_of
+from neuraltypes.graph.axes import SPATIAL, role_of
 from neuraltypes.graph.declared import Subject
 from neuraltypes.graph.examples.outline import ITEMS, Blank, Outline
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
@@ -25,7 +25,7 @@ _REACH = 1024
 """How far a guess may grow for the sake of a formula."""
 
 
-class Layout:
+class FreeSizes:
     """The free sizes of an outline.
 
     A named axis goes by its name, one in NeMo's spelling by its label, and any other by its position, as
@@ -42,7 +42,7 @@ class Layout:
         self._audio: set[str] = set()
         self._ragged: set[str] = set()
         self._formulas: dict[Formula, str] = {}
-        self._batch = batch_dim([blank.dims for blank in outline.blanks])
+        self._batch = _batch_dim([blank.dims for blank in outline.blanks])
         self.batch: str | None = None
         """The key of the batch size, if there is one."""
         self.keys = {
@@ -58,7 +58,7 @@ class Layout:
             self._formulas.setdefault(dim.formula, dim.text)
             return None
         key = _key(dim, at)
-        if self._batch and is_batch(dim, self._batch, leading=at == 0 and blank.item is None):
+        if self._batch and _is_batch(dim, self._batch, leading=at == 0 and blank.item is None):
             key = self.batch = _key(self._batch, 0) if self._batch.name else "B"
         self.roles.setdefault(key, AxisKind.Batch if key == self.batch else role_of(dim))
         if dim.variadic:
@@ -192,6 +192,23 @@ class Layout:
                 lambda blank: torch.empty(self.shape(blank, sizes), device="meta")
             )
         return sizes[name] if name in self.outline.numbers else port.default
+
+
+def _batch_dim(shapes: Sequence[Sequence[Dim]]) -> Dim | None:
+    """Return an axis that is called the batch, or else the very first one if it is nothing else."""
+    dims = [dim for shape in shapes for dim in shape]
+    called = (dim for dim in dims if role_of(dim) is AxisKind.Batch and dim.formula is None)
+    first = (dim for dim in dims[:1] if role_of(dim) is AxisKind.Any and dim.formula is None)
+    return next(called, None) or next(first, None)
+
+
+def _is_batch(dim: Dim, batch: Dim | None, *, leading: bool) -> bool:
+    """Tell whether `dim` has the size of `batch`. An unnamed one does if it leads a tensor outside a list."""
+    if batch is None or dim.formula is not None:
+        return False
+    if dim.name is None and role_of(dim) is AxisKind.Any:
+        return leading
+    return (dim.name or dim.text) == (batch.name or batch.text)
 
 
 def _key(dim: Dim, at: int) -> str:

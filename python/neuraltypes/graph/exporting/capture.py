@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from neuraltypes.checking.plan import Leaf
-from neuraltypes.graph.arguments import Arguments, Path, arguments_for, map_tensors, tagged_like
+from neuraltypes.graph.arguments import Arguments, arguments_for, tagged_like
 from neuraltypes.graph.axes import role_of
-from neuraltypes.graph.batches import batch_axes, with_batch_size
+from neuraltypes.graph.batches import batch_size, batched_inputs, with_batch_size
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.examples import examples_for
 from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
 from neuraltypes.graph.model_state import ModelState
+from neuraltypes.graph.nests import Path, map_tensors, path_text
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
 
@@ -63,11 +64,11 @@ class Capture:
         return program
 
     def _warn_of_fixed_axes(self) -> None:
-        batches = {(path, axis) for path, _, axis in batch_axes(self.subject, self.example)}
+        batches = {(name, o.batch[0]) for name, o in batched_inputs(self.subject, self.example).items()}
         fixed = {
             f"{'B' if axis.dim.text == '_' else axis.dim.text}={axis.size}": None
             for axis in self.axes
-            if (axis.path, axis.position) in batches or role_of(axis.dim) is AxisKind.Time
+            if (path_text(axis.path), axis.position) in batches or role_of(axis.dim) is AxisKind.Time
             if is_fixed(axis.size) and axis.dim.formula is None and not axis.dim.broadcast
         }
         if fixed:
@@ -145,8 +146,8 @@ def _generated(subject: Subject) -> dict[str, Any]:
 
 
 def _traceable(subject: Subject, arguments: Arguments) -> Arguments:
-    batches = {tensor.shape[axis] for _, tensor, axis in batch_axes(subject, arguments)}
-    if batches == {1} and all(leaf or not tensor.ndim for _, tensor, leaf in subject.leaves_of(arguments)):
+    is_declared = all(leaf or not tensor.ndim for _, tensor, leaf in subject.leaves_of(arguments))
+    if is_declared and batch_size(batched_inputs(subject, arguments)) == 1:
         arguments = with_batch_size(subject, arguments, _BATCH)
 
     # A tensor that is passed twice would become one input, and odd strides would be built in.

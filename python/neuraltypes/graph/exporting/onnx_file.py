@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.plan import Plan
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.arguments import Arguments, Path, map_tensors
-from neuraltypes.graph.declared import leaves_in
+from neuraltypes.graph.arguments import Arguments
+from neuraltypes.graph.declared import output_leaves
 from neuraltypes.graph.exporting.capture import capturing, is_fixed
 from neuraltypes.graph.exporting.symbols import Axis
+from neuraltypes.graph.nests import Path, map_tensors
 
 
 def export_onnx(
@@ -59,19 +59,11 @@ def export_onnx(
 
 def _outputs(plan: Plan | None, result: Any) -> dict[Path, Tensor]:
     """Return each tensor of a result under its port, or else its key or field, or else `output`."""
-    ports = [port.name for port in plan.outputs or ()] if plan and plan.unpack else []
-    parts: Mapping[Any, Any] = {ports[0] if ports else "output": result}
-    if isinstance(result, tuple | list) and ports and plan and not plan.lone_container:
-        parts = dict(zip(ports, result, strict=False))
-    elif isinstance(result, tuple) and hasattr(result, "_asdict"):
-        parts = result._asdict()
-    elif isinstance(result, Mapping):
-        parts = result
-    elif field_names(result):
-        parts = {name: getattr(result, name, None) for name in field_names(result)}
-    return {
-        path: tensor for name, part in parts.items() for path, tensor, _ in leaves_in(None, part, (name,))
-    }
+    outputs = {}
+    for path, tensor, _ in output_leaves(plan, result):
+        has_own_name = path[0] == "output" and len(path) > 1 and isinstance(path[1], str)
+        outputs[path[1:] if has_own_name else path] = tensor
+    return outputs
 
 
 def _dotted(path: Path) -> str:

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from neuraltypes.graph.arguments import Arguments, Path
+from neuraltypes.graph.arguments import Arguments
 from neuraltypes.graph.axes import dims_by_axis
 from neuraltypes.graph.declared import Subject
+from neuraltypes.graph.nests import Path
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, evaluate
 from neuraltypes.types.shapes import Dim

@@ -15,7 +15,8 @@ from neuraltypes.checking.site import SITE, Site
 from neuraltypes.graph.flow.ports import Lent, enter, leave
 from neuraltypes.graph.flow.recording import Recording
 from neuraltypes.graph.flow.steps import Step
-from neuraltypes.graph.flow.survey import Sighting, Survey, tensors_in
+from neuraltypes.graph.flow.survey import Sighting, Survey
+from neuraltypes.graph.nests import tensors_in
 
 _unfollowed = torch._C.DisableTorchFunction
 """Keeps the trace's own looks at tensors from being followed, which would only take time."""

@@ -11,7 +11,7 @@ from neuraltypes.graph.flow.findings import Checked, Connection, Violation
 from neuraltypes.graph.flow.flows import Flow, Flows, Join
 from neuraltypes.graph.flow.knowledge import Known, describe, refined
 from neuraltypes.graph.flow.steps import Edge, End, Step
-from neuraltypes.graph.flow.text import abridged, printable
+from neuraltypes.graph.text import abridged, printable
 
 
 @dataclass(slots=True)

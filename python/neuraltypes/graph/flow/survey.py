@@ -1,20 +1,18 @@
 """The checker's walk, made to carry on past a fault and to tell what it met."""
 
 import functools
-import reprlib
-from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.messages import Side
-from neuraltypes.checking.plan import MAX_DEPTH, Choice, Leaf, Port, leaves
+from neuraltypes.checking.plan import Choice, Leaf, Port, leaves
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.walk import Walk
 from neuraltypes.graph.flow.conflicts import Conflict
+from neuraltypes.graph.nests import tensors_in
 
 
 class Sighting(NamedTuple):
@@ -109,28 +107,3 @@ class Survey(Walk):
 def _alternatives(union: Choice) -> tuple[Leaf, ...]:
     """The walk takes the first arm that fits, but an untagged tensor may belong to a later one."""
     return tuple(leaves(union)) if sum(bool(leaves(arm)) for arm in union.arms) > 1 else ()
-
-
-def tensors_in(value: Any, path: str = "") -> Iterable[tuple[str, Tensor]]:
-    """Give each tensor in lists, tuples, dicts and dataclasses, with a path such as `[2].mask`."""
-    return [(path, value)] if isinstance(value, Tensor) else _tensors_below(value, path, {}, MAX_DEPTH)
-
-
-def _tensors_below(value: Any, path: str, seen: dict[int, Any], depth: int) -> Iterator[tuple[str, Tensor]]:
-    if id(value) in seen or not depth:
-        return
-    seen[id(value)] = value
-    parts: Iterable[tuple[Any, Any]]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        parts, step = zip(value._fields, value, strict=True), ".{}"
-    elif isinstance(value, (list, tuple)):
-        parts, step = enumerate(value), "[{}]"
-    elif isinstance(value, (dict, UserDict)):
-        parts, step = ((reprlib.repr(key), item) for key, item in value.items()), "[{}]"
-    else:
-        parts, step = ((name, getattr(value, name, None)) for name in field_names(value)), ".{}"
-    for key, item in parts:
-        if isinstance(item, Tensor):
-            yield path + step.format(key), item
-        elif not isinstance(item, (int, float, str)):
-            yield from _tensors_below(item, path + step.format(key), seen, depth - 1)

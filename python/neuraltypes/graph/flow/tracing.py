@@ -9,13 +9,14 @@ from torch import nn
 
 from neuraltypes.checking.switches import is_typecheck_enabled
 from neuraltypes.graph.arguments import arguments_for, device_of
+from neuraltypes.graph.declared import unwrapped
 from neuraltypes.graph.examples import GuessError, example_inputs
 from neuraltypes.graph.flow.calls import Calls
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.recording import Recording
 from neuraltypes.graph.flow.result import Trace
-from neuraltypes.graph.flow.survey import tensors_in
-from neuraltypes.graph.isolation import isolated, unwrapped
+from neuraltypes.graph.isolation import isolated
+from neuraltypes.graph.nests import tensors_in
 from neuraltypes.graph.weightless import without_weights
 
 

@@ -11,7 +11,7 @@ from neuraltypes.integrations.lightning.adapter import ModelDescAdapter
 from neuraltypes.verification.base import input_array_copy
 from neuraltypes.verification.batch_gradient import BatchGradientVerification, InputMapping, OutputMapping
 from neuraltypes.verification.default_inputs import with_several_samples
-from neuraltypes.verification.ports import Types, described
+from neuraltypes.verification.given_types import Types, described
 from neuraltypes.verification.report import Report, Result, VerificationError
 from neuraltypes.verification.verifying import Check, chosen_checks, verify
 

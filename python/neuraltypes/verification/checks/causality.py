@@ -8,12 +8,14 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from neuraltypes.graph.layout import Layout
+from neuraltypes.graph.slots import Slot
+from neuraltypes.graph.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back
-from neuraltypes.verification.dependence import Probe, Trial, occupied
+from neuraltypes.verification.dependence import Probe, Trial
 from neuraltypes.verification.investigation import Blind, investigate
-from neuraltypes.verification.layout import Layout
-from neuraltypes.verification.ports import Slot
-from neuraltypes.verification.report import Result, listing
+from neuraltypes.verification.masks import occupied
+from neuraltypes.verification.report import Result
 from neuraltypes.verification.specimen import Specimen, Values
 from neuraltypes.verification.timelines import Timeline
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from neuraltypes.graph.text import listing
 from neuraltypes.verification.blame import Call, Crossing, watching
 from neuraltypes.verification.gradients import (
     Summary,
@@ -15,7 +16,7 @@ from neuraltypes.verification.gradients import (
     holds_numbers,
     trainable,
 )
-from neuraltypes.verification.report import Result, Witness, listing
+from neuraltypes.verification.report import Result, Witness
 from neuraltypes.verification.specimen import Refused, Specimen, Values
 from neuraltypes.verification.variation import starting_values, varied
 from neuraltypes.verification.zero_weights import give_values, is_nearly_zero

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from neuraltypes.graph.text import listing
 from neuraltypes.verification.blame import Call, Crossing, first_at_fault, watching
-from neuraltypes.verification.dependence import first_place
 from neuraltypes.verification.gradients import (
     backward_pass,
     first_backward_pass,
@@ -18,7 +18,8 @@ from neuraltypes.verification.gradients import (
     nodes_behind,
     trainable,
 )
-from neuraltypes.verification.report import Result, Witness, listing, place
+from neuraltypes.verification.masks import first_place
+from neuraltypes.verification.report import Result, Witness, place
 from neuraltypes.verification.specimen import Refused, Specimen, Values
 
 

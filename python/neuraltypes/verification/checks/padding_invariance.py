@@ -5,11 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
+from neuraltypes.graph.slots import Slot
+from neuraltypes.graph.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back, with_shorter_lengths
-from neuraltypes.verification.dependence import Probe, Trial, occupied
+from neuraltypes.verification.dependence import Probe, Trial
 from neuraltypes.verification.investigation import Blind, investigate
-from neuraltypes.verification.ports import Slot
-from neuraltypes.verification.report import Result, listing
+from neuraltypes.verification.masks import occupied
+from neuraltypes.verification.report import Result
 from neuraltypes.verification.specimen import Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from neuraltypes.graph.axes import dims_by_axis, role_of
+from neuraltypes.graph.slots import Slot
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import Length, LengthsType, MaskType, VoidType
 from neuraltypes.types.shapes import Dim
-from neuraltypes.verification.ports import Slot
 
 LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths"})
 _UNKNOWN = Dim("_")
@@ -145,17 +145,6 @@ def _role(name: str, slot: Slot) -> tuple[Role, bool]:
     if isinstance(elements, VoidType) and tensor.ndim == 1 and LENGTH_WORDS & names:
         return "lengths", False
     return "data", True
-
-
-def with_samples(
-    layouts: Mapping[str, Layout], values: Mapping[str, Tensor], samples: list[int]
-) -> dict[str, Tensor]:
-    """Return `values` for a batch that is made of these samples."""
-    values = dict(values)
-    for name, layout in layouts.items():
-        for axis in layout.batch[:1]:
-            values[name] = values[name].index_select(axis, torch.tensor(samples, device=values[name].device))
-    return values
 
 
 def words(name: str) -> frozenset[str]:

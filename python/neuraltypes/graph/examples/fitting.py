@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from neuraltypes.graph.axes import SPATIAL
-from neuraltypes.graph.examples.sizes import Layout, Sizes
+from neuraltypes.graph.examples.sizes import FreeSizes, Sizes
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.errors import NeuralTypeError
 
@@ -76,8 +76,8 @@ class _Attempt:
 
 
 @dataclass(frozen=True)
-class Trial:
-    layout: Layout
+class Fitting:
+    free: FreeSizes
     given: Sizes
     make: Callable[[Sizes], dict[str, Any]]
     call: Callable[..., Any]
@@ -92,13 +92,13 @@ class Trial:
         while attempt.error is not None and (found := self._improve(attempt, complaints)):
             attempt, exact = found
             complaints.add(attempt.complaint)
-            fixed += [key for key in exact if self.layout.role(key) in _OPEN]
+            fixed += [key for key in exact if self.free.role(key) in _OPEN]
             furthest = furthest if fixed else attempt
         if attempt.error is None and fixed:
             needed = {key: attempt.sizes[key] for key in fixed}
             raise self._error(
                 furthest,
-                f"{self.layout.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
+                f"{self.free.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
                 f"If a batch or time axis is meant to be fixed, pass sizes={needed!r} to example_inputs.",
             )
         # The checker explains its own objection better, when the user makes the call.
@@ -112,7 +112,7 @@ class Trial:
         return error
 
     def _attempt(self, corrections: Sizes) -> _Attempt:
-        sizes = self.layout.guess(self.given | corrections)
+        sizes = self.free.guess(self.given | corrections)
         inputs, error = self.make(sizes), None
         try:
             with warnings.catch_warnings(), _Progress() as progress:
@@ -145,25 +145,25 @@ class Trial:
         return sideways
 
     def _guessed(self, attempt: _Attempt) -> Sizes:
-        return {key: attempt.sizes[key] for key in self.layout.roles if key not in self.given}
+        return {key: attempt.sizes[key] for key in self.free.roles if key not in self.given}
 
     def _longer(self, failed: _Attempt, factors: tuple[int, ...]) -> Iterator[Sizes]:
         """Kernels and strides need room."""
-        keys = [key for key in self._guessed(failed) if self.layout.role(key) in (AxisKind.Time, *SPATIAL)]
+        keys = [key for key in self._guessed(failed) if self.free.role(key) in (AxisKind.Time, *SPATIAL)]
         if keys and not isinstance(failed.error, NeuralTypeError):
             yield from ({key: failed.sizes[key] * factor for key in keys} for factor in factors)
 
     def _exact(self, failed: _Attempt, *, open_axes: bool) -> Iterator[Sizes]:
         """Give one axis, or both sides of an image, a number from the error or from where it arose."""
         sizes, mentioned = self._correctable(failed), failed.numbers
-        keys = [key for key in sizes if (self.layout.role(key) in _OPEN) == open_axes]
+        keys = [key for key in sizes if (self.free.role(key) in _OPEN) == open_axes]
         numbers = [*mentioned, *_sizes_near(failed.error)]
         numbers += [number + 1 for number in numbers]  # It may be an index, such as that of CTC's blank.
         # A number that is one of the guesses is more likely an echo of it than what the model wants.
         numbers = sorted(filter(None, dict.fromkeys(numbers)), key=lambda n: n == 1 or n in sizes.values())
         suspects = [key for key in keys if sizes[key] in mentioned]
         likely = [{key: n} for key in suspects for n in numbers if n in mentioned]
-        sides = [key for key in keys if key in self.layout.roles and self.layout.role(key) in SPATIAL]
+        sides = [key for key in keys if key in self.free.roles and self.free.role(key) in SPATIAL]
         squares = [dict.fromkeys(sides, n) for n in (*_IMAGE_SIZES, *numbers) if len(sides) > 1]
         others = ({key: n} for n in numbers for key in keys if {key: n} not in likely)
         for move in itertools.chain(
@@ -174,16 +174,16 @@ class Trial:
 
     def _correctable(self, attempt: _Attempt) -> Sizes:
         """Return the guesses, and then each axis that shares one with others but need not."""
-        sizes, sharing = self._guessed(attempt), Counter(self.layout.alone.values())
+        sizes, sharing = self._guessed(attempt), Counter(self.free.alone.values())
         return sizes | {
             key: attempt.sizes.get(key, sizes[label])
-            for key, label in self.layout.alone.items()
+            for key, label in self.free.alone.items()
             if label in sizes and sharing[label] > 1 and key not in self.given
         }
 
     def _is_possible(self, corrections: Sizes) -> bool:
         if any(
-            self.layout.role(key) in (*_OPEN, *SPATIAL) and n > _MAX_STEPS for key, n in corrections.items()
+            self.free.role(key) in (*_OPEN, *SPATIAL) and n > _MAX_STEPS for key, n in corrections.items()
         ):
             return False
         try:
@@ -193,18 +193,18 @@ class Trial:
         return self.on_meta or elements <= max(_MAX_ELEMENTS, _MAX_GROWTH * self._elements({}))
 
     def _elements(self, corrections: Sizes) -> int:
-        sizes = self.layout.guess(self.given | corrections)
+        sizes = self.free.guess(self.given | corrections)
         return max(
-            (math.prod(self.layout.shape(blank, sizes)) for blank in self.layout.outline.blanks), default=0
+            (math.prod(self.free.shape(blank, sizes)) for blank in self.free.outline.blanks), default=0
         )
 
     def _explain(self, failed: _Attempt) -> str:
         guessed = self._guessed(failed)
-        unsettled = [key for key in guessed if self.layout.role(key) is not AxisKind.Batch] or list(guessed)
+        unsettled = [key for key in guessed if self.free.role(key) is not AxisKind.Batch] or list(guessed)
         suspects = [key for key in unsettled if guessed[key] in failed.numbers] or unsettled
         wanted = ", ".join(f"{key!r}: ..." for key in suspects)
         return (
-            f"{self.layout.subject.name} fails on the guessed sizes {_show(guessed)}\n"
+            f"{self.free.subject.name} fails on the guessed sizes {_show(guessed)}\n"
             f"  error     {type(failed.error).__name__}: {str(failed.error)[:500]}\n"
             f"  hint      pass sizes={{{wanted}}} to example_inputs; if no size is at fault, declare "
             "the dtype or the meaning, or define input_example()"
