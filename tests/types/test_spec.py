@@ -89,3 +89,9 @@ def test_tree_dependent_axes_are_refused_by_name():
 def test_a_bad_argument_fails_at_once(build, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         build()
+
+
+def test_a_lookup_takes_text_as_a_key_but_cannot_build_a_huge_one():
+    assert spec("{sizes['width']}").dims[0].formula.arguments == ("sizes",)
+    with pytest.raises(ValueError, match="may hold only"):
+        spec("{len('a'*99999999999)}")

@@ -110,8 +110,13 @@ def _lookup(node: ast.expr) -> Lookup:
     text = ast.unparse(node)
     parts = list(ast.walk(node))
     called = [part.func for part in parts if isinstance(part, ast.Call)]
+    keys = [part.slice for part in parts if isinstance(part, ast.Subscript)]
     if (
-        not all(isinstance(part, _LOOKUP_SYNTAX) for part in parts)
+        any(
+            isinstance(part, ast.Constant) and not isinstance(part.value, int | float) and part not in keys
+            for part in parts
+        )
+        or not all(isinstance(part, _LOOKUP_SYNTAX) for part in parts)
         or not all(isinstance(function, ast.Name) and function.id in _FUNCTIONS for function in called)
         or any(isinstance(part, ast.Attribute) and part.attr.startswith("__") for part in parts)
     ):
