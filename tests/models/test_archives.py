@@ -212,6 +212,27 @@ def test_a_description_builds_nothing_and_reads_no_weights(path, vocabulary):
     assert info.tensors["linear.weight"] == TensorInfo((80, 80), torch.float32)
 
 
+def test_a_model_without_values_does_not_replace_an_archive(model, path):
+    with pytest.raises(ArchiveError, match=r"linear\.weight is on the meta device"):
+        Net({"width": 80}).to("meta").save_to(path)
+    assert_same_weights(Net.restore_from(path), model)
+
+
+class Compiling(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.early, self.late = torch.compile(nn.Linear(80, 80)), nn.BatchNorm1d(2)
+
+
+def test_a_part_that_was_compiled_after_the_constructor_gets_its_weights(path):
+    model = Compiling()
+    model.late(torch.randn(4, 2))
+    expected = model.state_dict()
+    model.late = torch.compile(model.late)
+    model.save_to(path)
+    torch.testing.assert_close(Compiling.restore_from(path).state_dict(), expected, rtol=0, atol=0)
+
+
 def test_overwriting_an_archive_leaves_a_restored_model_alone(model, path):
     again = Net.restore_from(path)
     path.write_bytes(bytes(100))

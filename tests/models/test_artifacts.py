@@ -1,13 +1,16 @@
 import copy
 import gc
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from models.networks import CONFIG, MANIFEST, Layer, Net, handmade, members_of
 from torch import nn
 
-from neuraltypes import NeuralModule
+from neuraltypes import FileIO, NeuralModule
 from neuraltypes.models.errors import ArchiveError, UntrustedError
 
 MEMBER = f"{'0' * 32}_words.txt"
@@ -131,6 +134,86 @@ def test_an_archive_cannot_name_a_local_file(spelling, vocabulary, path, monkeyp
     handmade(path, {"width": 2, "vocabulary": spelling.format(absolute=vocabulary, name=vocabulary.name)})
     with pytest.raises(UntrustedError, match="outside the archive"):
         Net.restore_from(path)
+
+
+class Shipped(NeuralModule):
+    """Finds its file in a directory: the one that it is given, or else the one that it is installed in."""
+
+    home = None
+
+    def __init__(self, vocabulary=None):
+        super().__init__()
+        self.path = self.register_artifact("vocabulary", Path(vocabulary or self.home, "wörter.txt"))
+
+
+def test_a_file_beside_the_code_is_found_on_another_machine(vocabulary, path, monkeypatch):
+    monkeypatch.setattr(Shipped, "home", vocabulary.parent)
+    Shipped().save_to(path)
+    monkeypatch.setattr(Shipped, "home", path.parent / "elsewhere")
+    assert text_of(Shipped.restore_from(path).path) == "ja nein"
+
+
+def test_a_key_that_holds_the_files_directory_keeps_it(vocabulary, tmp_path, path):
+    Shipped(vocabulary.parent).save_to(path)
+    vocabulary.unlink()
+    Shipped.restore_from(path).save_to(path)
+    assert text_of(Shipped.restore_from(path).path) == "ja nein"
+    override = {"vocabulary": tmp_path}
+    with pytest.raises(ArchiveError, match="lacks the file"):
+        Shipped.restore_from(path, override)
+    (tmp_path / vocabulary.name).write_text("mine")
+    assert text_of(Shipped.restore_from(path, override).path) == "mine"
+
+
+def test_the_training_config_overrides_an_archive_that_holds_the_same_path(path):
+    config = {"width": 2, "vocabulary": "/gone/words.txt"}
+    assert Net.restore_from(handmade(path, config, **{MEMBER: b"packed"}), config).words == ["packed"]
+
+
+class Tokenizer(FileIO):
+    def __init__(self, file):
+        self.text = text_of(self.register_artifact("file", file))
+
+
+class Reader(NeuralModule):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.others = Tokenizer(first), {"en": Tokenizer(second)}
+
+
+def test_a_part_that_is_no_module_has_its_files_packed(vocabulary, tmp_path, path):
+    (tmp_path / "en.txt").write_text("yes")
+    Reader(vocabulary, tmp_path / "en.txt").save_to(path)
+    vocabulary.unlink()
+    Reader.restore_from(path).save_to(path)
+    again = Reader.restore_from(path)
+    assert (again.first.text, again.others["en"].text) == ("ja nein", "yes")
+
+
+def test_a_file_registered_after_the_constructor_lasts_until_it_is_replaced(vocabulary, tmp_path, path):
+    model = Layer()
+    model.register_artifact("notes", vocabulary)
+    model.save_to(path)
+    vocabulary.unlink()
+    Layer.restore_from(path).save_to(path)
+    again = Layer.restore_from(path)
+    assert text_of(again.register_artifact("notes", vocabulary)) == "ja nein"
+    (tmp_path / "new.txt").write_text("new")
+    again.register_artifact("notes", tmp_path / "new.txt")
+    again.save_to(path)
+    assert b"ja nein" not in members_of(path).values()
+
+
+def test_a_name_that_the_locale_lacks_is_restored_and_saved_again(vocabulary, path):
+    Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
+    before = members_of(path).keys()
+    program = (
+        "import sys; from models.networks import Net; Net.restore_from(sys.argv[1]).save_to(sys.argv[1])"
+    )
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-c", program, path]
+    subprocess.run(command, env=os.environ | locale, cwd=Path(__file__).parents[1], check=True)
+    assert members_of(path).keys() == before
 
 
 def test_a_missing_artifact_is_named(vocabulary, path):

@@ -4,15 +4,17 @@ import functools
 import gc
 import inspect
 import pickle
-import sys
 import weakref
+from argparse import Namespace
+from collections import namedtuple
+from collections.abc import Mapping
 from pathlib import Path
 
 import hydra
 import numpy as np
 import pytest
 import torch
-from models.networks import Child, Layer, Net
+from models.networks import Child, Layer, Net, handmade
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
@@ -237,9 +239,100 @@ def test_a_copy_has_the_same_config(duplicate):
     assert duplicate(Layer(3)).to_config_dict() == {"_target_": LAYER, "width": 3}
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11, 7), reason="inspect prefers any inherited __new__")
 def test_recording_arguments_hides_no_signature():
     assert list(inspect.signature(Child).parameters) == ["cfg", "trainer"]
+    assert inspect.signature(type("Mixed", (Serialization, nn.Linear), {})) == inspect.signature(nn.Linear)
+    assert inspect.signature(Layer()) == inspect.signature(nn.Module())
+
+
+class Store(Mapping):
+    """Like a data set on disk."""
+
+    def __getitem__(self, key):
+        pytest.fail("a row was read")
+
+    def __iter__(self):
+        return iter(range(3))
+
+    def __len__(self):
+        return 3
+
+
+@dataclasses.dataclass
+class Unfinished:
+    later: int = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize(
+    "value", [Store(), [Store()], Unfinished(), namedtuple("Size", "w h")(1, 2)], ids=type
+)
+def test_an_argument_that_could_not_be_restored_harms_only_a_save(value, path):
+    layer = Layer(extra=value)
+    assert layer.extra is value
+    with pytest.raises(ConfigError, match="because of its argument 'extra'"):
+        layer.save_to(path)
+
+
+class Base(NeuralModule):
+    def __init__(self, cfg, trainer=None):
+        super().__init__()
+        self._cfg, self.got = cfg, [cfg["width"]]
+
+
+class Preset(Base):
+    def __init__(self, size=1, **options):
+        super().__init__({"width": 2 * size}, **options)
+
+
+class Named(Base):
+    def __init__(self, config):
+        super().__init__({"width": len(config)} if isinstance(config, str) else config)
+
+
+class Extending(Base):
+    def __init__(self, *args, depth=1, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.got.append(depth)
+
+
+class ByKeyword(Base):
+    def __init__(self, depth=1, **kwargs):
+        super().__init__(**kwargs)
+        self.got.append(depth)
+
+
+class Spread(NeuralModule):
+    def __init__(self, config):
+        super().__init__()
+        self._cfg, self.got = vars(config) if isinstance(config, Namespace) else config, [config.width]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Preset(3),
+        lambda: Named({"width": 3}),
+        lambda: Named("small"),
+        lambda: Extending({"width": 3}, depth=4),
+        lambda: Extending.from_config_dict({"width": 3}),
+        lambda: ByKeyword(4, cfg={"width": 3}),
+        lambda: ByKeyword(cfg={"width": 3}),
+        lambda: Spread(Namespace(width=3)),
+    ],
+)
+def test_a_kept_config_goes_back_to_the_constructor_in_the_form_that_it_takes(make, path):
+    model = make()
+    model.save_to(path)
+    NeuralModule.restore_from(path).save_to(path)
+    for again in NeuralModule.restore_from(path), type(model).from_config_dict(model.to_config_dict()):
+        assert (type(again), again.got, again._cfg) == (type(model), model.got, model._cfg)
+
+
+def test_three_question_marks_that_a_constructor_was_given_are_restored(path):
+    Layer(extra="???").save_to(path)
+    assert Layer.restore_from(path).extra == "???"
+    with pytest.raises(ConfigError, match="needs a value"):
+        Layer.restore_from(handmade(path, {}), {"extra": "???"})
 
 
 def test_a_module_can_be_scripted_and_made_in_compiled_code(compiler):

@@ -1,4 +1,5 @@
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,41 @@ def test_rank_0_writes_and_every_rank_can_then_read(slow_rank, path):
     assert on_two_ranks(run) == [[[0, 0], [1, 0]]] * 2
 
 
-def test_rank_0_may_save_alone_and_a_later_joint_save_is_still_waited_for(path):
+CHANGES = {
+    "weights": lambda model: model.linear.weight.data.add_(1),
+    "one weight": lambda model: model.linear.weight.data[3, 5].add_(1),
+    "buffer": lambda model: model.steps.add_(1),
+    "config": lambda model: model.cfg.update(name="new"),
+}
+
+
+class Counting(Net):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.register_buffer("steps", torch.zeros(()))
+
+
+@pytest.mark.parametrize("has_barrier", [True, False])
+@pytest.mark.parametrize("change", CHANGES)
+def test_rank_0_may_save_alone_and_a_later_joint_save_is_still_waited_for(change, has_barrier, path):
+    def run():
+        torch.manual_seed(0)
+        model = Counting({"width": 80})
+        if dist.get_rank() == 0:
+            model.save_to(path)
+        if has_barrier:
+            dist.barrier()
+        CHANGES[change](model)
+        late(0)
+        model.save_to(path)
+        again = Counting.restore_from(path)
+        assert_same_weights(again, model)
+        return again.cfg == model.cfg
+
+    assert on_two_ranks(run) == [True, True]
+
+
+def test_an_outdated_save_is_never_taken_for_the_joint_one_however_late_rank_0_is(path):
     def run():
         model = same_on_each_rank()
         if dist.get_rank() == 0:
@@ -42,9 +77,23 @@ def test_rank_0_may_save_alone_and_a_later_joint_save_is_still_waited_for(path):
         dist.barrier()
         model.linear.weight.data.add_(1)
         late(0)
-        model.save_to(path)
+        with mock.patch("neuraltypes.models.ranks._GRACE_SECONDS", 0):
+            model.save_to(path)
         assert_same_weights(Net.restore_from(path), model)
         return True
+
+    assert on_two_ranks(run) == [True, True]
+
+
+def test_the_other_ranks_may_save_after_waiting_for_rank_0(path):
+    def run():
+        model = same_on_each_rank()
+        if dist.get_rank() == 1:
+            dist.barrier()
+        model.save_to(path)
+        if dist.get_rank() == 0:
+            dist.barrier()
+        return path.exists()
 
     assert on_two_ranks(run) == [True, True]
 

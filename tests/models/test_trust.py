@@ -2,9 +2,11 @@ import importlib
 import os
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 from models.networks import CONFIG, Layer, Net, handmade, members_of, write_tar
+from omegaconf import OmegaConf
 from torch import nn, serialization
 
 from neuraltypes import Model
@@ -119,7 +121,80 @@ def test_the_users_own_config_is_not_restricted_even_after_a_refusal(path):
     config = {"width": 2, "part": {"_target_": "os.getpid"}}
     with pytest.raises(UntrustedError):
         Net.restore_from(handmade(path, config))
-    assert Net.from_config_dict(config).part == Net.restore_from(path, config).part == os.getpid()
+    assert Net.from_config_dict(config).part == os.getpid()
+    assert Net.restore_from(path, config, trusted=[os.getpid]).part == os.getpid()
+    assert Net.restore_from(handmade(path, {"width": 2}), config).part == os.getpid()
+
+
+def as_file(config):
+    OmegaConf.save(config, "override.yaml")
+    return "override.yaml"
+
+
+HANDED_BACK = {
+    "as it is": lambda config: config,
+    "merged": lambda config: OmegaConf.merge({"dropout": 0.1, "labels": ["/", ".", ""]}, config),
+    "converted": lambda config: OmegaConf.to_container(config, resolve=True),
+    "wrapped": lambda config: {"model": config},
+    "saved": as_file,
+}
+
+
+@pytest.mark.parametrize("form", HANDED_BACK)
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"width": 2, "part": {"_target_": "os.mkdir", "path": "made"}},
+        {"_target_": "os.mkdir", "path": "made"},
+        {"target": "os.mkdir", "path": "made"},
+        {"width": 2, "vocabulary": "my files/wörter.txt"},
+    ],
+    ids=["part", "top", "target", "local file"],
+)
+def test_an_archives_config_is_still_the_archives_when_it_is_handed_back(
+    config, form, path, vocabulary, monkeypatch
+):
+    monkeypatch.chdir(path.parent)
+    returned = Net.restore_from(handmade(path, config), return_config=True)
+    with pytest.raises(UntrustedError):
+        Net.restore_from(path, HANDED_BACK[form](returned))
+    assert not Path("made").exists()
+
+
+def test_an_escaped_reference_is_no_way_to_spell_a_name_for_the_user(path):
+    handmade(path, {"width": 2, "a": "getpid", "part": {"_target_": "os.\\${a}"}})
+    config = OmegaConf.to_container(Net.restore_from(path, return_config=True), resolve=True)
+    with pytest.raises(UntrustedError, match=r"call os\.getpid"):
+        Net.restore_from(path, config)
+
+
+def test_an_override_mends_a_config_that_is_refused(path):
+    Net({"width": 2}).save_to(path)
+    write_tar(path, members_of(path) | {CONFIG: b"width: ${oc.env:WIDTH}"})
+    assert Net.restore_from(path, {"model": {"width": 2}}).cfg == {"width": 2}
+
+
+class Nesting(Net):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        file = self.register_artifact("file", cfg.file)
+        self.inner = Net.restore_from(file, cfg.inner) if "inner" in cfg else Net.from_config_file(file)
+
+
+def test_a_constructor_that_restores_a_part_does_not_vouch_for_the_archive(path):
+    inner = handmade(path, {"width": 2}).read_bytes()
+    config = {"width": 2, "file": "nemo:file", "inner": {"width": 2, "part": {"_target_": "os.getpid"}}}
+    handmade(path, config, file=inner)
+    with pytest.raises(UntrustedError, match=r"call os\.getpid"):
+        Nesting.restore_from(path, strict=False)
+    assert Nesting.restore_from(path, strict=False, trusted=[os.getpid]).inner.part == os.getpid()
+
+
+@pytest.mark.parametrize("line", ["home: ${oc.env:HOME}", "part: {_target_: os.getpid}"])
+def test_a_packed_config_file_is_held_to_the_rule(line, path):
+    handmade(path, {"width": 2, "file": "nemo:file"}, file=f"width: 2\n{line}".encode())
+    with pytest.raises(UntrustedError):
+        Nesting.restore_from(path, strict=False)
 
 
 @pytest.mark.parametrize(

@@ -146,15 +146,25 @@ def test_our_connector_restores_a_tokenizer_after_its_files_are_gone(stock, unpa
         config.tokenizer, config.decoder.num_classes = {"dir": str(folder), "type": "bpe"}, -1
         model = EncDecCTCModelBPE(config)
         model.save_to(str(tmp_path / "first.nemo"))
-        shutil.rmtree(folder)
+        folder.rename(tmp_path / "moved")
         return model.tokenizer.text_to_ids(WORDS)
 
     def restore_twice():
         with_our_connector(tmp_path / "first.nemo").save_to(str(tmp_path / "second.nemo"))
         return with_our_connector(tmp_path / "second.nemo").tokenizer.text_to_ids(WORDS)
 
+    def restore_with_local_files(folder):
+        config = with_our_connector(tmp_path / "first.nemo", return_config=True)
+        config.tokenizer = {"dir": str(folder), "type": "bpe"}
+        return with_our_connector(tmp_path / "first.nemo", override_config_path=config).tokenizer.text_to_ids(
+            WORDS
+        )
+
     tokens = stock(save)
     assert (len(tokens), unpatched(restore_twice)) == (len(WORDS) + 1, tokens)
+    shutil.copytree(tmp_path / "moved", tmp_path / "tokenizer")  # as the training config names it
+    for folder in "moved", "tokenizer":
+        assert unpatched(restore_with_local_files, tmp_path / folder) == tokens
 
 
 def test_with_our_connector_artifacts_outlive_the_restore_and_the_archive(unpatched, tmp_path):
@@ -192,4 +202,11 @@ def test_our_connector_refuses_what_nemo_would_load(member, old, new, message, u
     write_tar(path, members | {member: members[member].replace(old, new)})
     with pytest.raises(ModelError, match=message):
         unpatched(lambda: with_our_connector(path, nemo_speller()) and None)
+
+    def handed_back():
+        config = with_our_connector(path, nemo_speller(), return_config=True)
+        with_our_connector(path, nemo_speller(), override_config_path=config)
+
+    with pytest.raises(ModelError, match=message):
+        unpatched(handed_back)
     assert not unpatched(lambda: nemo_speller()._is_model_being_restored())

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from neuraltypes.models import building, config_files, references, yaml_text
+from neuraltypes.models import building, references, yaml_text
 from neuraltypes.models.errors import ArchiveError
 from neuraltypes.models.layout import CONFIG, FORMAT_VERSION, MANIFEST, WEIGHTS, StrPath
 from neuraltypes.models.members import Member, list_members
@@ -22,7 +22,7 @@ class Manifest:
 
     model_class: str
     artifacts: Mapping[str, str] = field(default_factory=dict)
-    """The member for each `register_artifact` call, by a digest of its arguments."""
+    """The member for each `register_artifact` call, by a digest of its arguments, or of its key alone."""
     version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
@@ -68,7 +68,7 @@ class Archive:
         source = f"{self.source}: {CONFIG}"
         config = references.resolve(yaml_text.parse(self.member(CONFIG).open().readall(), source), source)
         # What we write is the model's own config, even if it has a key called `model`.
-        return config if self.manifest else config_files.unwrapped(building.modernized(config))
+        return config if self.manifest else building.unwrapped(building.modernized(config))
 
     def weights(self) -> Member:
         if WEIGHTS not in self.members and any(map(_SHARDS.match, self.members)):

@@ -3,24 +3,29 @@
 import errno
 import hashlib
 import os
-import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
-from neuraltypes.models.archive import Archive
 from neuraltypes.models.constructors import takes
-from neuraltypes.models.errors import ArchiveError, ConfigError, UntrustedError
+from neuraltypes.models.errors import ConfigError
+from neuraltypes.models.file_io import FileIO
 from neuraltypes.models.layout import ARTIFACT_PREFIX, StrPath
-from neuraltypes.models.members import is_inside
-from neuraltypes.models.values import Config, map_texts, put, steps, texts
+from neuraltypes.models.values import Config, put, steps, texts
 
-_UNIQUE_PREFIX = re.compile(r"^([0-9a-f]{32})_(?=[^./\\]|\.[^./\\])")
+if TYPE_CHECKING:
+    from neuraltypes.models.unpacking import Unpacker
+
+ANY_PATH = ""
+"""Stands for the path in the manifest's entry for a key that has only one file."""
+
+UNPACKER: "ContextVar[Unpacker | None]" = ContextVar("unpacker", default=None)
+"""Set while a model is being restored."""
 
 
 class Folder:
@@ -63,70 +68,12 @@ class Artifact:
         return self.folder.path / self.name if self.folder else Path(self.name)
 
 
-class Unpacker:
-    """Gives the model that is being restored the files of its archive."""
-
-    def __init__(self, archive: Archive, *, allow_local: bool) -> None:
-        self._archive, self._allow_local = archive, allow_local
-        self._folder: Folder | None = None
-        self.unpacked: dict[str, Artifact] = {}
-        """The members that have been unpacked, by the path that each was given."""
-
-    @property
-    def folder(self) -> Folder:
-        self._folder = self._folder or Folder()
-        return self._folder
-
-    def localized(self, config: Config) -> Config:
-        """The config with the path of an unpacked file in place of each `nemo:` value."""
-        return dict(map_texts(self._localized, config))
-
-    def unpack(self, member: str) -> Artifact:
-        """The file gets its original name back, in a directory of its own."""
-        artifact = Artifact(_UNIQUE_PREFIX.sub(r"\1/", member), self.folder)
-        if str(artifact.path) not in self.unpacked:
-            with self.folder.new_file(artifact.name).open("wb") as file:
-                shutil.copyfileobj(self._archive.members[member].open(), file)
-        return self.unpacked.setdefault(str(artifact.path), artifact)
-
-    def find(self, key: str, text: str, *, required: bool) -> Artifact | None:
-        """The file for a `register_artifact` call."""
-        if text in self.unpacked:
-            return self.unpacked[text]
-        if self._allow_local and (local := _local(text)):
-            return local
-        manifest = self._archive.manifest
-        # Early NeMo releases packed a file under its bare name, and left its path in the config.
-        member = manifest.artifacts.get(_digest(key, text)) if manifest else Path(text).name
-        if member and member in self._archive.members:
-            return self.unpack(member)
-        if not required:
-            return None
-        if self._allow_local or text.startswith(ARTIFACT_PREFIX):
-            raise ArchiveError(f"{self._archive.source} lacks the file {text!r}, which is the model's {key}")
-        raise self.refusal(key, text)
-
-    def refusal(self, key: str, text: str) -> UntrustedError:
-        return UntrustedError(
-            f"{self._archive.source}: {key} is {text!r}, which is outside the archive. "
-            "To use a file of your own, name it in override_config_path"
-        )
-
-    def _localized(self, text: str) -> str:
-        member = text.removeprefix(ARTIFACT_PREFIX)
-        if member != text and not is_inside(member):
-            raise self.refusal("an artifact", text)
-        return str(self.unpack(member).path) if member != text and member in self._archive.members else text
-
-
-UNPACKER: ContextVar[Unpacker | None] = ContextVar("unpacker", default=None)
-"""Set while a model is being restored."""
-
-
 def register(owner: object, key: str, path: StrPath, *, required: bool) -> str | None:
     text = os.fspath(path)
-    unpacker = UNPACKER.get()
-    found = unpacker.find(key, text, required=required) if unpacker else _local(text)
+    if unpacker := UNPACKER.get():
+        found = unpacker.find(key, text, required=required)
+    else:
+        found = local(text) or _unclaimed(owner).get(digest(key, text))
     if found is None:
         if required:
             raise FileNotFoundError(errno.ENOENT, f"The artifact {key} must be a file that exists", text)
@@ -139,10 +86,30 @@ def register(owner: object, key: str, path: StrPath, *, required: bool) -> str |
     return str(found.path)
 
 
+def local(text: str) -> Artifact | None:
+    path = Path(os.path.expanduser(text)).absolute()
+    return Artifact(str(path), None) if os.path.isfile(path) else None
+
+
+def owners(model: Any) -> list[FileIO]:
+    """What may register artifacts in a model: its modules, and objects such as tokenizers that they hold."""
+    queue = list(model.modules())
+    seen = set(map(id, queue))
+    for holder in queue:
+        for value in vars(holder).values():
+            held = (
+                value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            )
+            new = {id(item): item for item in held if FileIO in type(item).__mro__ and id(item) not in seen}
+            seen.update(new)
+            queue.extend(new.values())
+    return [holder for holder in queue if isinstance(holder, FileIO)]
+
+
 def pack(model: Any, config: Config) -> tuple[dict[str, Path], dict[str, str]]:
     """Point `config` at members. Returns the file for each member, and the manifest's table of them."""
     files: dict[str, Path] = {}
-    parts = [module for module in model.modules() if module is not model]
+    parts = [owner for owner in owners(model) if owner is not model]
     members: dict[tuple[str, str], str] = {}
     for key, artifact in (item for part in parts for item in _registered(part).items()):
         member = _add(files, artifact)
@@ -160,26 +127,47 @@ def pack(model: Any, config: Config) -> tuple[dict[str, Path], dict[str, str]]:
             put(config, place, ARTIFACT_PREFIX + (registered or _add(files, unpacked[text])))
     for key, member in own.items():
         _set_key(config, key, ARTIFACT_PREFIX + member, model)
-    return files, dict(sorted((_digest(*call), member) for call, member in members.items()))
+    return files, _table(members, _unclaimed(model), files)
+
+
+def digest(key: str, spelling: str) -> str:
+    """A digest keeps the paths of the machine that saved a model out of its archive."""
+    return hashlib.sha256(f"{key}\0{spelling}".encode(errors="surrogateescape")).hexdigest()[:32]
 
 
 def _registered(owner: object) -> dict[str, Artifact]:
     return vars(owner).get("_artifacts", {})  # type: ignore[no-any-return]
 
 
+def _unclaimed(owner: object) -> dict[str, Artifact]:
+    """The files of a restored model that were registered after its constructor, by `digest`."""
+    return vars(owner).get("_unclaimed", {})  # type: ignore[no-any-return]
+
+
+def _table(
+    members: dict[tuple[str, str], str], unclaimed: dict[str, Artifact], files: dict[str, Path]
+) -> dict[str, str]:
+    by_key: dict[str, set[str]] = {}
+    for (key, _), member in members.items():
+        by_key.setdefault(key, set()).add(member)
+    replaced = {unclaimed.get(digest(key, ANY_PATH)) for key in by_key}
+    table = {call: _add(files, artifact) for call, artifact in unclaimed.items() if artifact not in replaced}
+    table |= {digest(key, ANY_PATH): min(names) for key, names in by_key.items() if len(names) == 1}
+    table |= {digest(*call): member for call, member in members.items()}
+    return dict(sorted(table.items()))
+
+
 def _set_key(config: Config, key: str, value: str, model: object) -> None:
     place = tuple(steps(key))
     if place[0] not in config and ("_target_" in config or not takes(type(model), "cfg")):
         return  # the constructor has no such argument
+    folders = {folder for text in _registered(model)[key].spellings for folder in PurePath(text).parents}
+    if any(tuple(map(str, at)) == place and PurePath(text) in folders for at, text in texts(config) if text):
+        return  # the key holds the file's directory, to which the constructor will add the name again
     try:
         put(config, place, value)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise ConfigError(f"the config has no place for the artifact {key}") from None
-
-
-def _local(text: str) -> Artifact | None:
-    path = Path(os.path.expanduser(text)).absolute()
-    return Artifact(str(path), None) if os.path.isfile(path) else None
 
 
 def _add(files: dict[str, Path], artifact: Artifact) -> str:
@@ -188,11 +176,6 @@ def _add(files: dict[str, Path], artifact: Artifact) -> str:
     with artifact.path.open("rb") as file:
         while chunk := file.read(2**20):
             content.update(chunk)
-    member = f"{content.hexdigest()[:32]}_{artifact.path.name}"
+    member = f"{content.hexdigest()[:32]}_{os.fsencode(artifact.path.name).decode(errors='replace')}"
     files[member] = artifact.path
     return member
-
-
-def _digest(key: str, spelling: str) -> str:
-    """A digest keeps the paths of the machine that saved a model out of its archive."""
-    return hashlib.sha256(os.fsencode(f"{key}\0{spelling}")).hexdigest()[:32]

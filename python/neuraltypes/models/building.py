@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from neuraltypes.models import configs
-from neuraltypes.models.constructors import signature_of, takes
+from neuraltypes.models.constructors import accepts, takes
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.models.serialization import Serialization
 from neuraltypes.models.trust import IN_FORCE, is_dotted_name, locate, name_of
@@ -30,6 +30,12 @@ def named_by(config: Config) -> Any:
     if "_target_" in config:
         return config["_target_"]
     return config["target"] if is_dotted_name(config.get("target")) else None
+
+
+def unwrapped(config: Config) -> Config:
+    """The model's part of a config for a whole training run, or else the config itself."""
+    is_wrapped = isinstance(config.get("model"), dict) and named_by(config) is None
+    return config["model"] if is_wrapped else config
 
 
 def most_specific(caller: type, named: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +86,8 @@ def _instantiate(target: Callable[..., Any], node: Config, place: Place, convert
         raise ConfigError(f"{dotted((*place, '_args_'))} must be a list")
 
     def passed(value: Any, *keys: object) -> Any:
-        if value == "???":
+        # In an archive it is a value that the constructor was given, such as an unknown word's label.
+        if value == "???" and ((trust := IN_FORCE.get()) is None or value in trust.vouched):
             raise ConfigError(f"{dotted((*place, *keys))} is ???: it needs a value")
         is_recursive = node.get("_recursive_", True)
         built = _nested(value, (*place, *keys), convert) if is_recursive else value
@@ -109,19 +116,10 @@ def _call(target: Callable[..., Any], args: list[Any], keywords: Config, place: 
     try:
         return target(*args, **keywords)
     except TypeError as error:
-        if _accepts(target, args, keywords):
+        if accepts(target, args, keywords):
             raise
         where = f"the config's {dotted(place)}" if place else "the config"
         raise ConfigError(f"{where} does not fit {getattr(target, '__name__', target)}: {error}") from None
-
-
-def _accepts(target: Callable[..., Any], args: list[Any], keywords: Config) -> bool:
-    try:
-        if signature := signature_of(target):
-            signature.bind(*args, **keywords)
-    except TypeError:
-        return False
-    return True
 
 
 def _remembering(built: Any, config: Config) -> Any:

@@ -1,7 +1,7 @@
 """Converts between plain values and omegaconf's containers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 
 def from_user(config: object) -> Config:
     """The values of a config that the caller handed in, with its interpolations and resolvers run."""
-    values = plain(config)
+    values = plain(dict(config) if isinstance(config, Mapping) and not is_omegaconf(config) else config)
     if not isinstance(values, dict):
         raise ConfigError(f"a config is a dict or a DictConfig, not a {type(config).__name__}")
     if not is_omegaconf(config) and any("${" in text for _, text in texts(values)):

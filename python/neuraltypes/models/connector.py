@@ -5,10 +5,10 @@ from typing import Any
 from omegaconf import DictConfig
 from torch import nn
 
-from neuraltypes.models import artifacts, config_files, configs, ranks, restoring
+from neuraltypes.models import artifacts, configs, overrides, ranks, restoring
 from neuraltypes.models.archive import Manifest, open_archive
 from neuraltypes.models.checkpoint import Checkpoint
-from neuraltypes.models.constructors import class_of, takes
+from neuraltypes.models.constructors import class_of, config_to_save, takes
 from neuraltypes.models.errors import WeightsMismatchError
 from neuraltypes.models.file_io import Device, Override
 from neuraltypes.models.layout import StrPath
@@ -16,6 +16,7 @@ from neuraltypes.models.loading import Loading
 from neuraltypes.models.packing import write_archive
 from neuraltypes.models.serialization import Trusted
 from neuraltypes.models.trust import Trust, is_dotted_name, name_of
+from neuraltypes.models.unpacking import Unpacker
 from neuraltypes.models.values import Config
 
 
@@ -28,7 +29,7 @@ class SaveRestoreConnector:
 
         def write(state: dict[str, Any]) -> None:
             cls = class_of(model)
-            config = _for_class(config_files.config_to_save(model), cls)
+            config = _for_class(config_to_save(model), cls)
             files, table = artifacts.pack(model, config)
             write_archive(save_path, Manifest(name_of(cls), table), config, files, state)
 
@@ -47,20 +48,18 @@ class SaveRestoreConnector:
         trusted: Trusted = (),
     ) -> Any:
         with open_archive(restore_path) as archive:
-            config = restoring.chosen_config(archive, override_config_path)
+            choice = overrides.choose(archive, override_config_path)
             if return_config:
-                return configs.dict_config(config)
+                return configs.dict_config(choice.config)
             checkpoint = Checkpoint(archive)
-            is_override = override_config_path is not None
-            trust = Trust.of(archive.source, calling_cls, trusted)
-            target = restoring.chosen_class(archive, config, trust, is_override=is_override)
-            unpacker = artifacts.Unpacker(archive, allow_local=is_override)
-            config = unpacker.localized(config)
-            with restoring.in_force(None if is_override else trust, unpacker), Loading(checkpoint) as loading:
+            trust = Trust.of(archive.source, calling_cls, trusted, choice.vouched)
+            target = restoring.chosen_class(archive, choice.config, trust)
+            unpacker = Unpacker(archive, choice.vouched)
+            config = unpacker.localized(choice.config)
+            with restoring.in_force(trust, unpacker), Loading(checkpoint) as loading:
                 model = restoring.build_model(target, config, trainer, archive.source)
                 load_weights(self, SaveRestoreConnector, model, config, loading, strict)
-        if unpacker.unpacked:
-            vars(model)["_unpacked"] = unpacker.unpacked
+            unpacker.hand_over(model, choice.stored)
         return model if map_location is None else model.to(map_location)
 
     def modify_state_dict(self, conf: DictConfig, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +77,7 @@ def load_weights(
     """Load through the connector's hooks. Those of `stock`, its base class, are known to read no tensor."""
     hooks = "modify_state_dict", "load_instance_with_state_dict"
     is_stock = all(getattr(type(connector), hook) is getattr(stock, hook) for hook in hooks)
-    state = loading.state_dict(model if is_stock else None)
+    state = loading.state_dict(model, is_lazy=is_stock)
     if type(connector).modify_state_dict is not SaveRestoreConnector.modify_state_dict:
         state = connector.modify_state_dict(configs.dict_config(config), state)
     try:

@@ -51,6 +51,7 @@ class FileIO:
 
         `override_config_path`, a YAML file or a config, replaces the stored config. `trusted` lists the
         packages, classes and functions that the stored config may use beyond modules already imported.
+        What an override repeats from the stored config is held to the same rule.
         """
         connector = _connector(save_restore_connector or cls._save_restore_connector)
         model = connector.restore_from(
@@ -76,9 +77,9 @@ class FileIO:
 
     def to_config_file(self, path2yaml_file: StrPath) -> None:
         """Write this object's config as YAML."""
-        from neuraltypes.models import config_files
+        from neuraltypes.models import config_files, constructors
 
-        config_files.write(config_files.config_to_save(self), path2yaml_file)
+        config_files.write(constructors.config_to_save(self), path2yaml_file)
 
     @overload
     def register_artifact(self, config_key: str, path: StrPath) -> str: ...

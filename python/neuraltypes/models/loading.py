@@ -6,6 +6,7 @@ its values first gets them.
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ _BLIND = re.compile(
     "|is_(contiguous|floating_point|complex)|(empty|zeros|ones)_like|detach|view|t|transpose|unsqueeze|chunk"
 )
 """Calls that read no values. Those that make views are safe, since it is storages that wait."""
+_COMPILED = "_orig_mod"
 
 
 class Loading(TorchFunctionMode):
@@ -50,12 +52,12 @@ class Loading(TorchFunctionMode):
         self._is_on = True
         self._damage: ArchiveError | None = None
 
-    def state_dict(self, model: nn.Module | None) -> dict[str, Any]:
-        """The checkpoint, for `model.load_state_dict` alone or, without a model, for any use."""
+    def state_dict(self, model: nn.Module, *, is_lazy: bool) -> dict[str, Any]:
+        """The checkpoint: if `is_lazy`, for `model.load_state_dict` alone, and otherwise for any use."""
         self._is_on = False
         try:
-            state = self._checkpoint.outline()
-            lazy = set() if model is None else _seen_only_by_torch(model, state)
+            state = _uncompiled(self._checkpoint.outline(), model)
+            lazy = _seen_only_by_torch(model, state) if is_lazy else set()
             for storage in set(self._checkpoint.unread) - lazy:
                 self._checkpoint.fill(storage)
         finally:
@@ -139,6 +141,24 @@ class Loading(TorchFunctionMode):
         if storage in self._fills.waiting:
             self._fills.catch_up()
         self._checkpoint.fill(storage)
+
+
+def _uncompiled(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A part that was given to `torch.compile` after the constructor has a step too many in its keys."""
+    if not any(_COMPILED in key for key in state):
+        return state
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+
+    def renamed(key: str) -> str:
+        kept: list[str] = []
+        for step in key.split("."):
+            if step != _COMPILED or ".".join([*kept, step]) in modules:
+                kept.append(step)
+        return ".".join(kept)
+
+    result = OrderedDict((renamed(key), value) for key, value in state.items())
+    result._metadata = {renamed(key): value for key, value in getattr(state, "_metadata", {}).items()}  # type: ignore[attr-defined]
+    return result
 
 
 def _seen_only_by_torch(model: nn.Module, state: Mapping[str, Any]) -> set[UntypedStorage]:

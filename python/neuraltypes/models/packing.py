@@ -31,6 +31,8 @@ def write_archive(
     references.refuse_resolvers(config, f"cannot save {path}")
     if len(files) + 3 > MAX_MEMBERS:
         raise ArchiveError(f"cannot save {path}: an archive may have at most {MAX_MEMBERS:,} members")
+    if empty := [name for name, value in state.items() if torch.is_tensor(value) and value.is_meta]:
+        raise ArchiveError(f"cannot save {path}: {empty[0]} is on the meta device, so it has no values")
     with replacing(path) as file:
         for name, data in (MANIFEST, manifest.to_bytes()), (CONFIG, text):
             with _member(file, name):

@@ -4,15 +4,14 @@ This is imported with the package, so what needs omegaconf is imported only when
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import is_dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 from typing_extensions import Self
 
-from neuraltypes.models.errors import ConfigError
-from neuraltypes.models.values import Config, is_omegaconf, plain
+from neuraltypes.models.arguments import Call, InitSignature, record
+from neuraltypes.models.values import Config
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -20,34 +19,20 @@ if TYPE_CHECKING:
 Trusted: TypeAlias = Iterable[str | ModuleType | Callable[..., Any]]
 """Packages, modules, classes and functions, or their dotted names."""
 
-Call: TypeAlias = tuple[dict[Any, Any], dict[Any, str], bool]
-"""Arguments by position or name, why some have no plain form, and whether any is read by attribute.
-
-It is made of builtins so that it adds no class to a model's pickle.
-"""
-
 
 class Serialization:
     """Gives a class `from_config_dict` and `to_config_dict`."""
 
     _origin: Config | Call | None = None
 
-    __jit_ignored_attributes__: ClassVar[list[str]] = ["_origin", "_artifacts", "_unpacked"]
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_origin", "_artifacts", "_unpacked", "_unclaimed"]
+
+    __signature__ = InitSignature()
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        if torch.compiler.is_dynamo_compiling():
-            return self
-        # Copies, so that nothing is kept alive, and what the caller changes later is not saved.
-        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        arguments, unfit = {}, {}
-        for key, value in given.items():
-            try:
-                arguments[key] = plain(value)
-            except ConfigError as error:
-                arguments[key], unfit[key] = None, str(error)
-        has_attributes = any(is_omegaconf(value) or is_dataclass(value) for value in given.values())
-        self.__dict__["_origin"] = arguments, unfit, has_attributes
+        if not torch.compiler.is_dynamo_compiling():
+            self.__dict__["_origin"] = record(args, kwargs)
         return self
 
     @classmethod

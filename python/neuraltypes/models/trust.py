@@ -26,15 +26,21 @@ class Trust:
     caller: type
     packages: tuple[str, ...]
     objects: tuple[object, ...]
+    vouched: frozenset[str]
+    """The texts that the user wrote, in an override. A name among them may be anything."""
 
     @classmethod
-    def of(cls, source: str, caller: type, trusted: Trusted) -> "Trust":
-        entries = (
+    def of(
+        cls, source: str, caller: type, trusted: Trusted, vouched: frozenset[str] = frozenset()
+    ) -> "Trust":
+        entries: list[Any] = (
             list(trusted) if isinstance(trusted, Iterable) and not isinstance(trusted, str) else [trusted]
         )
+        if outer := IN_FORCE.get():  # a constructor is restoring one of its parts
+            entries += [*outer.packages, *outer.objects]
         names = [entry.__name__ if isinstance(entry, ModuleType) else entry for entry in entries]
         packages = tuple(name for name in names if isinstance(name, str))
-        return cls(source, caller, packages, (caller, *filter(callable, entries)))
+        return cls(source, caller, packages, (caller, *filter(callable, entries)), vouched)
 
     def may_import(self, module: str) -> bool:
         # Importing a package's __main__ runs a program.
@@ -72,6 +78,8 @@ def locate(name: object, trust: Trust | None) -> Callable[..., Any]:
             return known  # type: ignore[return-value]
     if not isinstance(name, str) or not is_dotted_name(name):
         raise ConfigError(f"{name!r} is not the name of a class that can be imported, like torch.nn.Linear")
+    if trust and name in trust.vouched:
+        trust = None
     first, *rest = name.split(".")
     found: Any = _module(first, name, trust)
     for part in rest:

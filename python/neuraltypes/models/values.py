@@ -4,7 +4,9 @@ import dataclasses
 import enum
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap, UserDict
+from collections.abc import Callable, Iterable, Iterator
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from neuraltypes.models.errors import ConfigError
@@ -15,6 +17,8 @@ Place: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead to a value."""
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_MAPPINGS = dict, MappingProxyType, ChainMap, UserDict
+"""Any other `Mapping` may be a data set or a file, which reading would load."""
 _NUMPY_SCALARS: dict[type, type] = {numbers.Integral: int, numbers.Real: float, str: str}
 
 
@@ -33,10 +37,11 @@ def plain(value: Any, depth: int = 0) -> Any:
         from neuraltypes.models.configs import resolved
 
         return plain(resolved(value), depth)
-    if isinstance(value, Mapping) and _SCALARS.issuperset(map(type, value)):
-        return {key: plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, _MAPPINGS) and _is_flat(value):
+        items = value.items()
+        return dict(items) if _is_flat(value.values()) else {k: plain(item, depth + 1) for k, item in items}
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):  # a list would lose the names
+        return list(value) if _is_flat(value) else [plain(item, depth + 1) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):
         return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
     if isinstance(value, os.PathLike):
@@ -46,6 +51,10 @@ def plain(value: Any, depth: int = 0) -> Any:
             if isinstance(value, kind):
                 return convert(value)
     raise ConfigError(f"a config cannot hold a value of type {type(value).__name__}")
+
+
+def _is_flat(values: Iterable[object]) -> bool:
+    return _SCALARS.issuperset(map(type, values))
 
 
 def texts(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:

@@ -77,8 +77,10 @@ def check_limits(data: bytes, source: str) -> None:
 
 def render(config: Config) -> bytes:
     """YAML from which we and omegaconf both read exactly these values."""
-    text = yaml.dump(escaped(config), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
-    return text.encode()
+    try:
+        return yaml.dump(escaped(config), Dumper=_Dumper, allow_unicode=True, sort_keys=False).encode()
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"a config cannot hold {error.object[:80]!a}, which is no Unicode text") from None
 
 
 def _measure(data: bytes) -> None:

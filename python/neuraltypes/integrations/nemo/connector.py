@@ -1,6 +1,6 @@
 """Gives NeMo's own models our reader of archives."""
 
-from pathlib import Path
+import filecmp
 from typing import Any
 
 import torch
@@ -8,15 +8,15 @@ from nemo.core import ModelPT
 from nemo.core.connectors.save_restore_connector import SaveRestoreConnector as NemoConnector
 from omegaconf import OmegaConf
 
-from neuraltypes.models import configs, restoring
+from neuraltypes.models import configs, overrides
 from neuraltypes.models.archive import Archive, open_archive
-from neuraltypes.models.artifacts import Unpacker
 from neuraltypes.models.checkpoint import Checkpoint
 from neuraltypes.models.connector import load_weights
 from neuraltypes.models.errors import UntrustedError
 from neuraltypes.models.file_io import Device, Override
 from neuraltypes.models.layout import StrPath
 from neuraltypes.models.loading import Loading
+from neuraltypes.models.unpacking import Unpacker
 from neuraltypes.models.values import Config, dotted, texts
 
 
@@ -38,23 +38,20 @@ class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
         validate_access_integrity: bool = True,
     ) -> Any:
         with open_archive(restore_path) as archive:
-            config = restoring.chosen_config(archive, override_config_path)
-            is_override = override_config_path is not None
-            if not is_override:
-                _refuse_escapes(config, archive)
+            choice = overrides.choose(archive, override_config_path)
+            _refuse_escapes(choice, archive)
             if return_config:
-                return configs.dict_config(config)
+                return configs.dict_config(choice.config)
             checkpoint = Checkpoint(archive)
-            unpacker = Unpacker(archive, allow_local=is_override)
+            unpacker = Unpacker(archive, choice.vouched)
             for member in archive.artifacts:  # NeMo also looks for files that the config does not name
                 unpacker.unpack(member)
-            config = unpacker.localized(config)
+            config = unpacker.localized(choice.config)
             calling_cls._set_model_restore_state(is_being_restored=True, folder=str(unpacker.folder.path))
             try:
                 with Loading(checkpoint) as loading:
                     model = _build(calling_cls, config, trainer)
-                    if not is_override:
-                        _refuse_local_artifacts(model, unpacker)
+                    _refuse_local_artifacts(model, unpacker)
                     load_weights(self, NemoConnector, model, config, loading, strict)
             finally:
                 calling_cls._set_model_restore_state(is_being_restored=False)
@@ -69,10 +66,10 @@ def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
     return calling_cls.from_config_dict(config=cfg, trainer=trainer)
 
 
-def _refuse_escapes(config: Config, archive: Archive) -> None:
+def _refuse_escapes(choice: overrides.Choice, archive: Archive) -> None:
     """NeMo resolves a config several times over, and each pass would bring more escaped text to life."""
-    for place, text in texts(config):
-        if "${" in text:
+    for place, text in texts(choice.config):
+        if "${" in text and text not in choice.vouched:
             raise UntrustedError(f"{archive.source}: NeMo would take {dotted(place)} for an interpolation")
 
 
@@ -81,6 +78,9 @@ def _refuse_local_artifacts(model: Any, unpacker: Unpacker) -> None:
     for module in model.modules():
         registered = module.artifacts if isinstance(module, ModelPT) and module.has_artifacts() else {}
         for key, item in registered.items():
-            is_packed = Path(item.path).is_relative_to(unpacker.folder.path)
-            if item.path_type.name == "LOCAL_PATH" and not is_packed:
+            if item.path_type.name != "LOCAL_PATH" or unpacker.may_read(item.path):
+                continue
+            # A local copy of a packed file, as a training config names it, gives nothing away.
+            packed = unpacker.folder.path.rglob("*")
+            if not any(filecmp.cmp(item.path, file, shallow=False) for file in packed):
                 raise unpacker.refusal(key, item.path)
