@@ -1,5 +1,6 @@
 """Tells what a declared axis is for, also where only its name says so."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -20,8 +21,14 @@ def role_of(dim: Dim) -> AxisKindAbstract:
     """Return the kind of an axis or, if it has none, the kind that its name usually stands for."""
     if dim.kind is not AxisKind.Any:
         return AxisKind.Time if dim.kind is AxisKind.Sequence else dim.kind
-    name = (dim.name or dim.text).lstrip("*#_").partition("=")[0].lower()
-    return next((kind for kind, usual in _USUAL_NAMES.items() if usual.fullmatch(name)), AxisKind.Any)
+    return role_named(dim.name or dim.text)
+
+
+@functools.lru_cache(maxsize=1024)
+def role_named(name: str) -> AxisKindAbstract:
+    """Return the kind that the name of an axis usually stands for."""
+    word = name.lstrip("*#_").partition("=")[0].lower()
+    return next((kind for kind, usual in _USUAL_NAMES.items() if usual.fullmatch(word)), AxisKind.Any)
 
 
 def dims_by_axis(dims: Sequence[Dim], rank: int) -> list[Dim]:

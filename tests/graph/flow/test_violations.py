@@ -261,3 +261,23 @@ def test_the_switches_that_a_model_uses_are_obeyed():
     for switch in typecheck.disable_checks, typecheck.disable_semantic_checks:
         wiring = switch()(lambda m, x: m.sink(m.source(x) / 2))
         assert trace(Wired(wiring, source=Source(LOGITS), sink=Sink(PROBS)), torch.rand(CUBE)).ok
+
+
+@pytest.mark.parametrize(
+    ("shape", "operation", "problem"),
+    [
+        ("batch time d", lambda x: x.transpose(0, 1), "has its axes in another order"),
+        ("b t d", lambda x: x.permute(1, 2, 0), "has its axes in another order"),
+        ("b t d", lambda x: x.softmax(0), "is normalised over its batch axis, which mixes the samples"),
+        ("b t d", lambda x: x.softmax(1), None),
+        ("b n m", lambda x: x.mT, None),
+        ("a b c", lambda x: x.softmax(1).transpose(0, 1), None),
+    ],
+)
+def test_the_usual_names_of_jaxtyping_tell_the_batch(shape, operation, problem):
+    @typecheck
+    def layer(x: Float[Tensor, shape]) -> Float[Tensor, shape]:
+        return x + 1
+
+    result = trace(Wired(lambda m, x: layer(operation(layer(x)))), torch.rand(CUBE))
+    assert [violation.problem for violation in result.violations] == [problem] * bool(problem)

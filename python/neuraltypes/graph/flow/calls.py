@@ -42,9 +42,8 @@ class Calls:
             # `torch.compile` puts a module under that name.
             path = self._paths[id(module)] = (prefix + name).removesuffix("._orig_mod")
             inner, inner_typed = self._untyped_parts(module, f"{path}.")
-            forward = (
-                None if isinstance(module, torch.jit.ScriptModule) else type(module).forward
-            )  # No hooks.
+            # A scripted module takes no hooks.
+            forward = None if isinstance(module, torch.jit.ScriptModule) else type(module).forward
             typed = hasattr(forward, SITE)
             if inner_typed or forward is nn.Module.forward:  # A `ModuleList` is never called.
                 parts += inner

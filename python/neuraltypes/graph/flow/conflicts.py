@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from neuraltypes.graph.flow.knowledge import Known, covers
-from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.elements import (
     BoolType,
@@ -60,11 +59,12 @@ def _scores_differ(wanted: ElementType | None, actual: ElementType | None) -> bo
 
 
 def _reordered_by_name(stated: Known, found: Known) -> list[int] | None:
-    """`B V T` has the kinds of `B T V` wherever both have one, so there the names have to tell."""
+    """`B V T` has the kinds of `B T V` wherever both have one, and `b t` has none, so the names tell."""
     ours, theirs = ([axis.label for axis in known.axes] for known in (stated, found))
     if "" in ours or len(set(ours)) < len(ours) or set(ours) != set(theirs):
         return None
     moved = any(our.kind is not their.kind for our, their in zip(stated.axes, found.axes, strict=True))
+    moved = moved or stated.batch_axes() != found.batch_axes()
     return [theirs.index(label) for label in ours] if moved else None
 
 
@@ -95,7 +95,7 @@ def _late_softmax(stated: Known, found: Known) -> Conflict | None:
 
 def over_batch(known: Known, axis: int | None) -> bool:
     """Tell whether `axis` is the batch. Among two batch axes, as in a contrastive loss, either will do."""
-    return [at for at, each in enumerate(known.axes) if each.kind is AxisKind.Batch] == [axis]
+    return known.batch_axes() == [axis]
 
 
 OVER_BATCH = Conflict(

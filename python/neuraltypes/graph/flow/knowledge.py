@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from neuraltypes.graph.axes import dims_by_axis
+from neuraltypes.graph.axes import dims_by_axis, role_named
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
 from neuraltypes.types.comparison import ACCEPTED
 from neuraltypes.types.elements import ElementType, LogitsType, LogprobsType, VoidType
@@ -27,6 +27,15 @@ class Known(NamedTuple):
     elements: ElementType | None = None
     inferred: bool = False
     """Whether `elements` comes from an operation. A port may then have a name of its own for them."""
+
+    def batch_axes(self) -> list[int]:
+        """Return the axes of the batch kind or, as jaxtyping has no kinds, with a usual name for it."""
+        are_letters = any(axis.label == "a" for axis in self.axes)  # In `a b`, `b` is no batch.
+        roles = (
+            role_named(axis.label) if axis.kind is AxisKind.Any and not are_letters else axis.kind
+            for axis in self.axes
+        )
+        return [at for at, role in enumerate(roles) if role is AxisKind.Batch]
 
     def as_type(self) -> NeuralType:
         return NeuralType([AxisType(axis.kind) for axis in self.axes], self.elements)
