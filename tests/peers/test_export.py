@@ -24,7 +24,7 @@ def shapes_that_run(build, name):
         (conformer_ctc, "", "input_signal", (5, 4000)),
         (conformer_ctc, "encoder", "audio_signal", (5, 16, 256)),
         (conformer_ctc, "spec_augmentation", "input_spec", (5, 4, 16)),
-        (conformer_ctc, "loss", "log_probs", (5, 16, 9)),
+        (conformer_ctc, "loss", "log_probs", (5, 96, 9)),
         (conformer_rnnt, "decoder", "targets", (5, 1)),
     ],
 )

@@ -10,8 +10,9 @@ from torch import nn
 from neuraltypes.cli.importing import prepare
 from neuraltypes.cli.outcomes import Outcome, UsageError
 from neuraltypes.cli.targets import load
-from neuraltypes.graph.declared import subject_of
+from neuraltypes.graph.examples.inputs import GIVE_INPUTS
 from neuraltypes.graph.flow.tracing import trace, traceable_inputs
+from neuraltypes.graph.text import place_of
 from neuraltypes.verification.report import Report
 from neuraltypes.verification.verifying import verify
 
@@ -40,9 +41,10 @@ def _generated(model: nn.Module, sizes: Mapping[str, int]) -> Any:
     try:
         return traceable_inputs(model, sizes)
     except ValueError as error:
+        if place_of(error):  # The user's own code raised it.
+            raise
         advice = re.sub(r"sizes=\{(.*?)\} to example_inputs", _as_options, str(error))
-        if subject_of(model).plan is None:
-            advice += " Or have the factory return the pair (model, inputs)."
+        advice = advice.replace(GIVE_INPUTS, "have the factory return the pair (model, inputs)")
         raise UsageError(advice) from error
 
 

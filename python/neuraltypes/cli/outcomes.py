@@ -1,13 +1,10 @@
 """How a command ends."""
 
-import sys
-import traceback
+import re
 from typing import Any, NamedTuple
 
-from neuraltypes.graph.text import printable
+from neuraltypes.graph.text import place_of, printable
 from neuraltypes.models.errors import ModelError
-
-_LIBRARIES = sys.stdlib_module_names | {"neuraltypes", "torch"}
 
 
 class Outcome(NamedTuple):
@@ -25,12 +22,7 @@ def one_line(error: BaseException) -> str:
     """Return what went wrong and, if the user's own code raised it, its class and place."""
     if isinstance(error, OSError) and error.filename is not None:
         return printable(f"{error.filename}: {error.strerror}")
-    text = " ".join(str(error).split())
-    places = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    ]
-    if places and not isinstance(error, ModelError):
-        text = f"{type(error).__name__}: {text} ({places[-1]})"
+    text = " ".join(re.sub(r"\n  (\w+) {2,}", r"; \1: ", str(error)).split())
+    if (place := place_of(error)) and not isinstance(error, ModelError):
+        text = f"{type(error).__name__}: {text} ({place})"
     return printable(text or type(error).__name__)

@@ -1,6 +1,11 @@
-"""Lays out findings for a terminal."""
+"""Puts findings and errors into words."""
 
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
+from types import FrameType
+
+_LIBRARIES = sys.stdlib_module_names | {"neuraltypes", "torch"}
 
 
 def printable(text: str) -> str:
@@ -34,3 +39,16 @@ def headline(error: Exception) -> str:
     """Return the class of an error and the start of its message."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+def is_users(frame: FrameType) -> bool:
+    """Tell whether a frame runs the user's code, and not a checked function's wrapper, which poses as it."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in _LIBRARIES and "_nt" not in frame.f_code.co_freevars
+
+
+def place_of(error: BaseException) -> str | None:
+    """Return the last file and line of the user's code on an error's way."""
+    lines = traceback.walk_tb(error.__traceback__)
+    places = [f"{frame.f_code.co_filename}:{line}" for frame, line in lines if is_users(frame)]
+    return places[-1] if places else None

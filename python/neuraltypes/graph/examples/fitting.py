@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from neuraltypes.graph.axes import SPATIAL
 from neuraltypes.graph.examples.sizes import FreeSizes, Sizes
+from neuraltypes.graph.examples.transcripts import alignable_sizes
+from neuraltypes.graph.text import place_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.errors import NeuralTypeError
 
@@ -67,8 +69,8 @@ class _Attempt:
 
     @property
     def numbers(self) -> list[int]:
-        """The numbers that the error mentions."""
-        return [int(number) for number in re.findall(r"(?<![\d.])\d{1,7}(?!\d)", str(self.error))]
+        """The numbers that the error mentions, as in `3x80` but not in `Float16`."""
+        return [int(number) for number in re.findall(r"(?<![\d.A-Za-wyz])\d{1,7}(?!\d)", str(self.error))]
 
     @property
     def complaint(self) -> str:
@@ -101,8 +103,12 @@ class Fitting:
                 f"{self.free.subject.name} fails on the guessed sizes, and runs with {_show(needed)}. "
                 f"If a batch or time axis is meant to be fixed, pass sizes={needed!r} to example_inputs.",
             )
+        if attempt.error is None:
+            moves = alignable_sizes(self.free, self.given, attempt.sizes)
+            aligned = (self._attempt(attempt.corrections | move) for move in moves)
+            return next((each for each in aligned if each.error is None), attempt).sizes
         # The checker explains its own objection better, when the user makes the call.
-        if attempt.error is None or isinstance(attempt.error, NeuralTypeError):
+        if isinstance(attempt.error, NeuralTypeError):
             return furthest.sizes
         raise self._error(furthest, self._explain(attempt))
 
@@ -199,13 +205,17 @@ class Fitting:
         )
 
     def _explain(self, failed: _Attempt) -> str:
+        assert failed.error
         guessed = self._guessed(failed)
-        unsettled = [key for key in guessed if self.free.role(key) is not AxisKind.Batch] or list(guessed)
-        suspects = [key for key in unsettled if guessed[key] in failed.numbers] or unsettled
+        sizes = guessed | self.given
+        unsettled = [key for key in sizes if self.free.role(key) is not AxisKind.Batch] or list(sizes)
+        suspects = [key for key in unsettled if sizes[key] in failed.numbers] or unsettled
         wanted = ", ".join(f"{key!r}: ..." for key in suspects)
+        given = f" and the given {_show(self.given)}" if self.given else ""
+        place = f" ({at})" if (at := place_of(failed.error)) else ""
         return (
-            f"{self.free.subject.name} fails on the guessed sizes {_show(guessed)}\n"
-            f"  error     {type(failed.error).__name__}: {str(failed.error)[:500]}\n"
+            f"{self.free.subject.name} fails on the guessed sizes {_show(guessed)}{given}\n"
+            f"  error     {type(failed.error).__name__}: {str(failed.error)[:500]}{place}\n"
             f"  hint      pass sizes={{{wanted}}} to example_inputs; if no size is at fault, declare "
             "the dtype or the meaning, or define input_example()"
         )

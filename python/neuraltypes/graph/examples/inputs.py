@@ -23,6 +23,8 @@ from neuraltypes.graph.isolation import isolated
 from neuraltypes.graph.nests import map_tensors
 from neuraltypes.graph.weightless import without_weights
 
+GIVE_INPUTS = "pass inputs (in Lightning, set example_input_array)"
+
 
 def example_inputs(
     model: Callable[..., Any],
@@ -58,7 +60,8 @@ def examples_for(
         return supplied if device is None else dict(map_tensors(lambda _, t: t.to(device), supplied))
     if subject.plan is None:
         raise ValueError(
-            f"{subject.name} declares no inputs. Annotate them, or define input_types or input_example()."
+            f"{subject.name} declares no inputs, so none can be generated. Annotate them, define input_types "
+            f"or input_example(), or {GIVE_INPUTS}."
         )
     free = FreeSizes(subject, outline_of(subject))
     given = free.read(sizes)

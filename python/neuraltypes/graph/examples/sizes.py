@@ -66,7 +66,7 @@ class FreeSizes:
         if dim.text == "_" and blank.item is not None:
             self._ragged.add(key)
         if dim.name is None:
-            self.alone[_alone(blank, at)] = key
+            self.alone[key_of_axis(blank, at)] = key
         if isinstance(blank.leaf.type.elements_type, AudioSignal) and role_of(dim) is AxisKind.Time:
             self._audio.add(key)
         return key
@@ -94,6 +94,9 @@ class FreeSizes:
             if kind is AxisKind.Batch and self.batch:
                 spellings.append(self.batch)
             spellings += [key for key in self.alone.values() if self.roles[key] is kind]
+            alike = [key for key, role in self.roles.items() if role is kind]
+            if kind is AxisKind.Time and len(alike) == 1:
+                spellings += alike
         for key in spellings:
             if key in self.roles or key in self.alone:
                 return key
@@ -155,7 +158,7 @@ class FreeSizes:
             if key is None:
                 size = self._formula_size(dim, sizes)
             else:
-                size = sizes.get(_alone(blank, at), sizes.get(f"{key}[{blank.item}]", sizes[key]))
+                size = sizes.get(key_of_axis(blank, at), sizes.get(f"{key}[{blank.item}]", sizes[key]))
             extents.append(size if isinstance(size, tuple) else (size,))
         return extents
 
@@ -215,5 +218,6 @@ def _key(dim: Dim, at: int) -> str:
     return (dim.name or "").lstrip("*") or (f"_{at}" if dim.text in ("_", "any") else dim.text)
 
 
-def _alone(blank: Blank, at: int) -> str:
+def key_of_axis(blank: Blank, at: int) -> str:
+    """Return the key that sizes one axis alone."""
     return f"{blank.name}.shape[{at}]"

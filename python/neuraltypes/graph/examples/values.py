@@ -13,6 +13,7 @@ from torch import Tensor
 from neuraltypes.checking.plan import Leaf
 from neuraltypes.graph.axes import SPATIAL, dims_by_axis, role_of
 from neuraltypes.graph.examples.outline import Blank
+from neuraltypes.graph.port_names import INTEGERS, LENGTHS, marks_padding, meaning_of
 from neuraltypes.types import elements as meanings
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
 from neuraltypes.types.neural_type import NeuralType
@@ -22,17 +23,10 @@ Shape = tuple[int, ...]
 _NO_TIME_AXIS = 16
 """The longest length where no port shows what is measured."""
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _EVERY_DTYPE = tuple(dict.fromkeys(v for v in vars(torch).values() if isinstance(v, torch.dtype)))
-_USUAL_NAMES = {
-    meanings.LengthsType(): re.compile(r"(.*[._])?(len|lens|length|lengths)"),
-    meanings.MaskType(): re.compile(r"(.*[._])?masks?"),
-    meanings.LabelsType(): re.compile(r"(.*[._])?(ids|indices|labels?|tokens)"),
-}
-_LENGTHS = (meanings.LengthsType, meanings.Length)
 _TRUTHS = (meanings.MaskType, meanings.BoolType)
 _WHOLE = (
-    *(*_LENGTHS, meanings.IntType, meanings.Index, meanings.LabelsType),
+    *(*LENGTHS, meanings.IntType, meanings.Index, meanings.LabelsType),
     *(meanings.ClassificationTarget, meanings.TokenDurationType),
 )
 
@@ -68,9 +62,9 @@ class Filler:
     def _values(self, blank: Blank, meaning: meanings.ElementType, dtype: torch.dtype) -> Tensor:
         shape = self.shapes[blank]
         options: dict[str, Any] = {"generator": self.generator, "device": "cpu"}
-        if isinstance(meaning, _LENGTHS):
+        if isinstance(meaning, LENGTHS):
             longest = self._time_for(blank)
-            longest = min(longest, torch.iinfo(dtype).max) if dtype in _INTEGERS else longest
+            longest = min(longest, torch.iinfo(dtype).max) if dtype in INTEGERS else longest
             return _lengths(math.prod(shape), longest).reshape(shape)
         if isinstance(meaning, meanings.MaskType) and shape:
             return self._mask(blank)
@@ -92,7 +86,8 @@ class Filler:
         if isinstance(meaning, meanings.LogprobsType | meanings.ProbsType):
             normalise = torch.softmax if isinstance(meaning, meanings.ProbsType) else torch.log_softmax
             return normalise(noise, self._class_axis(blank))
-        return noise
+        # A spectrogram may or may not have had its logarithm taken.
+        return noise.abs() if isinstance(meaning, meanings.SpectrogramType) else noise
 
     def _roles(self, blank: Blank) -> list[AxisKindAbstract]:
         return [role_of(dim) for dim in dims_by_axis(blank.dims, len(self.shapes[blank]))]
@@ -107,7 +102,7 @@ class Filler:
     @cached_property
     def _all_lengths(self) -> dict[Blank, int]:
         """Each blank that holds lengths, with its place among those."""
-        found = (blank for blank in self.shapes if isinstance(_meaning_of(blank), _LENGTHS))
+        found = (blank for blank in self.shapes if isinstance(_meaning_of(blank), LENGTHS))
         return {blank: at for at, blank in enumerate(found)}
 
     @cached_property
@@ -145,14 +140,17 @@ class Filler:
             return _along(valid, time, len(shape)).expand(shape).contiguous()
         steps = _along(torch.arange(shape[time], device="cpu"), time, len(shape))
         valid = steps < _along(_lengths(shape[rows], shape[time]), rows, len(shape))
-        # In `torch.nn`, a `key_padding_mask` marks what to leave out.
-        return (~valid if "padding_mask" in blank.name else valid).expand(shape).contiguous()
+        return (~valid if marks_padding(blank.name) else valid).expand(shape).contiguous()
 
 
 def dtype_for(declared: NeuralType, name: str) -> torch.dtype:
     """Return the dtype that suits a port best."""
     blank = Blank((name,), Leaf(declared), None)
     return _dtype(blank, _natural_dtype(_meaning_of(blank), torch.get_default_dtype()))
+
+
+def holds_reals(blank: Blank) -> bool:
+    return dtype_for(blank.leaf.type, blank.name).is_floating_point
 
 
 def _natural_dtype(meaning: meanings.ElementType, floats: torch.dtype) -> torch.dtype:
@@ -163,26 +161,15 @@ def _natural_dtype(meaning: meanings.ElementType, floats: torch.dtype) -> torch.
 
 
 def _meaning_of(blank: Blank) -> meanings.ElementType:
-    """Return the declared meaning or, where the spelling has none, the one that the port's name suggests."""
-    declared = blank.leaf.type
-    if not isinstance(declared.elements_type, meanings.VoidType) or hasattr(
-        declared.elements_type, "example"
-    ):
-        return declared.elements_type
-    if declared.dtypes is None or any(dtype in declared.dtypes for dtype in (*_INTEGERS, torch.bool)):
-        for meaning, usual in _USUAL_NAMES.items():
-            # With a third axis, `tokens` are embeddings.
-            if usual.fullmatch(blank.name) and (len(blank.dims) < 3 or meaning is meanings.MaskType()):
-                return meaning
-    return declared.elements_type
+    return meaning_of(blank.leaf.type, blank.name)
 
 
 def _dtype(blank: Blank, natural: torch.dtype) -> torch.dtype:
     allowed = blank.leaf.type.dtypes
     if allowed is None or natural in allowed:
         return natural
-    nearest = _FLOATS if natural.is_floating_point else _INTEGERS
-    choices = (*nearest, *_FLOATS, *_INTEGERS, torch.complex64, *_EVERY_DTYPE)
+    nearest = _FLOATS if natural.is_floating_point else INTEGERS
+    choices = (*nearest, *_FLOATS, *INTEGERS, torch.complex64, *_EVERY_DTYPE)
     for dtype in choices:
         if dtype in allowed:
             return dtype

@@ -11,7 +11,7 @@ from neuraltypes.graph.flow.findings import Checked, Connection, Violation
 from neuraltypes.graph.flow.flows import Flow, Flows, Join
 from neuraltypes.graph.flow.knowledge import Known, describe, refined
 from neuraltypes.graph.flow.steps import Edge, End, Step
-from neuraltypes.graph.text import abridged, printable
+from neuraltypes.graph.text import abridged, is_users, printable
 
 
 @dataclass(slots=True)
@@ -226,11 +226,9 @@ def _location() -> str | None:
     """Return the innermost line of the model's own code that is running."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if module == "neuraltypes.graph.flow.tracing":
+        if frame.f_globals.get("__name__") == "neuraltypes.graph.flow.tracing":
             break
-        # The wrapper of a checked function poses as the user's code.
-        if module.partition(".")[0] not in ("torch", "neuraltypes") and "_nt" not in frame.f_code.co_freevars:
+        if is_users(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None
