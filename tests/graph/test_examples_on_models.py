@@ -162,3 +162,13 @@ def test_a_fixed_example_is_repeated_for_a_batch_size_and_refuses_other_sizes():
     torch.testing.assert_close(example_inputs(model, {"B": 3}), {"x": X.repeat(1, 3), "n": N.repeat(3)})
     with pytest.raises(ValueError, match="which has T=5, so they cannot have T=9"):
         example_inputs(model, {"T": 9})
+
+
+def test_a_failure_names_the_given_size_that_may_be_at_fault():
+    with pytest.raises(GuessError, match=r"(?s)and the given D=5.*typed_models.py:\d+.*sizes=\{'D': ...\}"):
+        example_inputs(declaring(T("B D"), nn.Linear(8, 3)), {"D": 5})
+
+
+def test_t_sets_the_only_time_axis_whatever_it_is_called():
+    model = declaring(Float[Tensor, "batch seq d"], nn.Linear(8, 3))
+    assert example_inputs(model, {"B": 2, "T": 7})["x"].shape == (2, 7, 8)

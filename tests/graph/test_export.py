@@ -276,3 +276,8 @@ def test_onnx_says_which_extra_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ModuleNotFoundError, match=r"neuraltypes\[onnx\]"):
         export_onnx(Encoder())
+
+
+def test_a_program_names_the_input_that_is_missing():
+    with pytest.raises(TypeError, match=r"takes the inputs \['input1', 'input2'\], but got 1 by position"):
+        export(nn.Bilinear(3, 3, 1), (torch.ones(2, 3), torch.ones(2, 3))).module()(torch.ones(2, 3))

@@ -298,3 +298,9 @@ def test_a_check_that_cannot_see_is_skipped_with_the_reason(model, inputs, reaso
     result = check(model, inputs)
     assert result.status == "skipped"
     assert reason in result.reason
+
+
+@pytest.mark.parametrize(("axis", "status"), [(0, "failed"), (1, "passed")])
+def test_a_model_that_returns_its_loss_in_training_is_judged_in_evaluation(axis, status):
+    model = Step(lambda m, x: x.cumsum(axis).sum() if m.training else x.cumsum(axis))
+    assert verify(model, sequences()).results["batch_independence"].status == status

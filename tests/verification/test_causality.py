@@ -1,5 +1,7 @@
 import pytest
 import torch
+from graph.typed_models import declaring
+from jaxtyping import Float
 from torch import nn
 from torch.nn import functional as F
 from verification.zoo import (
@@ -170,3 +172,11 @@ def test_a_check_that_cannot_see_is_skipped_with_the_reason(function, inputs, ty
     result = check(Step(function), inputs, types)
     assert result.status == "skipped"
     assert reason in result.reason
+
+
+@pytest.mark.parametrize(
+    ("step", "status"), [(lambda x: x.cumsum(1), "passed"), (lambda x: x.flip(1), "failed")]
+)
+def test_the_n_of_b_n_d_is_taken_for_time(step, status):
+    model = declaring(Float[torch.Tensor, "b n d"], step)
+    assert verify(model, checks="causality").results["causality"].status == status

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from verification.zoo import D, Experts, Sandwich, Step, attention, gate, sandwich, sequences, tokens
 
-from neuraltypes import verify
+from neuraltypes import LabelsType, LengthsType, NeuralType, spec, verify
 
 
 def check(name, model, inputs=None):
@@ -193,3 +193,34 @@ def test_a_parameter_inside_a_returned_distribution_is_live():
         return torch.distributions.Independent(torch.distributions.Normal(x, m.scale.exp()), 1), m.fc(x)
 
     assert check("dead_parameters", Step(policy, scale=gate(), fc=linear())).status == "passed"
+
+
+@pytest.mark.parametrize("stride", [1, 8])
+@pytest.mark.parametrize("zero_infinity", [False, True])
+@pytest.mark.parametrize(
+    ("frames", "labels"),
+    [
+        (NeuralType(("B", "T", "D")), NeuralType(("B", "T"), LabelsType())),
+        (spec("B T D"), spec("B U", LabelsType)),
+        (spec("batch time d"), spec("batch target_len", dtype="int")),
+    ],
+)
+def test_a_sound_ctc_loss_passes_on_generated_inputs(frames, labels, zero_infinity, stride):
+    def ctc(m, x, x_lens, y, y_lens):
+        scores = m.fc(x[:, ::stride]).log_softmax(-1).transpose(0, 1)
+        return nn.functional.ctc_loss(scores, y, -(-x_lens // stride), y_lens, zero_infinity=zero_infinity)
+
+    class Recogniser(Step):
+        def forward(self, x, x_lens, y, y_lens):
+            return super().forward(x, x_lens, y, y_lens)
+
+    counts = spec(frames.dims[0].name or "B", LengthsType)
+    types = {"x": frames, "x_lens": counts, "y": labels, "y_lens": counts}
+    report = verify(Recogniser(ctc, fc=linear()), input_types=types, checks=["finite", "dead_parameters"])
+    assert [result.status for result in report.results.values()] == ["passed", "passed"]
+
+
+def test_parameters_from_inference_mode_are_not_called_dead():
+    with torch.inference_mode():
+        model = linear()
+    assert check("dead_parameters", model).status == "skipped"

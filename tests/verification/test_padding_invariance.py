@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+from typing import TypedDict
+
 import pytest
 import torch
-from torch import nn
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from verification.zoo import (
@@ -195,3 +199,41 @@ def test_a_check_that_cannot_see_is_skipped_with_the_reason(function, types, rea
     result = check(Step(function), input_types=types)
     assert result.status == "skipped"
     assert reason in result.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "annotation", "status"),
+    [
+        ("lengths", Int[Tensor, "b"], "failed"),
+        ("attention_mask", Bool[Tensor, "b t"], "failed"),
+        ("mask", Bool[Tensor, "b t"], "skipped"),
+        ("labels", Int[Tensor, "b"], "skipped"),
+    ],
+)
+def test_where_a_spelling_has_no_meanings_a_clear_name_marks_the_padding(name, annotation, status):
+    class Pool(nn.Module):
+        def forward(self, x: Float[Tensor, "b t d"], extra: TypedDict("Extra", {name: annotation})):
+            return x.mean(1)
+
+    assert verify(Pool()).results["padding_invariance"].status == status
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("pad", "passed"), ("key_padding_mask", "passed"), ("mask", "failed")]
+)
+def test_a_generated_mask_has_the_sign_of_its_name_and_a_wrong_sign_is_named(name, status):
+    class Pool(nn.Module):
+        def forward(self, x, **masks):
+            return x.masked_fill(masks[name][..., None], 0).sum(1)
+
+    types = {"x": SEQUENCE, name: spec("B T", MaskType)}
+    result = verify(Pool(), input_types=types).results["padding_invariance"]
+    assert result.status == status
+    assert ("passes with mask inverted" in "".join(result.notes)) == (status == "failed")
+
+
+def test_a_returned_cache_may_hold_the_padding():
+    def decode(m, x, n):
+        return x * 2, SimpleNamespace(layers=[SimpleNamespace(window=x[:, -1])])
+
+    assert check(Step(decode)).status == "passed"

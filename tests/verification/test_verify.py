@@ -1,10 +1,12 @@
 import json
 import pickle
 from contextlib import nullcontext
+from functools import partial
 from typing import Annotated
 
 import pytest
 import torch
+from graph.typed_models import declaring
 from torch import Tensor, nn
 from verification.zoo import LENGTHS, SEQUENCE, D, Step, lengths, sandwich, sequences
 
@@ -12,10 +14,13 @@ from neuraltypes import (
     LengthsType,
     LogitsType,
     LogprobsType,
+    MelSpectrogramType,
     NeuralModule,
     NeuralType,
     VerificationBase,
+    export,
     spec,
+    trace,
     typecheck,
     verify,
 )
@@ -239,3 +244,17 @@ def test_checks_of_your_own_run_isolated_beside_the_others(model, status):
 def test_a_mistake_in_the_call_gets_a_clear_error(arguments, error, message):
     with pytest.raises(error, match=message):
         verify(**{"model": nn.Linear(D, D), "inputs": sequences()} | arguments)
+
+
+@pytest.mark.parametrize("run", [verify, partial(verify, checks="finite"), trace, export])
+@pytest.mark.parametrize("batch", [{"x": torch.ones(2, 3)}, [torch.ones(2, 3), torch.ones(2, 3)]])
+def test_a_batch_that_the_signature_cannot_take_gets_the_rule_for_inputs(run, batch):
+    with pytest.raises(TypeError, match="a tuple is positional, a dict is keywords"):
+        run(nn.Bilinear(3, 3, 1), batch)
+
+
+@pytest.mark.parametrize(("meaning", "status"), [(MelSpectrogramType, "passed"), (LogitsType, "failed")])
+def test_a_logarithm_of_generated_inputs_is_finite_or_says_where_they_came_from(meaning, status):
+    result = verify(declaring(Annotated[Tensor, spec("B D T", meaning)], torch.log)).results["finite"]
+    assert result.status == status
+    assert ("inputs were generated" in "".join(result.notes)) == (status == "failed")

@@ -1,7 +1,9 @@
 """What an `inputs` argument means."""
 
+import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,22 @@ def split_inputs(inputs: Any) -> Arguments:
     if isinstance(inputs, Mapping):
         return Arguments((), dict(inputs))
     return Arguments((inputs,), {})
+
+
+@contextmanager
+def explaining_misfit(function: Callable[..., Any], arguments: Arguments) -> Iterator[None]:
+    """If the block fails because `function` cannot take `arguments`, say how `inputs` is read."""
+    try:
+        yield
+    except TypeError as error:
+        try:
+            inspect.signature(function).bind(*arguments.args, **arguments.kwargs)
+        except TypeError:
+            raise TypeError(
+                f"{error}. As inputs, a tuple is positional, a dict is keywords, and anything else, "
+                "such as a list, is one argument. To pass a dict or a tuple whole, write (batch,)."
+            ) from error
+        raise
 
 
 def device_of(model: nn.Module) -> torch.device | None:

@@ -156,7 +156,7 @@ def _leaf_at(node: Node | None, steps: Path, tensor: Tensor) -> Leaf | None:
         case nodes.Repeated(item=item) if steps:
             return _leaf_at(item, steps[1:], tensor)
         case nodes.Positional(fields=fields) if steps:
-            at = getattr(steps[0], "position", steps[0])
+            at: Any = getattr(steps[0], "position", steps[0])
             return _leaf_at(fields[at].node, steps[1:], tensor) if at in range(len(fields)) else None
         case nodes.Record(fields=fields) if steps:
             part = next((field.node for field in fields if field.name == steps[0]), None)

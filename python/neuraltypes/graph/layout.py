@@ -1,6 +1,5 @@
 """Which axes of a call's tensors are batch and time, and which tensors hold lengths."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from neuraltypes.graph.axes import dims_by_axis, role_of
+from neuraltypes.graph.port_names import LENGTH_WORDS, LENGTHS, PADDING_WORDS, meaning_of, words
 from neuraltypes.graph.slots import Slot
 from neuraltypes.types.axes import AxisKind
-from neuraltypes.types.elements import Length, LengthsType, MaskType, VoidType
+from neuraltypes.types.elements import MaskType, VoidType
 from neuraltypes.types.shapes import Dim
 
-LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths"})
 _UNKNOWN = Dim("_")
 
 Role = Literal["data", "lengths", "mask"]
@@ -30,7 +29,7 @@ class Layout:
     """One for each axis."""
     role: Role
     typed: bool
-    """Whether the role is declared, and not a guess from the name."""
+    """Whether the role is certain: it is declared, or the port has a type and a name that leaves no doubt."""
     batch: tuple[int, ...]
     """Several if the tensor has several, or if any of them could be the one."""
     time: tuple[int, ...]
@@ -130,22 +129,16 @@ def _could_be_batch(dim: Dim) -> bool:
 
 def _is_plain(slot: Slot) -> bool:
     tensor = slot.tensor
-    return tensor.layout is torch.strided and not (slot.packed or tensor.is_nested or tensor.is_quantized)
+    return tensor.layout is torch.strided and not (slot.internal or tensor.is_nested or tensor.is_quantized)
 
 
 def _role(name: str, slot: Slot) -> tuple[Role, bool]:
-    elements = VoidType() if slot.type is None else slot.type.elements_type
-    tensor, names = slot.tensor, words(name)
-    if isinstance(elements, LengthsType | Length) and tensor.ndim == 1:
-        return "lengths", True
-    if isinstance(elements, MaskType):
-        return "mask", True
-    if isinstance(elements, VoidType) and "mask" in names:
-        return "mask", False
-    if isinstance(elements, VoidType) and tensor.ndim == 1 and LENGTH_WORDS & names:
-        return "lengths", False
+    declared, rank, named = slot.type, slot.tensor.ndim, set(words(name))
+    meaning = VoidType() if declared is None else meaning_of(declared, name)
+    is_open = declared is None or isinstance(declared.elements_type, VoidType)
+    if rank == 1 and (isinstance(meaning, LENGTHS) or (is_open and LENGTH_WORDS & named)):
+        return "lengths", isinstance(meaning, LENGTHS)
+    if isinstance(meaning, MaskType) or (is_open and "mask" in named):
+        # A bare `mask` may as well choose the steps to hide, or those to score.
+        return "mask", isinstance(meaning, MaskType) and (not is_open or bool(PADDING_WORDS & named))
     return "data", True
-
-
-def words(name: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[a-z]+|\d+", name.lower()))

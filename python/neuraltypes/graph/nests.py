@@ -34,8 +34,8 @@ class Attribute(str):
         return step
 
 
-class Packed(Attribute):
-    """A step into a `PackedSequence`, where no axis is the batch."""
+class Internal(Attribute):
+    """A step into a `PackedSequence`, or deep into an object such as a cache, with a layout of its own."""
 
 
 def path_text(path: Path) -> str:
@@ -90,7 +90,7 @@ def map_tensors(change: Callable[[Path, Tensor], Any], value: Any) -> Any:
 def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return the steps into a container or a dataclass with what they lead to, or else `None`."""
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return [(Packed(name), part) for name, part in value._asdict().items() if name != "batch_sizes"]
+        return [(Internal(name), part) for name, part in value._asdict().items() if name != "batch_sizes"]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return [(Attribute(name, at), value[at]) for at, name in enumerate(value._fields)]
     if isinstance(value, (list, tuple)):
@@ -105,7 +105,8 @@ def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def _attributes_of(value: Any) -> list[tuple[Attribute, Any]]:
     if callable(value) or isinstance(value, ModuleType | Enum):
         return []
-    return [(Attribute(name), part) for name, part in getattr(value, "__dict__", {}).items()]
+    attributes = getattr(value, "__dict__", {}).items()
+    return [((Attribute if isinstance(part, Tensor) else Internal)(name), part) for name, part in attributes]
 
 
 def _holds_tensor(value: Any, reach: int) -> bool:

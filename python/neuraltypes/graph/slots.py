@@ -8,7 +8,7 @@ from torch import Tensor
 from neuraltypes.checking.plan import Leaf, Plan
 from neuraltypes.graph.arguments import Arguments
 from neuraltypes.graph.declared import Subject, output_leaves
-from neuraltypes.graph.nests import Packed, Path, path_text
+from neuraltypes.graph.nests import Internal, Path, path_text
 from neuraltypes.types.neural_type import NeuralType
 
 
@@ -17,8 +17,8 @@ class Slot(NamedTuple):
 
     tensor: Tensor
     type: NeuralType | None
-    packed: bool
-    """Whether it is part of a `PackedSequence`."""
+    internal: bool
+    """Whether it belongs to a `PackedSequence`, a cache or the like, where axes cannot be guessed."""
 
 
 def input_slots(subject: Subject, arguments: Arguments) -> dict[str, Slot]:
@@ -33,6 +33,6 @@ def output_slots(plan: Plan | None, result: Any) -> dict[str, Slot]:
 
 def _slots(leaves: Iterable[tuple[Path, Tensor, Leaf | None]]) -> dict[str, Slot]:
     return {
-        path_text(path): Slot(tensor, leaf.type if leaf else None, isinstance(path[-1], Packed))
+        path_text(path): Slot(tensor, leaf.type if leaf else None, Internal in map(type, path))
         for path, tensor, leaf in leaves
     }

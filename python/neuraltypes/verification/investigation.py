@@ -31,17 +31,26 @@ def investigate(specimen: Specimen, design: Design, *, passed: str, failed: str)
     if count := len(specimen.batch_norms):
         notes.append(f"batch norm was set aside: {count} of its layers ran on fixed statistics")
     searches: list[Search] = []
+    blind: list[str] = []
     try:
         with specimen.altered(partial(_expose, specimen)), ExitStack() as modes:
             values = starting_values(specimen)
             for outputs in _in_each_mode(specimen, values, modes):
-                for trial in design(values, outputs, notes):
+                try:
+                    trials = design(values, outputs, notes)
+                except Blind as blindness:  # In training, a model may return only its loss.
+                    blind.append(str(blindness))
+                    continue
+                for trial in trials:
                     search, leak = _search(specimen, trial, notes)
                     if leak is not None:
                         return _failure(leak, failed, notes)
                     searches.append(search)
-    except (Blind, Refused) as obstacle:
-        return Result("skipped", str(obstacle), notes=_once(notes))
+    except Refused as refusal:
+        return Result("skipped", str(refusal), notes=_once(notes))
+    if not searches:
+        return Result("skipped", blind[0], notes=_once(notes))
+    notes += [f"only one mode was checked, since in the other {reason}" for reason in blind]
     refusals = [refusal for search in searches for refusal in search.refusals]
     if not any(search.is_conclusive for search in searches):
         reason = "no output changes with the inputs, so a fault would not show"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.graph.arguments import Arguments
+from neuraltypes.graph.arguments import Arguments, explaining_misfit
 from neuraltypes.graph.batches import with_samples
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.layout import Layout, find_batch, lay_out
@@ -44,7 +44,8 @@ class Specimen:
         self._output_types: dict[str, NeuralType] = {}
         self.values: Values = {name: slot.tensor for name, slot in self._inputs.items()}
         self.batch_norms = mixing_batch_norms(model)
-        self._warm_up()
+        with explaining_misfit(subject.function, arguments):
+            self._warm_up()
         self.batch = find_batch(self._inputs)
         self.inputs = lay_out(self._inputs, self.batch, "input")
         self._state = ModelState(model)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.layout import LENGTH_WORDS, Layout, words
+from neuraltypes.graph.layout import Layout
+from neuraltypes.graph.port_names import LENGTH_WORDS, PADDING_WORDS, words
 from neuraltypes.verification.specimen import Values
 
-_ROLE_WORDS = LENGTH_WORDS | {"mask", "key", "padding", "pad", "attention", "attn"}
+_ROLE_WORDS = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,7 @@ def _owner(
 
 
 def _stem(carrier: Layout) -> frozenset[str]:
-    return frozenset(word.removesuffix("s") for word in words(carrier.name) - _ROLE_WORDS)
+    return frozenset(word.removesuffix("s") for word in words(carrier.name) if word not in _ROLE_WORDS)
 
 
 def _is_named_for(carrier: Layout, port: Layout) -> bool:

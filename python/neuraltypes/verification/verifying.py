@@ -1,6 +1,7 @@
 """`verify`."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -55,7 +56,7 @@ def verify(
     chosen = chosen_checks(checks, causal)
     model = admitted(model)
     subject = described(model, input_types, output_types)
-    if inputs is None:
+    if generated := inputs is None:
         inputs = generated_inputs(model, None if input_types is None else subject.plan)
 
     results: dict[str, Result] = {}
@@ -67,6 +68,9 @@ def verify(
                 results["types"] = declared_types(model, subject, arguments, given=given)
         if names := [name for name, check in chosen.items() if check in _EXPERIMENTS]:
             results |= _experiments(model, subject, arguments, names, seed, Report(results).ok)
+    if generated and (result := results.get("finite")) and result.status == "failed":
+        note = "the inputs were generated: pass your own if the model takes only certain values"
+        results["finite"] = replace(result, notes=(*result.notes, note))
     for name, check in chosen.items():
         if not isinstance(check, str):
             with laboratory(model, seed):

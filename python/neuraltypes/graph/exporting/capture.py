@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from neuraltypes.checking.plan import Leaf
-from neuraltypes.graph.arguments import Arguments, arguments_for, tagged_like
+from neuraltypes.graph.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
 from neuraltypes.graph.axes import role_of
 from neuraltypes.graph.batches import batch_size, batched_inputs, with_batch_size
 from neuraltypes.graph.declared import Subject, subject_of
@@ -45,7 +45,8 @@ class Capture:
         tie_sizes(self.subject, self.example, traced)
         self.axes = axes_of(self.subject, traced)
         self.shapes = {path: tensor.shape for path, tensor, _ in self.subject.leaves_of(traced)}
-        return self.subject.call(*traced.args, **traced.kwargs)
+        with explaining_misfit(self.subject.function, traced):
+            return self.subject.call(*traced.args, **traced.kwargs)
 
     def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
         """Export `forward`, with parameters of these names and with the model's weights."""

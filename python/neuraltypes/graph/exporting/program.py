@@ -78,6 +78,7 @@ def _fields(record: Any, _: Any) -> list[Any]:
 def _as_traced(names: dict[str, str], count: int, _: nn.Module, args: Any, kwargs: Any) -> Any:
     given = dict(zip(names, args, strict=False)) | kwargs
     if given.keys() != names.keys() or len(args) + len(kwargs) != len(names):
-        return None  # torch says what is wrong.
+        got = ", ".join([f"{len(args)} by position", *map(repr, kwargs)])
+        raise TypeError(f"the program takes the inputs {list(names)}, but got {got}")
     ports = list(names)
     return tuple(given[port] for port in ports[:count]), {names[port]: given[port] for port in ports[count:]}

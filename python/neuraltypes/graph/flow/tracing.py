@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from neuraltypes.checking.switches import is_typecheck_enabled
-from neuraltypes.graph.arguments import arguments_for, device_of
+from neuraltypes.graph.arguments import arguments_for, device_of, explaining_misfit
 from neuraltypes.graph.declared import unwrapped
 from neuraltypes.graph.examples import GuessError, example_inputs
 from neuraltypes.graph.flow.calls import Calls
@@ -42,12 +42,13 @@ def trace(model: nn.Module | Callable[..., Any], inputs: Any = None) -> Trace:
 
 
 def _traced(model: Callable[..., Any], module: nn.Module, inputs: Any) -> Trace:
-    args, kwargs = arguments_for(module, inputs)
+    arguments = arguments_for(module, inputs)
+    function = module.forward if model is module else model
     recording = Recording()
     calls, error = Calls(recording, module), None
     try:
-        with isolated(module), calls.watching(), Following(recording):
-            calls.run(model, args, kwargs)
+        with explaining_misfit(function, arguments), isolated(module), calls.watching(), Following(recording):
+            calls.run(model, *arguments)
     except Exception as raised:
         if not recording.violations:
             raise

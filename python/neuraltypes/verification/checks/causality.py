@@ -25,10 +25,8 @@ _CUTS, _AT_EACH_END = 64, 8
 def causality(specimen: Specimen) -> Result:
     inputs, guessed = specimen.inputs, []
     if not any(layout.time for layout in inputs.values()):
-        guessed = [
-            name for name, o in inputs.items() if o.batch == (0,) and o.open_axes == [1] == [len(o.shape) - 1]
-        ]
-        if guessed[:1] != list(inputs)[:1] or not guessed:
+        guessed = [name for name, layout in inputs.items() if _looks_like_steps(layout)]
+        if next(iter(inputs), None) not in guessed:
             return Result("skipped", "no input has a time axis: declare one, or pass input_types")
         inputs = inputs | {name: replace(inputs[name], time=(1,)) for name in guessed}
     covered: dict[str, None] = {}
@@ -41,6 +39,13 @@ def causality(specimen: Specimen) -> Result:
     if guessed:
         result = replace(result, notes=(*result.notes, f"time was taken to be axis 1 of {listing(guessed)}"))
     return replace(result, reason="\n".join(covered)) if result.status == "passed" else result
+
+
+def _looks_like_steps(layout: Layout) -> bool:
+    """Tell whether axis 1 is surely time: it is the only one beside the batch, or the `n` of `b n d`."""
+    if layout.batch != (0,) or 1 not in layout.open_axes:
+        return False
+    return len(layout.shape) == 2 or layout.dims[1].name == "n"
 
 
 def _trials(

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from neuraltypes.graph.text import listing
 from neuraltypes.verification.blame import Call, Crossing, watching
@@ -29,6 +30,8 @@ def dead_parameters(specimen: Specimen) -> Result:
     parameters = {name: tensor for name, tensor in trainable(specimen).items() if _has_elements(tensor)}
     if not parameters:
         return Result("skipped", "the model has no trainable parameters")
+    if any(not is_lazy(tensor) and tensor.is_inference() for tensor in parameters.values()):
+        return Result("skipped", "the parameters were made in inference mode, so they get no gradients")
     if not any(holds_numbers(slot.tensor) for slot in specimen.outputs.values()):
         return Result("skipped", "no output is a floating-point tensor, so none has a gradient")
     try:
@@ -52,7 +55,7 @@ def dead_parameters(specimen: Specimen) -> Result:
 
 
 def _has_elements(parameter: Tensor) -> bool:
-    return torch.nn.parameter.is_lazy(parameter) or parameter.numel() > 0
+    return is_lazy(parameter) or parameter.numel() > 0
 
 
 def _try_again(specimen: Specimen, parameters: Values, live: frozenset[str], attempt: int) -> Summary:

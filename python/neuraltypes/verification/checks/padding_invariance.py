@@ -1,6 +1,7 @@
 """What lies beyond a sample's length may not change its valid outputs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -22,12 +23,25 @@ def padding_invariance(specimen: Specimen) -> Result:
         reason = "no input is a LengthsType, or a MaskType with padding at the end, for a time axis"
         return Result("skipped", reason)
     carriers = listing([carrier.name for timeline in timelines for carrier in timeline.carriers])
-    return investigate(
+    run = partial(
+        investigate,
         specimen,
-        partial(_trials, specimen),
         passed=f"the padding beyond {carriers}, as given and at other lengths",
         failed="{output} depends on padding, {input}",
     )
+    result = run(partial(_trials, specimen))
+    masks = [carrier.name for line in timelines for carrier in line.carriers if carrier.role == "mask"]
+    if result.status == "failed" and masks and run(partial(_inverted, specimen, masks)).status == "passed":
+        note = f"it passes with {listing(masks)} inverted, so the model reads that the other way round"
+        return replace(result, notes=(*result.notes, note))
+    return result
+
+
+def _inverted(
+    specimen: Specimen, masks: list[str], values: Values, _: Mapping[str, Slot], notes: list[str]
+) -> list[Trial]:
+    values = {**values, **{name: values[name].logical_not().to(values[name]) for name in masks}}
+    return _trials(specimen, values, specimen.run(values), notes)
 
 
 def _trials(specimen: Specimen, values: Values, outputs: Mapping[str, Slot], notes: list[str]) -> list[Trial]:
