@@ -3,6 +3,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from graph.typed_models import regression
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -304,3 +305,13 @@ def test_a_check_that_cannot_see_is_skipped_with_the_reason(model, inputs, reaso
 def test_a_model_that_returns_its_loss_in_training_is_judged_in_evaluation(axis, status):
     model = Step(lambda m, x: x.cumsum(axis).sum() if m.training else x.cumsum(axis))
     assert verify(model, sequences()).results["batch_independence"].status == status
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(("layer", "status"), [(nn.Softmax(0), "failed"), (nn.Softmax(1), "passed")])
+def test_a_model_desc_is_judged_on_what_it_returns_without_labels(layer, status, given):
+    model, *batch = regression()
+    model.layer = nn.Sequential(layer, model.layer)
+    report = verify(model, tuple(batch) if given else None)
+    assert report.results["batch_independence"].status == status
+    assert report.results["dead_parameters"].status == "passed"

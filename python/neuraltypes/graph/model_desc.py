@@ -109,6 +109,15 @@ class ModelDescBase(NeuralModule):
         return values
 
 
+def training_only_inputs(model: object) -> list[str]:
+    """Return the names of the inputs, such as labels, that a model description needs only in training."""
+    if not isinstance(model, ModelDescBase):
+        return []
+    inputs = model._read_inputs()
+    needed = (name for name, port in inputs.training.items() if not port.optional)
+    return [name for name in needed if inputs.evaluation[name].optional]
+
+
 def _read_for_dynamo(_: Any, variable: Any) -> None:
     """Fill the real model's memo before Dynamo reads it, since it cannot trace `_describe`."""
     model = variable.realize().value

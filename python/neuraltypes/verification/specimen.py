@@ -15,6 +15,7 @@ from neuraltypes.graph.arguments import Arguments, explaining_misfit
 from neuraltypes.graph.batches import with_samples
 from neuraltypes.graph.declared import Subject, subject_of
 from neuraltypes.graph.layout import Layout, find_batch, lay_out
+from neuraltypes.graph.model_desc import training_only_inputs
 from neuraltypes.graph.model_state import ModelState
 from neuraltypes.graph.nests import map_tensors
 from neuraltypes.graph.random_state import seed_everything
@@ -41,6 +42,7 @@ class Specimen:
         order = [name for name in subject.parameters if name in arguments.kwargs]
         self._arguments = Arguments(arguments.args, dict.fromkeys(order) | arguments.kwargs)
         self._subject, self._inputs = subject, input_slots(subject, self._arguments)
+        self._for_training = training_only_inputs(model) if subject.call is model and model.training else ()
         self._output_types: dict[str, NeuralType] = {}
         self.values: Values = {name: slot.tensor for name, slot in self._inputs.items()}
         self.batch_norms = mixing_batch_norms(model)
@@ -143,7 +145,11 @@ class Specimen:
 
     def _forward(self, values: Values) -> dict[str, Slot]:
         names = iter(self._inputs)
-        args, kwargs = map_tensors(lambda *_: values[next(names)], self._arguments)
+        arguments = map_tensors(lambda *_: values[next(names)], self._arguments)
+        args, kwargs = arguments
+        if self._for_training and not self.model.training:  # With its labels it would return only its cost.
+            named = self._subject.named(arguments)
+            args, kwargs = (), {name: named[name] for name in named if name not in self._for_training}
         return output_slots(self._subject.plan, self._subject.call(*args, **kwargs))
 
     def _warm_up(self) -> None:
