@@ -77,6 +77,10 @@ struct Leaf {
   mutable uint64_t passed_dtype_codes = 0;
   mutable py::object last_tag;  // Tags are immutable too, so tensors share this one.
   mutable int64_t last_stamp = 0;
+
+  bool takes_rank(int64_t rank) const { return min_rank <= rank && rank <= max_rank; }
+  bool has_passed_dtype(int32_t code) const { return passed_dtype_codes & bit_for(code); }
+  static uint64_t bit_for(int32_t code) { return 0 <= code && code < 64 ? uint64_t{1} << code : 0; }
 };
 
 struct Node;

@@ -103,7 +103,7 @@ bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, const
   return true;
 }
 
-void Sizes::bind(size_t slot, const Bound& bound) {
+inline void Sizes::bind(size_t slot, const Bound& bound) {
   trail_.push_back({slot, bound_[slot]});
   bound_[slot] = bound;
 }

@@ -30,7 +30,7 @@ class SmallVector {
   }
 
  private:
-  void grow() {
+  [[gnu::noinline]] void grow() {
     const size_t count = size();
     T* larger = std::allocator<T>().allocate(4 * count);
     std::uninitialized_move(begin_, end_, larger);

@@ -73,9 +73,10 @@ bool DirectTensor::overrides_nothing(PyTypeObject* cls) {
          });
 }
 
-int64_t DirectTensor::stamp_without_counter() const {
-  if (handle_ && is_exact_tensor(tensor_)) return fingerprint();
-  return owned(PyObject_CallOneArg(torch.slow_stamp, tensor_)).cast<int64_t>();
+int64_t DirectTensor::stamp_without_counter(PyObject* tensor) {
+  const DirectTensor direct(tensor);
+  if (direct && is_exact_tensor(tensor)) return direct.fingerprint();
+  return owned(PyObject_CallOneArg(torch.slow_stamp, tensor)).cast<int64_t>();
 }
 
 // Stands in for the version that inference tensors lack: hashes the layout and three of the values.

@@ -97,7 +97,7 @@ class DirectTensor {
 
   // Returns a number that changes when the tensor is changed in place.
   int64_t stamp() const {
-    return counter_ ? word<uint32_t>(counter_ + torch.shim->version_offset) : stamp_without_counter();
+    return counter_ ? word<uint32_t>(counter_ + torch.shim->version_offset) : stamp_without_counter(tensor_);
   }
 
  private:
@@ -107,7 +107,7 @@ class DirectTensor {
   }
 
   static bool overrides_nothing(PyTypeObject* cls);
-  int64_t stamp_without_counter() const;
+  static int64_t stamp_without_counter(PyObject* tensor);
   int64_t fingerprint() const;
 
   PyObject* tensor_;

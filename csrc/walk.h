@@ -80,6 +80,35 @@ class Walk {
   SmallVector<Output, 8> passed_;
 };
 
+// These two are most of the work, and are inlined into each loop over values.
+
+[[gnu::always_inline]] inline Verdict Walk::tensor(const Leaf& leaf, PyObject* value) {
+  const DirectTensor direct(value);
+  // A lookup, or a dtype that is new, runs Python code, and then nothing may be borrowed from the tensor.
+  const bool borrows = direct && !leaf.has_lookups && (!leaf.dtypes || leaf.has_passed_dtype(direct.dtype()));
+  if (leaf.has_shape) {
+    const Verdict verdict = borrows ? direct_shape(leaf, direct) : copied_shape(leaf, value);
+    if (verdict != Verdict::passes) return verdict;
+  }
+  if (on_outputs_) {
+    if (leaf.sets_tag) passed_.push_back({held(value), &leaf});
+    return Verdict::passes;
+  }
+  if (plan_.output_tags) seen_.add(value, borrows ? direct.stamp() : stamp_of(value));
+  if (!leaf.tags) return Verdict::passes;
+  const Tag tag(value);
+  return passes_if(!tag || tag.type() == leaf.type || !runtime->is_on(runtime->semantic_checks) ||
+                   accepts(leaf, value, tag));
+}
+
+[[gnu::always_inline]] inline Verdict Walk::direct_shape(const Leaf& leaf, const DirectTensor& direct) {
+  const int64_t rank = direct.rank();
+  if (!leaf.takes_rank(rank)) return rank < 0 ? Verdict::unsure : Verdict::fails;
+  if (!leaf.has_sizes) return Verdict::passes;
+  int64_t* sizes = nullptr;
+  return direct.sizes(sizes) ? sizes_.match(leaf, sizes, static_cast<size_t>(rank), *port_) : Verdict::unsure;
+}
+
 // Returns the entry of a mapping or the field of a dataclass, or a null object.
 py::object named_part(PyObject* value, bool is_mapping, PyObject* name);
 

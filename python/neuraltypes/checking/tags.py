@@ -86,7 +86,10 @@ def set_tag(tensor: torch.Tensor, value: Any) -> None:
 
 
 def _delete(tensor: torch.Tensor) -> None:
-    tensor.__dict__.pop(KEY, None)  # In a compiled graph the tag may be there only for the trace.
+    if torch.compiler.is_dynamo_compiling():  # It can replay an assignment, but not this.
+        tensor.neural_type = None  # type: ignore[attr-defined]
+    else:
+        tensor.__dict__.pop(KEY, None)  # A compiled graph may delete a tag that only its trace had.
 
 
 # A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.
