@@ -12,7 +12,7 @@ pybind11_add_module(_native ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
 
 if(MSVC)
-  target_compile_options(_native PRIVATE /permissive-)  # Standard C++, as GCC and Clang read it.
+  target_compile_options(_native PRIVATE /permissive- /wd5030)  # Standard C++, and no warning for gnu:: attributes.
 else()
   target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow $<$<PLATFORM_ID:Linux>:-fno-plt>)
 endif()

@@ -10,6 +10,11 @@ from neuraltypes import backend, typecheck
 from neuraltypes.checking.stamps import READS_DIRECTLY
 
 
+def pytest_configure():
+    for name in {"script", "trace"}.difference(dir(torch.jit)):
+        setattr(torch.jit, name, lambda *_, **__: pytest.skip("this torch has no TorchScript"))
+
+
 def pytest_report_header():
     return f"torch {torch.__version__}, backend {backend()}, reads tensors directly: {READS_DIRECTLY}"
 

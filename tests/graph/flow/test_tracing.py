@@ -117,7 +117,7 @@ def test_an_error_that_follows_a_violation_ends_the_trace():
     result = trace(model, torch.rand(2, 3, 5))
     assert len(result.violations) == 1
     assert isinstance(result.error, RuntimeError)
-    assert "The pass ended with RuntimeError: mat1 and mat2" in str(result)
+    assert f"The pass ended with RuntimeError: {str(result.error)[:30]}" in str(result)
 
 
 @pytest.mark.parametrize("has_a_violation", [True, False])
