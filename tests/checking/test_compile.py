@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from jaxtyping import Float
-from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
+from probes import FAIL, PASS, assert_verdict, rejection, tag_of, tagged
+from sigmoids import LOGITS, PROBS, Constant, after_2_6
 from torch import Tensor, nn, zeros
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.utils.checkpoint import checkpoint
@@ -15,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from neuraltypes import (
     AudioSignal,
     LogitsType,
-    NeuralModule,
     NeuralType,
     ProbsType,
     StringType,
@@ -23,26 +23,8 @@ from neuraltypes import (
     typecheck,
 )
 
-LOGITS, PROBS = NeuralType("BT", LogitsType()), NeuralType("BT", ProbsType())
-
-after_2_6 = pytest.mark.skipif(torch.__version__ < "2.7", reason="compiled code cannot tag its outputs")
-
 
 class Plain(nn.Module):
-    def forward(self, x):
-        return x.sigmoid()
-
-
-class Constant(NeuralModule):
-    @property
-    def input_types(self):
-        return {"x": NeuralType(("B", "T"), LogitsType())}
-
-    @property
-    def output_types(self):
-        return {"y": NeuralType(("B", "T"), ProbsType())}
-
-    @typecheck()
     def forward(self, x):
         return x.sigmoid()
 
@@ -152,56 +134,6 @@ def test_checks_can_be_switched_off_inside_compiled_code(compiler):
     assert_verdict(FAIL, module, zeros(2))
 
 
-def test_tags_enter_compiled_code(compiler):
-    compiled = compiler(Constant())
-    assert_verdict(PASS, compiled, zeros(2, 2))
-    assert_verdict(PASS, compiled, tagged(LOGITS))
-    assert_verdict(FAIL, compiled, tagged(PROBS))
-    assert_verdict(FAIL, compiled, Constant()(zeros(2, 2)))
-
-
-def test_freshly_tagged_inputs_cause_no_recompile(compiler):
-    compiled = compiler(Constant())
-    for changes in range(4):
-        tensor = zeros(2, 2)
-        for _ in range(changes):
-            tensor.add_(1)
-        compiled(returning(tensor, {"y": LOGITS})())
-    assert len(compiler.graphs) == 1
-
-
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@after_2_6
-def test_tags_leave_compiled_code_and_can_go_stale(compiler, mode):
-    compiled = compiler(nn.Sequential(Constant()))
-    with mode():
-        for _ in range(2):
-            result = compiled(zeros(2, 2))
-            assert tag_of(result) == PROBS
-            assert_verdict(FAIL, taking(LOGITS), result)
-            assert_verdict(PASS, taking(LOGITS), result.logit_())
-
-
-def test_a_tag_gone_stale_outside_does_not_count_inside(compiler):
-    compiled = compiler(Constant())
-    probs = Constant()(zeros(2, 2))
-    rejection(compiled, probs)
-    assert_verdict(PASS, compiled, probs.logit_())
-
-
-def test_a_tag_gone_stale_inside_does_not_count(compiler):
-    module = Constant()
-    assert_verdict(PASS, compiler(lambda x: module(module(x).logit_())), zeros(2, 2))
-    assert_verdict(PASS, taking(LOGITS), compiler(lambda x: module(x).logit_())(zeros(2, 2)))
-
-
-def test_an_input_returned_unchanged_can_be_passed_again(compiler):
-    identity = typecheck(input_types={"x": LOGITS}, output_types={"y": PROBS})(lambda x: x)
-    tensor = tagged(LOGITS)
-    assert_verdict(PASS, compiler(lambda x: identity(x) + identity(x)), tensor)
-    assert_verdict(PASS, taking(LOGITS), tensor)
-
-
 @pytest.mark.parametrize(("extra", "verdict"), [(0, PASS), (1, FAIL)])
 def test_bindings_survive_a_graph_break(compiler, extra, verdict):
     @typecheck
@@ -247,24 +179,6 @@ def test_checkpointing_compiles_whole(compiler):
     x = tagged(LOGITS).requires_grad_()
     compiler(lambda x: checkpoint(module, x, use_reentrant=False))(x).sum().backward()
     assert x.grad.tolist() == [[0.25, 0.25]] * 2
-
-
-checked_sigmoid = typecheck(input_types={"x": LOGITS}, output_types={"y": PROBS})(lambda x: x.sigmoid())
-
-
-def test_a_gradient_does_not_get_the_tag_of_its_output():
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return checked_sigmoid(x)
-
-        @staticmethod
-        def backward(context, gradient):
-            return checked_sigmoid(gradient)
-
-    x = zeros(2, 2, requires_grad=True)
-    torch.compile(lambda x: Fused.apply(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
-    assert torch.equal(x.grad, torch.ones(2, 2).sigmoid())
 
 
 @after_2_6
@@ -347,14 +261,6 @@ def test_new_strings_cause_no_recompile(compiler, port):
     assert len(compiler.graphs) == 1
 
 
-def test_one_graph_serves_every_tag_that_passes(compiler):
-    compiled = compiler(typecheck(input_types={"x": NeuralType("BT", AudioSignal())})(lambda x: x + 1))
-    for x in (zeros(2, 2), *(tagged(NeuralType("BT", AudioSignal(rate))) for rate in range(3))):
-        compiled(x)
-    assert len(compiler.graphs) == 1
-    assert_verdict(FAIL, compiled, tagged(PROBS))
-
-
 def test_a_tensor_subclass_compiles_whole(compiler):
     class Image(Tensor):
         pass
@@ -376,23 +282,6 @@ def test_a_lookup_may_be_a_numpy_integer(compiler):
     module = Pool()
     module.width = np.prod([2, 2])
     assert_verdict(PASS, compiler(module), Batch(zeros(5, 6, 4), {"a": [zeros(5, 6, 4)]}))
-
-
-def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
-    module = Constant()
-
-    def deleting(x):
-        y = module(x)
-        del y.neural_type
-        return module(y)
-
-    def changing(x):
-        y = x + 1
-        y.neural_type = PROBS
-        return module(y.logit_())
-
-    assert_verdict(PASS, compiler(deleting), zeros(2, 2))
-    assert_verdict(PASS, compiler(changing), zeros(2, 2))
 
 
 def test_a_switch_as_a_decorator_compiles_whole(compiler):

@@ -1,0 +1,106 @@
+"""Tags enter compiled code, leave it and go stale in it, and cause no needless recompile."""
+
+import pytest
+import torch
+from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
+from sigmoids import LOGITS, PROBS, Constant, after_2_6
+from torch import nn, zeros
+
+from neuraltypes import (
+    AudioSignal,
+    NeuralType,
+    typecheck,
+)
+
+
+def test_tags_enter_compiled_code(compiler):
+    compiled = compiler(Constant())
+    assert_verdict(PASS, compiled, zeros(2, 2))
+    assert_verdict(PASS, compiled, tagged(LOGITS))
+    assert_verdict(FAIL, compiled, tagged(PROBS))
+    assert_verdict(FAIL, compiled, Constant()(zeros(2, 2)))
+
+
+def test_freshly_tagged_inputs_cause_no_recompile(compiler):
+    compiled = compiler(Constant())
+    for changes in range(4):
+        tensor = zeros(2, 2)
+        for _ in range(changes):
+            tensor.add_(1)
+        compiled(returning(tensor, {"y": LOGITS})())
+    assert len(compiler.graphs) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@after_2_6
+def test_tags_leave_compiled_code_and_can_go_stale(compiler, mode):
+    compiled = compiler(nn.Sequential(Constant()))
+    with mode():
+        for _ in range(2):
+            result = compiled(zeros(2, 2))
+            assert tag_of(result) == PROBS
+            assert_verdict(FAIL, taking(LOGITS), result)
+            assert_verdict(PASS, taking(LOGITS), result.logit_())
+
+
+def test_a_tag_gone_stale_outside_does_not_count_inside(compiler):
+    compiled = compiler(Constant())
+    probs = Constant()(zeros(2, 2))
+    rejection(compiled, probs)
+    assert_verdict(PASS, compiled, probs.logit_())
+
+
+def test_a_tag_gone_stale_inside_does_not_count(compiler):
+    module = Constant()
+    assert_verdict(PASS, compiler(lambda x: module(module(x).logit_())), zeros(2, 2))
+    assert_verdict(PASS, taking(LOGITS), compiler(lambda x: module(x).logit_())(zeros(2, 2)))
+
+
+def test_an_input_returned_unchanged_can_be_passed_again(compiler):
+    identity = typecheck(input_types={"x": LOGITS}, output_types={"y": PROBS})(lambda x: x)
+    tensor = tagged(LOGITS)
+    assert_verdict(PASS, compiler(lambda x: identity(x) + identity(x)), tensor)
+    assert_verdict(PASS, taking(LOGITS), tensor)
+
+
+checked_sigmoid = typecheck(input_types={"x": LOGITS}, output_types={"y": PROBS})(lambda x: x.sigmoid())
+
+
+def test_a_gradient_does_not_get_the_tag_of_its_output():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return checked_sigmoid(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return checked_sigmoid(gradient)
+
+    x = zeros(2, 2, requires_grad=True)
+    torch.compile(lambda x: Fused.apply(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+    assert torch.equal(x.grad, torch.ones(2, 2).sigmoid())
+
+
+def test_one_graph_serves_every_tag_that_passes(compiler):
+    compiled = compiler(typecheck(input_types={"x": NeuralType("BT", AudioSignal())})(lambda x: x + 1))
+    for x in (zeros(2, 2), *(tagged(NeuralType("BT", AudioSignal(rate))) for rate in range(3))):
+        compiled(x)
+    assert len(compiler.graphs) == 1
+    assert_verdict(FAIL, compiled, tagged(PROBS))
+
+
+def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
+    module = Constant()
+
+    def deleting(x):
+        y = module(x)
+        del y.neural_type
+        return module(y)
+
+    def changing(x):
+        y = x + 1
+        y.neural_type = PROBS
+        return module(y.logit_())
+
+    assert_verdict(PASS, compiler(deleting), zeros(2, 2))
+    assert_verdict(PASS, compiler(changing), zeros(2, 2))
