@@ -13,11 +13,11 @@ from neuraltypes.models.errors import WeightsMismatchError
 from neuraltypes.models.file_io import Device, Override
 from neuraltypes.models.layout import StrPath
 from neuraltypes.models.loading import Loading
-from neuraltypes.models.packing import write_archive
 from neuraltypes.models.serialization import Trusted
 from neuraltypes.models.trust import Trust, is_dotted_name, name_of
 from neuraltypes.models.unpacking import Unpacker
 from neuraltypes.models.values import Config
+from neuraltypes.models.writing import write_archive
 
 
 class SaveRestoreConnector:

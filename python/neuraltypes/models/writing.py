@@ -5,8 +5,7 @@ import shutil
 import tarfile
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +18,7 @@ from neuraltypes.models.errors import ArchiveError
 from neuraltypes.models.layout import CONFIG, MANIFEST, MAX_MEMBERS, WEIGHTS, StrPath
 from neuraltypes.models.values import Config
 
-_SYNC_BYTES = 16 * 2**20
+_WRITEBACK_BYTES = 8 * 2**20
 
 
 def write_archive(
@@ -65,42 +64,36 @@ def _member(file: BinaryIO, name: str) -> Iterator[None]:
 def _write_weights(state: Mapping[str, Any], file: BinaryIO) -> None:
     computed_crcs = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
-    with ThreadPoolExecutor(1) as pool:
-        writer = _SyncingWriter(file, pool)
-        try:
-            torch.save(state, writer)  # type: ignore[arg-type]
-        finally:
-            torch.serialization.set_crc32_options(computed_crcs)
-            writer.finish()
+    writer = _EagerWriter(file)
+    try:
+        torch.save(state, writer)  # type: ignore[arg-type]
+    finally:
+        torch.serialization.set_crc32_options(computed_crcs)
+    if writer.error is not None:
+        raise writer.error
 
 
-class _SyncingWriter:
+class _EagerWriter:
     """Has the disk take what is written while torch computes the next checksums, not only at the end."""
 
-    def __init__(self, file: BinaryIO, pool: ThreadPoolExecutor) -> None:
-        self._file, self._pool = file, pool
-        self._unsynced = 0
-        self._sync: Future[None] | None = None
-        self._error: OSError | None = None
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._start = self._end = file.tell()
+        self.error: OSError | None = None
+        """The first failure, which torch would turn into "unexpected pos" if it were raised."""
 
     def write(self, data: Any) -> None:
-        # torch would turn a full disk into "unexpected pos", so the error waits for `finish`.
-        if self._error is not None:
+        if self.error is not None:
             return
         try:
-            self._unsynced += self._file.write(data)
-            if self._unsynced >= _SYNC_BYTES and (self._sync is None or self._sync.done()):
-                self.finish()
-                self._sync, self._unsynced = self._pool.submit(os.fsync, self._file.fileno()), 0
+            self._end += self._file.write(data)
         except OSError as error:
-            self._error = error
+            self.error = error
+        if self._end - self._start >= _WRITEBACK_BYTES:
+            # Linux starts writing these pages out, and does not wait. Other systems may lack the call.
+            with suppress(AttributeError, OSError):
+                os.posix_fadvise(self._file.fileno(), self._start, 0, os.POSIX_FADV_DONTNEED)
+            self._start = self._end
 
     def flush(self) -> None:
         """torch asks for this, but the file is flushed when it is whole."""
-
-    def finish(self) -> None:
-        """Raises the first failure. The system reports a failed sync only once, so none may be dropped."""
-        if self._error is not None:
-            raise self._error
-        if self._sync is not None:
-            self._sync.result()
