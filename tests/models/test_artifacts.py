@@ -60,6 +60,16 @@ def test_unpacked_files_live_exactly_as_long_as_the_model(vocabulary, path):
     assert not file.exists()
 
 
+def test_a_model_built_from_a_restored_ones_config_outlives_it(vocabulary, path):
+    Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
+    first = Net.restore_from(path)
+    second = Net(first.cfg)
+    del first
+    gc.collect()
+    second.save_to(path)
+    assert Net.restore_from(path).words == ["ja", "nein"]
+
+
 class Pair(NeuralModule):
     """Its parts' files have the same name, and are not in its config."""
 

@@ -273,6 +273,14 @@ def test_an_argument_that_could_not_be_restored_harms_only_a_save(value, path):
         layer.save_to(path)
 
 
+def test_an_argument_past_a_configs_limit_is_not_kept():
+    layer = Layer(extra=[[0.5] * 1000] * 2001)
+    del layer.extra
+    assert len(pickle.dumps(layer)) < 10_000
+    with pytest.raises(ConfigError, match="'extra': a config may hold at most"):
+        layer.to_config_dict()
+
+
 class Base(NeuralModule):
     def __init__(self, cfg, trainer=None):
         super().__init__()
@@ -331,6 +339,9 @@ def test_a_kept_config_goes_back_to_the_constructor_in_the_form_that_it_takes(ma
 def test_three_question_marks_that_a_constructor_was_given_are_restored(path):
     Layer(extra="???").save_to(path)
     assert Layer.restore_from(path).extra == "???"
+    Net({"width": 2, "labels": ["a", "???"]}).save_to(path)
+    Net.restore_from(path).save_to(path)
+    assert list(Net.restore_from(path).cfg["labels"]) == ["a", "???"]
     with pytest.raises(ConfigError, match="needs a value"):
         Layer.restore_from(handmade(path, {}), {"extra": "???"})
 

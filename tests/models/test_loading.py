@@ -46,6 +46,10 @@ def read_while_building(m):
     m.register_buffer("array", torch.from_numpy(nn.Linear(N, N).weight.detach().numpy()), persistent=False)
 
 
+def mapped(m):
+    m.register_buffer("sums", torch.vmap(torch.sum)(torch.randn(N, N)), persistent=False)
+
+
 def seeded(m):
     for name in "ab":
         torch.manual_seed(5)
@@ -145,6 +149,7 @@ RECIPES = {
     for recipe in [
         *(tied, views, partly_saved, unsaved_buffers, read_while_building, seeded, reinitialised),
         *(wrapped_initialisers, overwritten, layers, parametrized, dtypes, sparse, hooks, extra_state),
+        mapped,
     ]
 }
 

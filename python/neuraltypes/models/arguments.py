@@ -4,6 +4,7 @@ import inspect
 from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
+from neuraltypes.models.layout import MAX_CONFIG_VALUES
 from neuraltypes.models.values import plain
 
 Call: TypeAlias = tuple[dict[Any, Any], dict[Any, str], bool]
@@ -21,10 +22,19 @@ def record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             arguments[key] = copy = plain(value)
         except Exception as error:  # noqa: BLE001  (whatever it is, it matters only to a save)
             arguments[key], unfit[key] = None, str(error)
-        else:
-            if isinstance(copy, dict | list) and (is_dataclass(value) or hasattr(type(value), "__getattr__")):
-                has_attributes = True
+            continue
+        if isinstance(copy, dict | list):
+            has_attributes |= is_dataclass(value) or hasattr(type(value), "__getattr__")
+            if _count(copy) > MAX_CONFIG_VALUES:
+                arguments[key], unfit[key] = None, f"a config may hold at most {MAX_CONFIG_VALUES:,} values"
     return arguments, unfit, has_attributes
+
+
+def _count(container: Any) -> int:
+    items = container.values() if isinstance(container, dict) else container
+    if {dict, list}.isdisjoint(map(type, items)):
+        return len(items)
+    return sum(_count(item) if isinstance(item, dict | list) else 1 for item in items)
 
 
 class InitSignature:

@@ -33,6 +33,7 @@ class Folder:
 
     def __init__(self, files: Iterable[tuple[str, bytes]] = ()) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="neuraltypes-"))
+        _FOLDERS[self.path] = self
         weakref.finalize(self, _remove, self.path, os.getpid())
         for name, data in files:
             self.new_file(name).write_bytes(data)
@@ -48,6 +49,9 @@ class Folder:
     def __reduce__(self) -> tuple[Any, ...]:
         files = filter(Path.is_file, self.path.rglob("*"))
         return Folder, ([(path.relative_to(self.path).as_posix(), path.read_bytes()) for path in files],)
+
+
+_FOLDERS: weakref.WeakValueDictionary[Path, Folder] = weakref.WeakValueDictionary()
 
 
 def _remove(path: Path, owner: int) -> None:
@@ -88,7 +92,11 @@ def register(owner: object, key: str, path: StrPath, *, required: bool) -> str |
 
 def local(text: str) -> Artifact | None:
     path = Path(os.path.expanduser(text)).absolute()
-    return Artifact(str(path), None) if os.path.isfile(path) else None
+    if not os.path.isfile(path):
+        return None
+    # A model that is built from a restored one's config keeps that one's files alive.
+    folder = next(filter(None, map(_FOLDERS.get, path.parents)), None)
+    return Artifact(str(path.relative_to(folder.path) if folder else path), folder)
 
 
 def owners(model: Any) -> list[FileIO]:

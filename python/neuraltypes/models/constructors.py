@@ -7,7 +7,7 @@ from neuraltypes.models.arguments import Call
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.models.serialization import Serialization
 from neuraltypes.models.trust import name_of
-from neuraltypes.models.values import Config, plain
+from neuraltypes.models.values import Config, plain, texts
 
 _KIND = inspect.Parameter
 
@@ -121,7 +121,14 @@ def _as_config(call: Call, cls: type, ignored: str) -> Config:
     keywords: Config = {name.get(key, key): plain(value) for key, value in arguments.items()}
     if keywords.get("trainer") is None:  # or was an object, which a restore is given anew
         keywords.pop("trainer", None)
-    if keywords.keys() == {"cfg"} and isinstance(keywords["cfg"], dict) and takes(cls, "cfg"):
+    # A config by itself comes back as a DictConfig, from which the text ??? cannot be read.
+    needs_dict = not has_attributes and any(text == "???" for _, text in texts(keywords))
+    if (
+        keywords.keys() == {"cfg"}
+        and isinstance(keywords["cfg"], dict)
+        and takes(cls, "cfg")
+        and not needs_dict
+    ):
         return dict(keywords["cfg"])
     has_attributes |= any(name.get(key, key) == ignored for key in unfit)
     config: Config = {"_target_": name_of(cls)}

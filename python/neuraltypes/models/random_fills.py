@@ -56,7 +56,8 @@ class RandomFills:
             storage = self._needy(index)
             # A fill that nothing needs still moves the generator on.
             storage = new_storage(fill.nbytes) if storage is None else storage
-            fill.run(torch.empty(0, dtype=fill.dtype, device="cpu").set_(storage, *fill.layout))
+            with torch._C._DisableFuncTorch():  # its first reader may be inside vmap, which forbids draws
+                fill.run(torch.empty(0, dtype=fill.dtype, device="cpu").set_(storage, *fill.layout))
             self._true_states[fill.mark] = torch.get_rng_state()
         torch.set_rng_state(self._true_states.get(mark, state))
         self._queue.clear()
