@@ -12,6 +12,7 @@ import tempfile
 from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from workers import Worker
@@ -43,6 +44,8 @@ def _gather(workers, calls):
         for worker in workers:  # One may be left inside a collective, so the next test gets new ones.
             worker.kill()
         _ranks.cache_clear()
+        if any("'Stream' object has no attribute 'record_event'" in str(error) for error in errors):
+            pytest.skip("this torch cannot run FSDP2 on the CPU")
         raise errors[0] if errors else TimeoutError(f"the ranks did not finish in {PATIENCE} s")
     return [call.result() for call in calls]
 

@@ -1,8 +1,5 @@
 """A typed module, and its types, for the tests of `torch.compile`."""
 
-import pytest
-import torch
-
 from neuraltypes import (
     LogitsType,
     NeuralModule,
@@ -12,9 +9,6 @@ from neuraltypes import (
 )
 
 LOGITS, PROBS = NeuralType("BT", LogitsType()), NeuralType("BT", ProbsType())
-
-
-after_2_6 = pytest.mark.skipif(torch.__version__ < "2.7", reason="compiled code cannot tag its outputs")
 
 
 class Constant(NeuralModule):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from jaxtyping import Float
-from probes import FAIL, PASS, assert_verdict, rejection, tag_of, tagged
-from sigmoids import LOGITS, PROBS, Constant, after_2_6
+from probes import FAIL, PASS, after_2_6, assert_verdict, rejection, tag_of, tagged
+from sigmoids import LOGITS, PROBS, Constant
 from torch import Tensor, nn, zeros
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.utils.checkpoint import checkpoint
@@ -261,6 +261,7 @@ def test_new_strings_cause_no_recompile(compiler, port):
     assert len(compiler.graphs) == 1
 
 
+@after_2_6
 def test_a_tensor_subclass_compiles_whole(compiler):
     class Image(Tensor):
         pass

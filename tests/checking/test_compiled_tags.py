@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
-from sigmoids import LOGITS, PROBS, Constant, after_2_6
+from probes import FAIL, PASS, after_2_6, assert_verdict, rejection, returning, tag_of, tagged, taking
+from sigmoids import LOGITS, PROBS, Constant
 from torch import nn, zeros
 
 from neuraltypes import (
@@ -89,6 +89,7 @@ def test_one_graph_serves_every_tag_that_passes(compiler):
     assert_verdict(FAIL, compiled, tagged(PROBS))
 
 
+@after_2_6
 def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
     module = Constant()
 

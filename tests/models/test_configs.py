@@ -16,6 +16,7 @@ import pytest
 import torch
 from models.networks import Child, Layer, Net, handmade
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from probes import after_2_6
 from torch import nn
 
 from neuraltypes import NeuralModule, Serialization
@@ -346,6 +347,7 @@ def test_three_question_marks_that_a_constructor_was_given_are_restored(path):
         Layer.restore_from(handmade(path, {}), {"extra": "???"})
 
 
+@after_2_6
 def test_a_module_can_be_scripted_and_made_in_compiled_code(compiler):
     class Scale(NeuralModule):
         def __init__(self, factors):
