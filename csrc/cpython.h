@@ -27,6 +27,13 @@ inline py::object interned(const char* text) { return owned(PyUnicode_InternFrom
 
 inline PyTypeObject* as_type(py::handle cls) { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
 
+// The last step in destroying an instance of a class that `PyType_FromSpec` made.
+inline void free_instance(PyObject* self) {
+  PyTypeObject* cls = Py_TYPE(self);
+  cls->tp_free(self);
+  Py_DECREF(cls);
+}
+
 // Tells whether the class is written in C, and finds attributes in the usual way.
 inline bool is_plain_builtin(PyTypeObject* cls) {
   return !PyType_HasFeature(cls, Py_TPFLAGS_HEAPTYPE) && cls->tp_getattro == PyObject_GenericGetAttr;
@@ -106,11 +113,14 @@ struct Arguments {
     return PyObject_Vectorcall(function.ptr(), values, static_cast<size_t>(positional), names);
   }
 
-  py::tuple args() const {
-    py::tuple result(positional);
-    for (Py_ssize_t index = 0; index < positional; ++index) result[index] = held(values[index]);
+  py::object first(Py_ssize_t count) const {
+    py::object result = owned(PyTuple_New(count));
+    for (Py_ssize_t index = 0; index < count; ++index)
+      PyTuple_SET_ITEM(result.ptr(), index, Py_NewRef(values[index]));
     return result;
   }
+
+  py::object args() const { return first(positional); }
 
   py::dict kwargs() const {
     py::dict result;

@@ -1,7 +1,7 @@
 #include "entry.h"
 
-#include "plans.h"
-#include "walk.h"
+#include "call.h"
+#include "pending.h"
 
 namespace neuraltypes {
 namespace {
@@ -30,15 +30,10 @@ Target& read_site(Entry& entry) {
 }
 
 PyObject* checked_call(py::handle site, Target& target, const Arguments& arguments) {
-  const HeldPlan held_plan = target.plans.find(arguments);
-  const Plan& plan = *held_plan.plan;
-  Walk walk(plan, arguments);
-  if (!walk.inputs_pass()) return arguments.pass_to(target.python_call);
+  Call call(site, target.plans, arguments);
+  if (!call.inputs_pass()) return arguments.pass_to(target.python_call);
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
-  if (result && plan.checks_outputs && !walk.outputs_pass(result.ptr())) {
-    result = runtime->resume(site, plan.source, arguments.args(), arguments.kwargs(),
-                             walk.sizes().to_python(), walk.seen().to_python(), walk.started(), result);
-  }
+  if (result) call.finish(result.ptr());
   return result.release().ptr();
 }
 
@@ -53,6 +48,19 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObje
     Target& target = entry.target ? *entry.target : read_site(entry);
     if (!runtime->is_on(runtime->unobserved)) return arguments.pass_to(target.python_call);
     return checked_call(entry.site, target, arguments);
+  });
+}
+
+PyObject* begin(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+  return from_python([&] {
+    Entry& entry = as_entry(self);
+    const Arguments arguments{values, count, names};
+    if (runtime->is_on(runtime->checks)) {
+      Target& target = entry.target ? *entry.target : read_site(entry);
+      if (py::object pending = begin_call(entry.site, target.plans, arguments))
+        return pending.release().ptr();
+    }
+    return arguments.pass_to(runtime->python_begin(py::handle(entry.site)));
   });
 }
 
@@ -79,17 +87,19 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
 }
 
 void destroy(PyObject* self) {
-  PyTypeObject* cls = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   delete as_entry(self).target;
   Py_XDECREF(as_entry(self).site);
-  cls->tp_free(self);
-  Py_DECREF(cls);
+  free_instance(self);
 }
 
 PyMethodDef methods[] = {
     {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL | METH_KEYWORDS,
      "call($self, /, *args, **kwargs)\n--\n\nCheck a call of the site's function, and make it."},
+    {"begin", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(begin)),
+     METH_FASTCALL | METH_KEYWORDS,
+     "begin($self, /, *args, **kwargs)\n--\n\nCheck the arguments of a call that the caller will make and "
+     "await."},
     {"__reduce__", reduce, METH_NOARGS, nullptr},
     {}};
 

@@ -3,6 +3,7 @@
 
 #include "constructors.h"
 #include "entry.h"
+#include "pending.h"
 #include "plan.h"
 #include "runtime.h"
 #include "tensors.h"
@@ -39,6 +40,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plan>(module, "Plan", py::is_final(), py::custom_type_setup(let_plans_be_collected))
       .def(py::init<py::object>(), "plan"_a);
   module.attr("Entry") = make_entry_class();
+  make_pending_class();
 
   module.def("set_immutable_classes", set_immutable_classes, "classes"_a);
   module.def("memoize_constructor", memoize_constructor, "cls"_a);

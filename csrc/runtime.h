@@ -16,6 +16,7 @@ struct Runtime {
   const py::object entry_of = given["entry_of"];
   const py::object native_plan = given["native_plan"];
   const py::object python_call = given["python_call"];
+  const py::object python_begin = given["python_begin"];
   const py::object resume = given["resume"];
 
   const py::object getter = given["Getter"];

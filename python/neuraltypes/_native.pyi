@@ -14,6 +14,8 @@ class Entry:
     def __new__(cls, site: Site, /) -> Self: ...
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Check a call of the site's function, and make it."""
+    def begin(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Check the arguments of a call that the caller will make and await. See `calls.Pending`."""
 
 @type_check_only
 class _Pybind11Type(type): ...

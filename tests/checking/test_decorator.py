@@ -199,6 +199,15 @@ def test_a_coroutines_awaited_result_is_checked():
     assert rejection(lambda: asyncio.run(resize(zeros(2, 2), 2))).side == "input"
 
 
+def test_a_coroutine_is_unchecked_if_it_starts_while_checks_are_off():
+    @typecheck
+    async def flatten(x: Vector) -> Vector:
+        return x.view(1, -1)
+
+    with typecheck.disable_checks():
+        assert asyncio.run(flatten(zeros(2, 2))).shape == (1, 4)
+
+
 def test_a_generators_inputs_are_checked_and_its_items_pass_through():
     @typecheck
     def items(x: Vector) -> typing.Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """However long a run is, the checker holds on to a bounded amount."""
 
+import asyncio
 import gc
 import os
 import sys
@@ -116,6 +117,28 @@ def test_classes_and_modules_that_are_dropped_are_collected():
     dropped = [weakref.ref(part) for _ in range(50) for part in typed_class()]
     gc.collect()
     assert [part() for part in dropped if part() is not None] == []
+
+
+@pytest.mark.parametrize("ending", ["abandoned", "finished", "rejected", "closed"])
+def test_a_coroutine_lets_go_of_its_arguments_however_it_ends(ending):
+    class Server:
+        @typecheck
+        async def serve(self, x: Annotated[Tensor, spec("n")], *, size) -> Annotated[Tensor, spec("n")]:
+            await asyncio.sleep(0)
+            return zeros(size)
+
+    server, x = Server(), zeros(2)
+    server.request = server.serve(x, size=3 if ending == "rejected" else 2)
+    server.request.send(None)
+    if ending == "closed":
+        server.request.close()
+    elif ending != "abandoned":
+        with pytest.raises(NeuralTypeError if ending == "rejected" else StopIteration):
+            server.request.send(None)
+    dropped = [weakref.ref(part) for part in (Server, server, x)]
+    del Server, server, x
+    gc.collect()
+    assert [part() for part in dropped] == [None] * 3
 
 
 def test_subclasses_that_share_a_checked_method_are_collected():

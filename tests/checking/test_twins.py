@@ -1,5 +1,6 @@
 """The C++ walk and the Python walk agree, and ordinary calls need only the first."""
 
+import asyncio
 import collections
 import sys
 from collections.abc import Mapping, Sequence
@@ -267,7 +268,14 @@ def in_mode(mode):
         return Encoder()(tagged(NeuralType("BT", AudioSignal(8000)), 2, 3))
 
 
+@typecheck
+async def later(x: Rows, *, y: Rows) -> Rows:
+    await asyncio.sleep(0)
+    return x + y
+
+
 ORDINARY_CALLS = {
+    "coroutine": lambda: asyncio.run(later(zeros(2), y=zeros(2))),
     "module": lambda: Encoder()(x=zeros(2, 3)),
     "subtype": lambda: taking(NeuralType("B", SpectrogramType()))(
         tagged(NeuralType("B", MelSpectrogramType()))

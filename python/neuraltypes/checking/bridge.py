@@ -13,10 +13,10 @@ from neuraltypes.dynamo.frames import never_compiled
 
 
 def entry_of(checked: site.Site) -> Any:
-    """Return the object whose `call` checks and makes the calls of a site. Pickles name this function."""
+    """Return the object whose `call` or `begin` checks the calls of a site. Pickles name this function."""
     if extension.LOADED:
         return extension.native.Entry(checked)
-    return SimpleNamespace(call=calls.python_call(checked))
+    return SimpleNamespace(call=calls.python_call(checked), begin=calls.python_begin(checked))
 
 
 @never_compiled
@@ -31,6 +31,7 @@ if extension.LOADED:
         entry_of=entry_of,
         native_plan=_native_plan,
         python_call=calls.python_call,
+        python_begin=calls.python_begin,
         resume=calls.resume,
         Getter=declarations.Getter,
         getter_key=declarations.GETTER,

@@ -1,7 +1,8 @@
 """A checked call on the Python walk: every call without the extension, and those that it hands over."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from neuraltypes.checking import observing, shortcut, switches
 from neuraltypes.checking.plan import Plan
@@ -25,7 +26,7 @@ def python_call(site: Site) -> Callable[..., Any]:
         plan = site.plan(args[0] if args else None)
         seen = None if kwargs else shortcut.pass_inputs(plan, args)
         if seen is None:
-            return leave(site, _enter(site, plan, args, kwargs), site.function(*args, **kwargs))
+            return _leave(site, _enter(site, plan, args, kwargs), site.function(*args, **kwargs))
         started = clock[0]
         result = site.function(*args)
         if plan.outputs is None or shortcut.pass_outputs(plan, result, seen, clock[0] == started):
@@ -36,10 +37,28 @@ def python_call(site: Site) -> Callable[..., Any]:
     return call
 
 
+class Pending(NamedTuple):
+    """The call of a coroutine, between its arguments and its awaited result."""
+
+    site: Site
+    walk: Walk | None
+
+    @never_compiled
+    def finish(self, result: Any) -> Any:
+        return result if self.walk is None else _leave(self.site, self.walk, result)
+
+
 @never_compiled
-def enter(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Walk | None:
-    """Check the arguments of a call, and return what `leave` needs."""
-    return _enter(site, site.plan(args[0] if args else None), args, kwargs) if switches.checks.on else None
+def python_begin(site: Site) -> Callable[..., Pending]:
+    """Return a function that checks the arguments of a call that its caller will make and await."""
+    return partial(_begin, site)
+
+
+@never_compiled
+def _begin(site: Site, /, *args: Any, **kwargs: Any) -> Pending:
+    if not switches.checks.on:
+        return Pending(site, None)
+    return Pending(site, _enter(site, site.plan(args[0] if args else None), args, kwargs))
 
 
 @never_compiled
@@ -51,9 +70,9 @@ def _enter(site: Site, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 @never_compiled
-def leave(site: Site, walk: Walk | None, result: Any) -> Any:
+def _leave(site: Site, walk: Walk, result: Any) -> Any:
     """Check and tag the result of a call, and return it."""
-    if walk is not None and walk.plan.outputs is not None and (fault := walk.check_outputs(result)):
+    if walk.plan.outputs is not None and (fault := walk.check_outputs(result)):
         raise site.error(fault, walk, "output")
     return result
 
@@ -73,7 +92,7 @@ def resume(
     walk = Walk(plan, args, kwargs)
     walk.seen, walk.started = seen, started
     walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
-    return leave(site, walk, result)
+    return _leave(site, walk, result)
 
 
 @never_compiled

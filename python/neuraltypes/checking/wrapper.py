@@ -43,8 +43,7 @@ _BODY = """
 _GENERATOR_BODY = """
             return (yield from (_nt_function if _nt.is_dynamo_compiling() else _nt_entry)({passed}))"""
 _ASYNC_BODY = """
-            _nt_state = _nt.calls.enter(_nt_call.site, {arguments})
-            return _nt.calls.leave(_nt_call.site, _nt_state, await _nt_function({passed}))"""
+            return _nt_entry({passed}).finish(await _nt_function({passed}))"""
 
 _PLACE = [
     name for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno") if hasattr(CodeType, name)
@@ -65,14 +64,15 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     shape = tuple((p.name, p.kind) for p in site.signature.parameters.values()) if exact else _ANYTHING
 
     source = original.__code__
-    template = _compile(tuple(kind for _, kind in shape), len(source.co_freevars), _body_for(function))
+    body, entry = _body_for(function), entry_of(site)
+    template = _compile(tuple(kind for _, kind in shape), len(source.co_freevars), body)
     code = _renamed(template, [*(name for name, _ in shape), *source.co_freevars])
     # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
     code = code.replace(**{name: getattr(source, name) for name in _PLACE})
     cells = dict(zip(source.co_freevars, original.__closure__ or (), strict=True))
     cells |= {
         "_nt": CellType(sys.modules[__name__]),
-        "_nt_entry": CellType(entry_of(site).call),
+        "_nt_entry": CellType(entry.begin if body is _ASYNC_BODY else entry.call),
         "_nt_call": CellType(calls.python_call(site)),
         "_nt_function": CellType(function),
     }
