@@ -1,58 +1,41 @@
 """Measure every case, print one table of costs and ratios beside the targets, and draw the chart."""
 
 import argparse
-import json
-import os
 import re
-import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
+
+from tqdm import tqdm
 
 from benchmarks import chart, table
 from benchmarks.cases import Case, cases_of, groups
 from benchmarks.contenders import PROCESSES, Contender
 from benchmarks.results import Result
+from benchmarks.worker import Worker
 
 ROOT = Path(__file__).parent.parent
 
 
-def measure(cases: dict[str, Case], process: str) -> dict[tuple[str, Contender], Result]:
-    """Run the contenders that belong in this process. One that fails has no result, and pytest says why."""
-    jobs = {
-        (name, contender.name): contender
-        for name, case in cases.items()
-        for contender in case.contenders
-        if contender.process == process
-    }
-    if not jobs:
-        return {}
-    print(f"Measuring in the {process} process", flush=True)
+def measure(cases: dict[str, Case]) -> dict[str, dict[Contender, Result]]:
+    """Measure a case's contenders one right after another, as the speed of a shared machine drifts.
+
+    One that fails has no result, and pytest says why.
+    """
+    jobs = [(name, contender) for name, case in cases.items() for contender in case.contenders]
+    results: dict[str, dict[Contender, Result]] = {name: {} for name in cases}
     with tempfile.TemporaryDirectory() as directory:
-        report = Path(directory, "report.json")
-        report.touch()
-        options = [
-            "-qq",
-            "--tb=short",
-            "--disable-warnings",
-            "--benchmark-quiet",
-            f"--benchmark-json={report}",
-        ]
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "benchmarks/measuring.py", *options],
-            cwd=ROOT,
-            env=os.environ
-            | PROCESSES[process]
-            | {"BENCHMARK_JOBS": json.dumps([*jobs]), "OMP_NUM_THREADS": "1"},
-            check=False,
-        )
-        entries = json.loads(report.read_text() or "{}").get("benchmarks", [])
-    return {
-        (name := entry["params"]["name"], jobs[name, entry["params"]["who"]]): Result(**entry["extra_info"])
-        for entry in entries
-        if entry["extra_info"]
-    }
+        workers = {
+            process: Worker(PROCESSES[process], share, Path(directory, f"{process}.json"))
+            for process in PROCESSES
+            if (share := [(name, who) for name, who in jobs if who.process == process])
+        }
+        for _, contender in tqdm(jobs, "Measuring", disable=None):
+            workers[contender.process].measure_next()
+        for worker in workers.values():
+            for name, contender, result in worker.results():
+                results[name][contender] = result
+    return results
 
 
 def main() -> None:
@@ -68,11 +51,7 @@ def main() -> None:
     if not cases:
         parser.error(f"no case matches {only!r}. The cases are:\n" + "\n".join(known))
 
-    results: dict[str, dict[Contender, Result]] = defaultdict(dict)
-    for process in PROCESSES:
-        for (name, contender), result in measure(cases, process).items():
-            results[name][contender] = result
-
+    results = measure(cases)
     print("", table.render(cases, results), table.setting(), sep="\n\n")
     if any(len(results[name]) < len(case.contenders) for name, case in cases.items()):
         sys.exit("Some measurements failed: their errors are above the table.")
