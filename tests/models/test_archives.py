@@ -1,4 +1,5 @@
 import io
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -131,9 +132,6 @@ FORMS = {
     ),
     "deflated": lambda path, m: write_tar(path, m | {WEIGHTS: recompressed(m[WEIGHTS])}),
     "no CRCs": lambda path, m: write_tar(path, m | {WEIGHTS: rewritten(m[WEIGHTS], crcs=False)}),
-    "before torch 1.6": lambda path, m: write_tar(
-        path, m | {WEIGHTS: rewritten(m[WEIGHTS], _use_new_zipfile_serialization=False)}
-    ),
 }
 
 
@@ -141,6 +139,19 @@ FORMS = {
 def test_each_form_of_archive_loads(form, model, path):
     FORMS[form](path, members_of(path))
     assert_same_weights(Net.restore_from(path), model)
+
+
+def test_weights_from_before_torch_1_6_load_wherever_torch_loads_them_safely(model, path):
+    members = members_of(path)
+    old = rewritten(members[WEIGHTS], _use_new_zipfile_serialization=False)
+    write_tar(path, members | {WEIGHTS: old})
+    try:
+        torch.load(io.BytesIO(old), weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(ArchiveError, match=r"from before torch 1\.6"):
+            Net.restore_from(path)
+    else:
+        assert_same_weights(Net.restore_from(path), model)
 
 
 @pytest.mark.parametrize("shard", ["mp_rank_00", "tp_rank_00_pp_rank_000"])

@@ -172,6 +172,11 @@ class Checkpoint:
         except (ArchiveError, MemoryError):
             raise
         except pickle.UnpicklingError as error:
+            if "zipfile format" in str(error):
+                raise ArchiveError(
+                    f"{self.source}: {WEIGHTS} is damaged, or is in the format from before torch 1.6, which "
+                    "this torch cannot load safely. Restore it with torch 2.14 or older, and save it again"
+                ) from None
             named = re.search(r"GLOBAL (\S+)", str(error))
             if named is None:
                 raise self._damage("it is no checkpoint of tensors") from error
