@@ -141,6 +141,24 @@ def test_a_coroutine_lets_go_of_its_arguments_however_it_ends(ending):
     assert [part() for part in dropped] == [None] * 3
 
 
+@pytest.mark.parametrize("annotation", [Annotated[Tensor, spec("n")], "Annotated[Tensor, spec('n')]"])
+def test_decorating_and_calling_leave_no_cycle_that_holds_the_callers_variables(annotation):
+    def step():
+        @typecheck
+        def double(x: annotation):
+            return 2 * x
+
+        activations = zeros(2)
+        double(activations)
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
+
+
 def test_subclasses_that_share_a_checked_method_are_collected():
     def subclass():
         cls = type("Sub", (Resampler,), {"output_types": property(lambda self: {"y": NeuralType()})})

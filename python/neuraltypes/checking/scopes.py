@@ -18,7 +18,8 @@ def local_names(target: Any) -> dict[str, Any]:
         return {}
     used = set(_names_in_annotations(target))
     names: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe()
+    # This function's own frame would make a cycle, which would keep the variables of every caller alive.
+    frame: FrameType | None = sys._getframe(1)
     while used and scopes and frame is not None:
         if scopes[-1] == "<locals>":
             scopes.pop()

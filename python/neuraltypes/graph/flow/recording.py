@@ -224,7 +224,7 @@ def _describe_end(end: End) -> str:
 
 def _location() -> str | None:
     """Return the innermost line of the model's own code that is running."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals.get("__name__") == "neuraltypes.graph.flow.tracing":
             break
