@@ -21,7 +21,7 @@ class Call {
   PyObject* plan_owner() const { return held_.owner.ptr(); }
 
  private:
-  void resume_in_python(py::handle result) const {
+  [[gnu::noinline]] void resume_in_python(py::handle result) const {
     runtime->resume(site_, held_.plan->source, arguments_.args(), arguments_.kwargs(),
                     walk_.sizes().to_python(), walk_.seen().to_python(), walk_.started(), result);
   }

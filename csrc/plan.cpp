@@ -110,6 +110,9 @@ class Copier {
       const auto [run, before, after] = variadic.cast<std::tuple<py::object, size_t, size_t>>();
       if (flag(run, "name")) leaf.run = Run{slot(run.attr("name")), before, after, flag(run, "broadcast")};
     }
+    leaf.only_names = !leaf.run && std::all_of(leaf.sized.begin(), leaf.sized.end(), [](const Dim& each) {
+      return each.slot && !each.broadcast && each.axis >= 0;
+    });
     leaf.has_sizes = leaf.run || !leaf.sized.empty();
     leaf.has_lookups = flag(from, "lookups");
   }

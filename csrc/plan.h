@@ -68,6 +68,7 @@ struct Leaf {
   bool takes_exact_tensor = false;  // Whether its class, if it has one, is no obstacle.
   bool has_shape = false;           // Whether anything is declared about the shape.
   bool has_sizes = false, has_lookups = false;
+  bool only_names = false;  // Whether each size is a plain name, and its axis counts from the front.
   int64_t min_rank = 0, max_rank = 0;
   std::vector<Dim> sized;
   std::optional<Run> run;

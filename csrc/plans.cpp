@@ -8,7 +8,7 @@ namespace {
 bool is_getter(PyObject* value) { return Py_IS_TYPE(value, as_type(runtime->getter)); }
 
 // Tells whether what `getter` proves about `function` still holds.
-bool is_current(PyObject* getter, PyObject* function) {
+[[gnu::always_inline]] inline bool is_current(PyObject* getter, PyObject* function) {
   if (runtime->getter_code.of(getter) != PyFunction_GET_CODE(function)) return false;
   PyObject* globals = runtime->getter_globals.of(getter);
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(globals); ++index) {

@@ -48,7 +48,7 @@ class Plans {
     HeldPlan plan;
   };
 
-  HeldPlan read_declarations(PyObject* first);
+  [[gnu::noinline]] HeldPlan read_declarations(PyObject* first);
   static Declared read(const Side& side, PyObject* instance);
   HeldPlan look_up(const py::object& inputs, const py::object& outputs);
   HeldPlan build(const py::object& inputs, const py::object& outputs) const;

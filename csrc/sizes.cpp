@@ -55,18 +55,13 @@ double apply(Formula::Kind kind, double left, double right) {
 
 }  // namespace
 
-Verdict Sizes::match(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port) {
+Verdict Sizes::match_any(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port) {
   for (const Dim& dim : leaf.sized) {
     const int64_t size = (dim.axis < 0 ? sizes + rank : sizes)[dim.axis];
     if (dim.broadcast && size == 1) continue;
-    if (!dim.slot) {
-      const Verdict verdict = match_formula(dim.formula, size);
-      if (verdict != Verdict::passes) return verdict;
-    } else if (bound_[*dim.slot].port == nullptr) {
-      bind(*dim.slot, {&port, size, 0, false, false});
-    } else if (bound_[*dim.slot].size != size) {
-      return Verdict::fails;
-    }
+    const Verdict verdict =
+        dim.slot ? passes_if(match_name(*dim.slot, size, port)) : match_formula(dim.formula, size);
+    if (verdict != Verdict::passes) return verdict;
   }
   const auto& run = leaf.run;
   return passes_if(!run || match_run(*run, sizes + run->before, rank - run->before - run->after, port));
@@ -101,11 +96,6 @@ bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, const
   }
   if (old.broadcast) bind_run(run.slot, merged.begin(), merged.size(), *old.port, run.broadcast);
   return true;
-}
-
-inline void Sizes::bind(size_t slot, const Bound& bound) {
-  trail_.push_back({slot, bound_[slot]});
-  bound_[slot] = bound;
 }
 
 void Sizes::bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast) {

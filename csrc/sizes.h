@@ -15,7 +15,14 @@ class Sizes {
   }
 
   // Compares a shape of the right rank with `leaf`, binding the names that are new.
-  Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port);
+  [[gnu::always_inline]] Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank,
+                                       const Port& port) {
+    if (!leaf.only_names) return match_any(leaf, sizes, rank, port);
+    for (const Dim& dim : leaf.sized) {
+      if (!match_name(*dim.slot, sizes[dim.axis], port)) return Verdict::fails;
+    }
+    return Verdict::passes;
+  }
 
   // `undo` takes back every binding that was made after `mark`.
   size_t mark() const { return trail_.size(); }
@@ -40,7 +47,16 @@ class Sizes {
   };
   enum class Outcome { known, unbound, unsure };
 
-  void bind(size_t slot, const Bound& bound);
+  [[gnu::always_inline]] bool match_name(size_t slot, int64_t size, const Port& port) {
+    if (bound_[slot].port != nullptr) return bound_[slot].size == size;
+    bind(slot, {&port, size, 0, false, false});
+    return true;
+  }
+  [[gnu::always_inline]] void bind(size_t slot, const Bound& bound) {
+    trail_.push_back({slot, bound_[slot]});
+    bound_[slot] = bound;
+  }
+  Verdict match_any(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port);
   void bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast);
   Verdict match_formula(const Formula& formula, int64_t size);
   bool match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port);

@@ -6,22 +6,16 @@
 #include "plan.h"
 #include "runtime.h"
 #include "small_vector.h"
+#include "tensors.h"
 
 namespace neuraltypes {
 
 // A tensor's `Tag`, borrowed. It tests false if the tensor has none.
 class Tag {
  public:
-  explicit Tag(PyObject* tensor) {
-    PyObject* dict = existing_dict(tensor);
-    if (dict == nullptr) return;
-    // The tag is nearly always the only entry, and reading that costs half of a lookup.
-    Py_ssize_t position = 0;
-    PyObject *key = nullptr, *found = nullptr;
-    if (PyDict_Next(dict, &position, &key, &found) && key != runtime->tag_key.ptr()) {
-      found = PyDict_GetItemWithError(dict, runtime->tag_key.ptr());
-    }
-    if (found && Py_IS_TYPE(found, as_type(runtime->tag)) && PyTuple_GET_SIZE(found) == 3) tuple_ = found;
+  [[gnu::always_inline]] explicit Tag(PyObject* tensor) {
+    PyObject* dict = dict_of(tensor);
+    if (dict && PyDict_GET_SIZE(dict)) tuple_ = find(dict);
   }
 
   explicit operator bool() const { return tuple_ != nullptr; }
@@ -31,6 +25,17 @@ class Tag {
   bool counts() const { return PyTuple_GET_ITEM(tuple_, 2) == Py_True; }
 
  private:
+  static PyObject* find(PyObject* dict) {
+    // The tag is nearly always the only entry, and reading that costs half of a lookup.
+    Py_ssize_t position = 0;
+    PyObject *key = nullptr, *found = nullptr;
+    if (PyDict_Next(dict, &position, &key, &found) && key != runtime->tag_key.ptr()) {
+      found = PyDict_GetItemWithError(dict, runtime->tag_key.ptr());
+    }
+    return found && Py_IS_TYPE(found, as_type(runtime->tag)) && PyTuple_GET_SIZE(found) == 3 ? found
+                                                                                             : nullptr;
+  }
+
   PyObject* tuple_ = nullptr;
 };
 

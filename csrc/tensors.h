@@ -58,21 +58,16 @@ inline bool is_tensor(PyObject* value) {
 
 bool is_parameter(PyObject* tensor);
 
-// Starts loading what a check will soon read. In a long list, waiting for memory is most of the cost.
-inline void prefetch([[maybe_unused]] PyObject* soon, [[maybe_unused]] PyObject* later) {
-#ifdef __GNUC__
-  __builtin_prefetch(later);
-  if (torch.shim == nullptr || !is_exact_tensor(soon)) return;
-  const char* impl = *reinterpret_cast<char**>(reinterpret_cast<char*>(soon) + torch.shim->handle_offset);
-  __builtin_prefetch(impl);
-  __builtin_prefetch(impl + torch.shim->counter_offset);
-#endif
+// Borrows `tensor.__dict__`, or returns null.
+[[gnu::always_inline]] inline PyObject* dict_of(PyObject* tensor) {
+  static DictPlace place;
+  return is_exact_tensor(tensor) ? place.of(tensor) : existing_dict(tensor);
 }
 
 // A tensor that is read through the shim. It tests false if the tensor must use the public getters.
 class DirectTensor {
  public:
-  explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
+  [[gnu::always_inline]] explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
     if (torch.shim == nullptr) return;
     const char* handle = reinterpret_cast<const char*>(tensor) + torch.shim->handle_offset;
     const char* impl = word<const char*>(handle);
@@ -106,8 +101,8 @@ class DirectTensor {
     return *reinterpret_cast<const T*>(address);
   }
 
-  static bool overrides_nothing(PyTypeObject* cls);
-  static int64_t stamp_without_counter(PyObject* tensor);
+  [[gnu::noinline]] static bool overrides_nothing(PyTypeObject* cls);
+  [[gnu::noinline]] static int64_t stamp_without_counter(PyObject* tensor);
   int64_t fingerprint() const;
 
   PyObject* tensor_;

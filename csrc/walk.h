@@ -36,29 +36,26 @@ class Walk {
 
   // Ports: walk.cpp
   bool inputs();
-  bool more_inputs();
+  [[gnu::noinline]] bool more_inputs();
   bool outputs(PyObject* result);
-  bool outputs_by_name(PyObject* result);
+  [[gnu::noinline]] bool outputs_by_name(PyObject* result);
   bool outputs_in_order(PyObject* const* values, size_t count);
-  bool port(const Port& port, PyObject* value);
+  [[gnu::always_inline]] inline bool port(const Port& port, PyObject* value);
 
   // Arrays: walk_arrays.cpp
-  Verdict leaf(const Node& node, PyObject* value, int depth, int level) {
-    const bool usual = is_exact_tensor(value) && level == node.array.depth && node.array.takes_exact_tensor;
-    return usual ? tensor(node.array, value) : any_leaf(node, value, depth, level);
-  }
-  Verdict any_leaf(const Node& node, PyObject* value, int depth, int level);
+  Verdict leaf(const Node& node, PyObject* value, int depth, int level);
+  [[gnu::noinline]] Verdict any_leaf(const Node& node, PyObject* value, int depth, int level);
   Verdict tensor(const Leaf& leaf, PyObject* value);
   Verdict direct_shape(const Leaf& leaf, const DirectTensor& direct);
-  Verdict copied_shape(const Leaf& leaf, PyObject* value);
+  [[gnu::noinline]] Verdict copied_shape(const Leaf& leaf, PyObject* value);
   Verdict public_shape(const Leaf& leaf, PyObject* value);
 
   // Containers: walk_containers.cpp. `depth` counts the containers around a value.
-  Verdict check(const Node* node, PyObject* value, int depth) {
+  [[gnu::always_inline]] Verdict check(const Node* node, PyObject* value, int depth) {
     if (node == nullptr) return Verdict::passes;
     return node->kind == Node::leaf ? leaf(*node, value, depth, 0) : container(node, value, depth);
   }
-  Verdict container(const Node* node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict container(const Node* node, PyObject* value, int depth);
   bool enter(Py_ssize_t length, int depth);
   template <typename Check>
   Verdict each(PyObject* collection, int depth, Check check_item);
@@ -80,7 +77,12 @@ class Walk {
   SmallVector<Output, 8> passed_;
 };
 
-// These two are most of the work, and are inlined into each loop over values.
+// These are most of the work, and are inlined into each loop over values.
+
+[[gnu::always_inline]] inline Verdict Walk::leaf(const Node& node, PyObject* value, int depth, int level) {
+  const bool usual = is_exact_tensor(value) && level == node.array.depth && node.array.takes_exact_tensor;
+  return usual ? tensor(node.array, value) : any_leaf(node, value, depth, level);
+}
 
 [[gnu::always_inline]] inline Verdict Walk::tensor(const Leaf& leaf, PyObject* value) {
   const DirectTensor direct(value);

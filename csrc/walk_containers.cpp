@@ -47,13 +47,10 @@ Verdict Walk::each(PyObject* collection, int depth, Check check_item) {
   const Py_ssize_t length = indexed ? Py_SIZE(collection) : checked(PyObject_Size(collection));
   if (!enter(length, depth)) return Verdict::unsure;
   const py::object items = indexed ? held(collection) : owned(PySequence_Tuple(collection));
-  const bool outgrows_cache = runtime->max_values - budget_ > 4096;
   for (Py_ssize_t index = 0;; ++index) {
     if (Py_SIZE(items.ptr()) != length) return Verdict::unsure;  // It was changed under the walk.
     if (index == length) return Verdict::passes;
-    PyObject** rest = PySequence_Fast_ITEMS(items.ptr()) + index;
-    if (outgrows_cache && index + 16 < length) prefetch(rest[8], rest[16]);
-    const py::object item = held(*rest);
+    const py::object item = held(PySequence_Fast_GET_ITEM(items.ptr(), index));
     const Verdict verdict = check_item(item.ptr(), static_cast<size_t>(index));
     if (verdict != Verdict::passes) return verdict;
   }
