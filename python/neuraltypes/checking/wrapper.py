@@ -37,7 +37,7 @@ def scope(_nt, _nt_entry, _nt_call, _nt_function, {free}):
             raise
 """
 _BODY = """
-            if not _nt.is_dynamo_compiling(): return _nt_entry({passed})
+            if not _nt.is_dynamo_compiling(): return {checked_call}
             _nt_state = _nt.tracing.enter(_nt_call, {arguments})
             return _nt.tracing.leave(_nt_state, _nt_function({passed}))"""
 _GENERATOR_BODY = """
@@ -126,12 +126,17 @@ def _compile(kinds: tuple[Any, ...], free_count: int, body: str) -> CodeType:
         else:
             passed.append(f"*{name}" if kind is Parameter.VAR_POSITIONAL else name)
             positional.append(f"{passed[-1]},")
+    checked_call = f"_nt_entry({', '.join(passed)})"
+    if Parameter.VAR_KEYWORD in kinds:  # Passing on even an empty dict costs as much as the check.
+        checked_call += f" if {shape[-1][0]} else _nt_entry({', '.join(passed[:-1])})"
     source = _TEMPLATE.format(
         free=", ".join(free),
         parameters=inspect.Signature([Parameter(name, kind) for name, kind in shape]),
         async_="async " * (body is _ASYNC_BODY),
         body=body.format(
-            passed=", ".join(passed), arguments=f"({' '.join(positional)}), {{{', '.join(keywords)}}}"
+            checked_call=checked_call,
+            passed=", ".join(passed),
+            arguments=f"({' '.join(positional)}), {{{', '.join(keywords)}}}",
         ),
     )
     # With everything on its first line, a traceback shows the wrapper as the user's `@typecheck` line.
