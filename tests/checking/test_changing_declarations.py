@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from probes import FAIL, PASS, assert_verdict, tag_of, tagged
+from probes import FAIL, PASS, assert_verdict, rejection, tag_of, tagged
 from torch import zeros
 
 from neuraltypes import AudioSignal, LogitsType, LogprobsType, NeuralModule, NeuralType, spec, typecheck
@@ -170,6 +170,26 @@ def test_a_constant_property_may_be_replaced_on_a_base_class(replacement):
     assert_rank(module, 1)
     parent.input_types = replacement
     assert_rank(module, 2)
+
+
+@pytest.mark.parametrize("change", ["property", "code"])
+@pytest.mark.parametrize("side", ["input_types", "output_types"])
+def test_either_of_two_constant_properties_may_change(side, change):
+    class Identity(NeuralModule):
+        input_types = property(lambda self: {"x": NeuralType("B")})
+        output_types = property(lambda self: {"x": NeuralType("B")})
+
+        @typecheck()
+        def forward(self, x):
+            return x
+
+    module, matrix = Identity(), property(lambda self: {"x": NeuralType("BT")})
+    module(zeros(2))
+    if change == "code":  # As a reloading tool does it.
+        getattr(Identity, side).fget.__code__ = matrix.fget.__code__
+    else:
+        setattr(Identity, side, matrix)
+    assert rejection(module, zeros(2)).side == side.removesuffix("_types")
 
 
 def test_types_may_appear_on_an_instance_and_go_again():

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 
 from neuraltypes.checking.plan import Plan
+from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.tags import KEY, Tag, accepts, tag_output
 from neuraltypes.dynamo.frames import never_compiled
 
@@ -25,7 +26,7 @@ def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
     for position, rank, declared, default in ports:
         value = args[position]
         if type(value) is not Tensor:
-            if value is not default and (declared is not None or Tensor in type(value).__mro__):
+            if value is not default and (declared is not None or issubclass(type(value), Tensor)):
                 return None
             continue
         try:
@@ -51,5 +52,10 @@ def pass_outputs(plan: Plan, result: Any, seen: dict[int, int], older: bool) -> 
         if type(value) is not Tensor or value.ndim != rank:
             return False
     for position, _, declared, _ in ports:
-        tag_output(values[position], declared, seen, older)
+        value = values[position]
+        try:
+            now = value._version  # As `stamp` would find, since the inputs passed outside any transform.
+        except RuntimeError:
+            now = stamp(value)
+        tag_output(value, now, declared, seen, older)
     return True

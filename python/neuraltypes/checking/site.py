@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
-from typing import Any, Union
+from typing import Any, Union, cast
 
 from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
 from neuraltypes.checking.declarations import Getter, freeze, read_declaration
@@ -109,6 +109,9 @@ class Site:
 
     # Plans
 
+    # The latest plan that rests on nothing but the code of two properties, then each of them and its code.
+    _latest = cast("tuple[Plan, Any, Any, Any, Any] | None", None)
+
     @cached_property
     def _plans(self) -> dict[Any, Plan]:
         return {}
@@ -116,16 +119,25 @@ class Site:
     @never_compiled
     def plan(self, instance: Any, read: Callable[[type, str, Any], Any] = read_declaration) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
-        inputs, outputs = self.input_types, self.output_types
-        if isinstance(instance, Typing):
-            (reads_inputs, reads_outputs), cls = self.reads, instance.__class__
-            if reads_inputs:
-                inputs = read(cls, "input_types", instance)
-            if reads_outputs:
-                outputs = read(cls, "output_types", instance)
-            if type(inputs) is type(outputs) is Getter and (plan := self._plans.get((inputs, outputs))):
+        if not isinstance(instance, Typing):
+            return self.plan_from(self.input_types, self.output_types)
+        cls = instance.__class__
+        if self._latest and read is read_declaration:
+            plan, first, first_code, second, second_code = self._latest
+            if (
+                first.fget.__code__ is first_code
+                and second.fget.__code__ is second_code
+                and getattr(cls, "input_types", None) is first
+                and getattr(cls, "output_types", None) is second
+            ):
                 return plan
-        return self.plan_from(inputs, outputs)
+        reads_inputs, reads_outputs = self.reads
+        inputs = read(cls, "input_types", instance) if reads_inputs else self.input_types
+        outputs = read(cls, "output_types", instance) if reads_outputs else self.output_types
+        plan = self.plan_from(inputs, outputs)
+        if type(inputs) is type(outputs) is Getter and not (inputs.globals or outputs.globals):
+            self._latest = plan, cls.input_types, inputs.code, cls.output_types, outputs.code
+        return plan
 
     def plan_from(self, inputs: Any, outputs: Any) -> Plan:
         """Return the plan, given what each side declares: a dict, a `Getter`, `None`, or `UNSET`."""

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 
 from neuraltypes.checking.stamps import UNKNOWN, stamp
@@ -31,7 +32,7 @@ class Tag(NamedTuple):
         return OrderedDict, ()
 
 
-def live_type(tensor: torch.Tensor) -> NeuralType | None:
+def live_type(tensor: Tensor) -> NeuralType | None:
     """Return the tensor's type, if it has one that a port may reject."""
     tag = tensor.__dict__.get(KEY)
     if type(tag) is Tag and tag.counts and tag.stamp != UNKNOWN and tag.stamp == stamp(tensor):
@@ -40,28 +41,28 @@ def live_type(tensor: torch.Tensor) -> NeuralType | None:
     return None
 
 
-def tag_output(tensor: torch.Tensor, declared: NeuralType, seen: dict[int, int], older: bool) -> None:
-    """Tag an output that has passed.
+def tag_output(tensor: Tensor, now: int, declared: NeuralType, seen: dict[int, int], older: bool) -> None:
+    """Tag an output that has passed, and whose stamp is `now`.
 
     `seen` has the stamps of the tensors that the call has come across. If `older`, a tag that the tensor
     has is from before the call.
     """
-    now, attributes = stamp(tensor), tensor.__dict__
+    attributes, address = tensor.__dict__, id(tensor)
     tag: Any = attributes.get(KEY)
     live = type(tag) is Tag and tag[1] == now
     if live and tag[0] is declared and tag[2]:
         pass
-    elif (live and older) or seen.get(id(tensor)) == now or _is_parameter(tensor):
+    elif (
+        (live and older)
+        or seen.get(address) == now
+        or (type(tensor) is not Tensor and isinstance(tensor, Parameter))
+    ):
         # Others hold this very tensor under its old type, so now either type is right.
         attributes[KEY] = Tag(tag[0] if live else declared, now, False)
     else:
         attributes[KEY] = tuple.__new__(Tag, (declared, now, True))  # Spares the frame of `Tag.__new__`.
         clock[0] += 1
-    seen[id(tensor)] = now
-
-
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)
+    seen[address] = now
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,7 +72,7 @@ def accepts(port: NeuralType, tag: NeuralType) -> bool:
 
 
 @never_compiled
-def _get(tensor: torch.Tensor) -> Any:
+def _get(tensor: Tensor) -> Any:
     tag = tensor.__dict__.get(KEY)
     if type(tag) is Tag and (tag.stamp == stamp(tensor) or not isinstance(tag.neural_type, NeuralType)):
         return tag.neural_type
@@ -79,13 +80,13 @@ def _get(tensor: torch.Tensor) -> Any:
 
 
 @never_compiled
-def set_tag(tensor: torch.Tensor, value: Any) -> None:
+def set_tag(tensor: Tensor, value: Any) -> None:
     """Do what `tensor.neural_type = value` does."""
     tensor.__dict__[KEY] = Tag(value, stamp(tensor), isinstance(value, NeuralType))
     clock[0] += 1
 
 
-def _delete(tensor: torch.Tensor) -> None:
+def _delete(tensor: Tensor) -> None:
     if torch.compiler.is_dynamo_compiling():  # It can replay an assignment, but not this.
         tensor.neural_type = None  # type: ignore[attr-defined]
     else:
@@ -93,4 +94,4 @@ def _delete(tensor: torch.Tensor) -> None:
 
 
 # A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.
-torch.Tensor.neural_type = property(_get, set_tag, _delete)  # type: ignore[attr-defined]
+Tensor.neural_type = property(_get, set_tag, _delete)  # type: ignore[attr-defined]

@@ -223,9 +223,8 @@ def _export_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> N
 @never_compiled
 def _redeem(tensor: torch.Tensor, key: str) -> None:
     if tag := _promised.get(key):
-        tags.tag_output(
-            tensor, tag.neural_type, {} if tag.counts else {id(tensor): stamp(tensor)}, older=False
-        )
+        now = stamp(tensor)
+        tags.tag_output(tensor, now, tag.neural_type, {} if tag.counts else {id(tensor): now}, older=False)
 
 
 # Guards and compiled code reach a tensor only through its attributes.

@@ -67,7 +67,7 @@ class Walk:
         if fault is None:
             older = clock[0] == self.started
             for tensor, leaf in self._passed or ():
-                tag_output(tensor, leaf.type, self.seen, older)
+                tag_output(tensor, stamp(tensor), leaf.type, self.seen, older)
         return fault
 
     # Ports
