@@ -2,6 +2,7 @@
 
 import gc
 import math
+import operator
 import statistics
 import time
 import timeit
@@ -24,7 +25,7 @@ MIN_ROUNDS = 5
 
 @dataclass(frozen=True)
 class Overhead:
-    """The time that checking adds to `statement`: checked minus bare, each the best of alternating rounds.
+    """The time that checking adds to `statement`: the median of checked minus bare, over alternating rounds.
 
     `bare` and `wrong` each replace some of the statement's `names`: the first takes the checker away, and
     the second gives it something to reject (None for a baseline that checks nothing). The time is divided
@@ -58,7 +59,9 @@ class Overhead:
                 setup=lambda: bare_times.append(_elapsed(partial(bare.timeit, loops), time.perf_counter)),
                 rounds=max(MIN_ROUNDS, int(self.seconds / (once * loops))),
             )
-        return Result((benchmark.stats["min"] - min(bare_times)) / loops / self.per, "s")
+        # The best of each would not do: a shared machine can be twice as fast for one round and not the next.
+        differences = map(operator.sub, benchmark.stats["data"], bare_times)
+        return Result(statistics.median(differences) / loops / self.per, "s")
 
     def _timer(self, *replacements: Mapping[str, object]) -> timeit.Timer:
         # Each timer compiles the statement anew, so no two share CPython's inline caches.
@@ -70,7 +73,7 @@ class Overhead:
 class Slowdown:
     """The percentage that `checked` adds to `bare`, for calls of milliseconds that differ by microseconds.
 
-    The best of such rounds is too noisy. So each round runs bare, checked, checked, bare, which cancels
+    Each round runs bare, checked, checked, bare, which cancels
     drift, on the CPU clock, which leaves other processes out. The result is the median over the rounds.
     `wrong` is a call that the checker rejects, followed by its bare twin (None where nothing checks).
     """
