@@ -90,6 +90,18 @@ def test_one_graph_serves_every_tag_that_passes(compiler):
 
 
 @after_2_6
+def test_a_tag_that_traced_code_sets_is_checked_and_leaves_the_graph(compiler):
+    def labelled(x):
+        y = x + 1
+        y.neural_type = PROBS
+        return y
+
+    module = Constant()
+    assert tag_of(compiler(labelled)(zeros(2, 2))) == PROBS
+    assert_verdict(FAIL, compiler(lambda x: module(labelled(x))), zeros(2, 2))
+
+
+@after_2_6
 def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
     module = Constant()
 

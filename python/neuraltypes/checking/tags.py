@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from neuraltypes.checking.stamps import UNKNOWN, stamp
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.dynamo.frames import at_trace_time, never_compiled, not_compiled_itself
 from neuraltypes.types.neural_type import NeuralType
 
 KEY = "_neural_tag"
@@ -86,6 +86,18 @@ def set_tag(tensor: Tensor, value: Any) -> None:
     clock[0] += 1
 
 
+@not_compiled_itself
+def _set(tensor: Tensor, value: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():  # From torch 2.16 it looks inside a setter.
+        at_trace_time(_assign, tensor, value)
+    else:
+        set_tag(tensor, value)
+
+
+def _assign(tracer: Any, tensor: Any, value: Any) -> None:
+    tracer.assign(tensor, "neural_type", value)
+
+
 def _delete(tensor: Tensor) -> None:
     if torch.compiler.is_dynamo_compiling():  # It can replay an assignment, but not this.
         tensor.neural_type = None  # type: ignore[attr-defined]
@@ -94,4 +106,4 @@ def _delete(tensor: Tensor) -> None:
 
 
 # A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.
-Tensor.neural_type = property(_get, set_tag, _delete)  # type: ignore[attr-defined]
+Tensor.neural_type = property(_get, _set, _delete)  # type: ignore[attr-defined]

@@ -178,11 +178,10 @@ def _looked_up(plan: Plan) -> set[str]:
 
 def _import_assigned_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
     """Give a fake tensor the tag that the traced code has set, unless it may have been changed since."""
-    if tracer.was_assigned(variable, "neural_type"):
-        assigned = tracer.call(getattr, variable, "neural_type")
-        if vars(fake).get(_IMPORTED) != id(assigned):
-            vars(fake)[_IMPORTED] = id(assigned)
-            tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
+    assigned = tracer.assigned(variable, "neural_type")
+    if assigned is not None and vars(fake).get(_IMPORTED) != id(assigned):
+        vars(fake)[_IMPORTED] = id(assigned)
+        tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
 
 
 def _import_rejected_tag(

@@ -133,9 +133,18 @@ class Tracer:
         found = self.call(getattr, variable, name)
         return None if isinstance(found, variables.GetAttrVariable) else self.constant(found)
 
-    def was_assigned(self, variable: Variable, name: str) -> bool:
-        """Tell whether the traced code has set this attribute."""
-        return bool(self._graph.side_effects.has_pending_mutation_of_attr(variable, name))
+    def assign(self, variable: Variable, name: str, value: Variable) -> None:
+        """Note that the traced code sets this attribute. The compiled code does so after its graph."""
+        self._graph.side_effects.store_attr(variable, name, value)
+
+    def assigned(self, variable: Variable, name: str) -> Variable | None:
+        """Return what the traced code has set this attribute to, if anything."""
+        effects = self._graph.side_effects
+        return (
+            effects.load_attr(variable, name)
+            if effects.has_pending_mutation_of_attr(variable, name)
+            else None
+        )
 
     def assign_afterwards(self, variable: Variable, name: str, literal: str) -> None:
         """Have the compiled code set an attribute on this tensor, if it outlives the graph.
@@ -145,7 +154,7 @@ class Tracer:
         effects = self._graph.side_effects
         at_top = self._graph.is_root_tracer() and not self.exporting
         if at_top and _is_plain(variable) and effects.is_attribute_mutation(variable):
-            effects.store_attr(variable, name, self._variable(literal))
+            self.assign(variable, name, self._variable(literal))
 
 
 class View:
