@@ -75,6 +75,9 @@ inline PyObject* existing_dict(PyObject* object) {
 class DictPlace {
  public:
   PyObject* of(PyObject* instance) {
+#ifdef Py_TPFLAGS_INLINE_VALUES  // From Python 3.14, even such a class can.
+    if (PyType_HasFeature(Py_TYPE(instance), Py_TPFLAGS_INLINE_VALUES)) return existing_dict(instance);
+#endif
     char* start = reinterpret_cast<char*>(instance);
     if (offset_ == 0) offset_ = reinterpret_cast<char*>(_PyObject_GetDictPtr(instance)) - start;
     return *reinterpret_cast<PyObject**>(start + offset_);

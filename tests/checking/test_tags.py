@@ -220,6 +220,10 @@ def test_a_tagged_tensor_can_be_copied(tag, clone):
     assert_verdict(FAIL, taking(PROBS), tensor)
 
 
+def test_a_shallow_copy_keeps_its_tag():
+    assert_verdict(FAIL, taking(PROBS), copy.copy(tagged(LOGITS)))
+
+
 def test_tagged_tensors_can_be_swapped():
     first, second = produced(LOGITS), produced(PROBS)
     torch.utils.swap_tensors(first, second)
