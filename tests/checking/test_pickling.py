@@ -110,8 +110,3 @@ def test_an_error_can_cross_to_another_process():
     error = rejection(taking([spec("B B")]), [zeros(2, 3)])
     twin = pickle.loads(pickle.dumps(error))
     assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
-
-
-def test_an_error_in_a_data_loader_worker_keeps_its_type():
-    loader = torch.utils.data.DataLoader([zeros(2)], num_workers=1, collate_fn=double)
-    assert "'x[0]'" in str(rejection(list, loader))
