@@ -220,8 +220,11 @@ def test_a_tagged_tensor_can_be_copied(tag, clone):
     assert_verdict(FAIL, taking(PROBS), tensor)
 
 
-def test_a_shallow_copy_keeps_its_tag():
-    assert_verdict(FAIL, taking(PROBS), copy.copy(tagged(LOGITS)))
+def test_a_tag_that_is_copied_with_the_other_attributes_counts():
+    twin = zeros(2, 2)
+    for name, value in vars(tagged(LOGITS)).items():
+        setattr(twin, name, value)
+    assert_verdict(FAIL, taking(PROBS), twin)
 
 
 def test_tagged_tensors_can_be_swapped():
