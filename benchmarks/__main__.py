@@ -12,9 +12,7 @@ from benchmarks import chart, table
 from benchmarks.cases import Case, cases_of, groups
 from benchmarks.contenders import PROCESSES, Contender
 from benchmarks.results import Result
-from benchmarks.worker import Worker
-
-ROOT = Path(__file__).parent.parent
+from benchmarks.worker import ROOT, Worker
 
 
 def measure(cases: dict[str, Case]) -> dict[str, dict[Contender, Result]]:

@@ -73,8 +73,8 @@ class Overhead:
 class Slowdown:
     """The percentage that `checked` adds to `bare`, for calls of milliseconds that differ by microseconds.
 
-    Each round runs bare, checked, checked, bare, which cancels
-    drift, on the CPU clock, which leaves other processes out. The result is the median over the rounds.
+    Each round runs bare, checked, checked, bare, which cancels drift, on the CPU clock, which leaves other
+    processes out. The result is the median over the rounds.
     `wrong` is a call that the checker rejects, followed by its bare twin (None where nothing checks).
     """
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from benchmarks.contenders import Contender
 from benchmarks.results import Result
 
+ROOT = Path(__file__).parent.parent
+PYTEST = [sys.executable, "-m", "pytest", "benchmarks/measuring.py"]
 OPTIONS = ["-qq", "--tb=short", "--disable-warnings", "--benchmark-quiet"]
 
 
@@ -26,15 +28,8 @@ class Worker:
         work = {"BENCHMARK_JOBS": json.dumps([*self._jobs]), "BENCHMARK_TURNS": str(theirs.fileno())}
         with theirs, self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "pytest",
-                    "benchmarks/measuring.py",
-                    *OPTIONS,
-                    f"--benchmark-json={report}",
-                ],
-                cwd=Path(__file__).parent.parent,
+                [*PYTEST, *OPTIONS, f"--benchmark-json={report}"],
+                cwd=ROOT,
                 env={**os.environ, **environment, **work, "OMP_NUM_THREADS": "1"},
                 pass_fds=[theirs.fileno()],
                 stdout=log,

@@ -127,7 +127,7 @@ def _compile(kinds: tuple[Any, ...], free_count: int, body: str) -> CodeType:
             passed.append(f"*{name}" if kind is Parameter.VAR_POSITIONAL else name)
             positional.append(f"{passed[-1]},")
     checked_call = f"_nt_entry({', '.join(passed)})"
-    if Parameter.VAR_KEYWORD in kinds:  # Passing on even an empty dict costs as much as the check.
+    if Parameter.VAR_KEYWORD in kinds:  # A call with `**` builds a tuple and a dict, even for no keyword.
         checked_call += f" if {shape[-1][0]} else _nt_entry({', '.join(passed[:-1])})"
     source = _TEMPLATE.format(
         free=", ".join(free),
