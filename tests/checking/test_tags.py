@@ -222,6 +222,7 @@ def test_a_tagged_tensor_can_be_copied(tag, clone):
 
 def test_a_tag_that_is_copied_with_the_other_attributes_counts():
     twin = zeros(2, 2)
+    taking(PROBS)(zeros(2, 2))  # The first tensor that the core reads is given a dict, which hides a miss.
     for name, value in vars(tagged(LOGITS)).items():
         setattr(twin, name, value)
     assert_verdict(FAIL, taking(PROBS), twin)
