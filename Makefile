@@ -1,26 +1,32 @@
-# Every target sets up the virtual environment that it needs.
+# Every target sets up the virtual environment that it needs. uv installs them, so they share one copy of torch.
 
-PYTHON ?= python3
-TORCH ?= 2.13.0
+PYTHON ?= $(file < .python-version)
+TORCH ?= 2.16.0
 VENV ?= .venv
+DEMO := .venv-demo
 PEERS := .venv-peers
 SANITIZED := .venv-sanitized
+UV := .venv-uv/bin/uv
+PYTEST := pytest --numprocesses=2 --dist=worksteal
 CHECKER_TESTS := tests/types tests/checking
+WALK_TESTS := $(CHECKER_TESTS) tests/runtime/test_modes.py tests/runtime/test_functional.py tests/distributed/test_dtensor.py
 CORE := CMakeLists.txt $(wildcard csrc/*)
+EXTRAS := --all-extras
 
 .PHONY: demo test test-peers test-install test-sanitized test-version lint format bench clean
 .SECONDARY:
 
-demo: $(VENV)/.built
-	$(VENV)/bin/python examples/train_characters.py
+demo: $(DEMO)/.built
+	$(DEMO)/bin/python examples/train_characters.py
 
+# Only the tests that depend on how a call is checked run again, through the public getters and in pure Python.
 test: $(VENV)/.built
-	NEURALTYPES_BACKEND=native $(VENV)/bin/pytest
-	NEURALTYPES_BACKEND=native $(VENV)/bin/pytest -p public_getters $(CHECKER_TESTS)
-	NEURALTYPES_BACKEND=python $(VENV)/bin/pytest
+	NEURALTYPES_BACKEND=native $(VENV)/bin/$(PYTEST)
+	NEURALTYPES_BACKEND=native $(VENV)/bin/$(PYTEST) -p public_getters $(WALK_TESTS)
+	NEURALTYPES_BACKEND=python $(VENV)/bin/$(PYTEST) $(WALK_TESTS)
 
 test-peers: $(PEERS)/.built
-	$(PEERS)/bin/pytest tests/peers
+	$(PEERS)/bin/$(PYTEST) --dist=loadfile tests/peers
 
 test-install: $(VENV)/.built
 	$(VENV)/bin/pytest tests/install
@@ -30,11 +36,11 @@ test-install: $(VENV)/.built
 test-sanitized: $(SANITIZED)/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc NEURALTYPES_BACKEND=native \
-	$(SANITIZED)/bin/pytest --capture=sys $(CHECKER_TESTS)
+	$(SANITIZED)/bin/$(PYTEST) --capture=sys $(CHECKER_TESTS)
 
-# For example: make test-version PYTHON=python3.10 TORCH=2.6.0
+# For example: make test-version PYTHON=3.14 TORCH=2.11.0
 test-version:
-	$(MAKE) test VENV=.venv-$$($(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')-torch-$(TORCH)
+	$(MAKE) test VENV=.venv-$(PYTHON)-torch-$(TORCH)
 
 lint: $(VENV)/.built
 	$(VENV)/bin/ruff check
@@ -59,16 +65,21 @@ clean:
 $(VENV)/.requirements: GROUPS = --group test --group lint
 $(PEERS)/.requirements: GROUPS = --group peers
 $(SANITIZED)/.requirements: GROUPS = --group test
+$(DEMO)/.requirements: EXTRAS =
 $(SANITIZED)/.built: BUILD = -C cmake.build-type=RelWithDebInfo \
 	-C cmake.define.CMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 
-%/.requirements: pyproject.toml
-	test -d $* || $(PYTHON) -m venv $*
-	$*/bin/pip install --quiet 'pip>=25.1'
-	$*/bin/pip install --quiet torch==$(TORCH) scikit-build-core pybind11 $(GROUPS)
+$(UV):
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+%/.requirements: pyproject.toml | $(UV)
+	test -d $* || $(UV) venv --quiet --relocatable --python $(PYTHON) $*
+	$(UV) pip install --quiet --python $* --compile-bytecode torch==$(TORCH) \
+		--requirements pyproject.toml $(EXTRAS) --group build $(GROUPS)
 	touch $@
 
 %/.built: %/.requirements $(CORE)
-	$*/bin/pip install --quiet --no-build-isolation --editable '.[graph,hub,lightning,onnx]' \
+	$(UV) pip install --quiet --python $* --no-deps --no-build-isolation --reinstall --editable . \
 		-C build-dir=$*/build -C cmake.define.NEURALTYPES_WERROR=ON $(BUILD)
 	touch $@

@@ -26,7 +26,7 @@ py::object property_function(PyObject* instance, PyObject* name) {
   return function && PyFunction_Check(function) ? held(function) : py::object();
 }
 
-// Returns the `Getter` of `checking/declarations.py` if the property is constant, or else a null object.
+// Returns the `Getter` of `checking/declarations/properties.py` if the property is constant, or else a null object.
 py::object constant_getter(PyObject* function, PyObject* instance) {
   PyObject* attributes = existing_dict(function);
   py::object getter =

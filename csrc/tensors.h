@@ -1,4 +1,4 @@
-// Reads a tensor: every use of torch's internals. `checking/shim.py` finds the addresses and offsets
+// Reads a tensor: every use of torch's internals. `torch_internals/shim.py` finds the addresses and offsets
 // that make a direct read possible, and proves them on probe tensors.
 #pragma once
 

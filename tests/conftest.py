@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from neuraltypes import backend, typecheck
-from neuraltypes.checking.stamps import READS_DIRECTLY
+from neuraltypes.torch_internals.version_counters import READS_DIRECTLY
 
 
 def pytest_configure():

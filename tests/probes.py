@@ -7,9 +7,6 @@ from neuraltypes import NeuralTypeError, typecheck
 
 PASS, FAIL = True, False
 
-OLDEST_TORCH = torch.__version__ < "2.7"
-after_2_6 = pytest.mark.skipif(OLDEST_TORCH, reason="torch 2.6 cannot do this")
-
 
 def tagged(neural_type, *shape):
     """A tensor that carries `neural_type`. Each axis has size 2 unless a shape is given."""

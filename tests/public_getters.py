@@ -4,6 +4,6 @@ import ctypes
 from unittest import mock
 
 with mock.patch.object(ctypes, "PyDLL", side_effect=OSError):
-    from neuraltypes.checking.stamps import READS_DIRECTLY
+    from neuraltypes.torch_internals.version_counters import READS_DIRECTLY
 
 assert not READS_DIRECTLY

@@ -1,10 +1,7 @@
 import pytest
 from manual import PAGES, check_page, needs_nemo
-from probes import OLDEST_TORCH
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if not needs_nemo(page)], ids=lambda page: page.name)
 def test_the_code_of_a_page_does_what_it_shows(page, tmp_path):
-    if OLDEST_TORCH and page.name == "compile-and-distributed.md":
-        pytest.skip("on torch 2.6, tags do not leave compiled code")
     check_page(page, tmp_path)

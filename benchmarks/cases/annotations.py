@@ -61,7 +61,7 @@ ARGUMENTS = {
     "broadcast *batch": Argument(
         lambda t: tuple[t("*#b D"), t("*#b D")], (JAXTYPING,), lambda x: (zeros(1, 32), x)
     ),
-    "Optional": Argument(lambda t: Optional[t("B T D")], BOTH),  # noqa: UP045
+    "Optional": Argument(lambda t: Optional[t("B T D")], BOTH),
     "a union's third arm": Argument(lambda t: t("B") | t("B D") | t("B T D"), (JAXTYPING,)),
     "a number, a list or a tensor": Argument(lambda t: float | list[t("B T D")] | t("B T D"), (JAXTYPING,)),
     "a pair": Argument(lambda t: tuple[t("B T D"), t("B T D")], PEERS, lambda x: tuple(row(2, x))),

@@ -58,7 +58,7 @@ from neuraltypes.types.elements import (
     VideoSignal,
     VoidType,
 )
-from neuraltypes.types.errors import (
+from neuraltypes.types.exceptions import (
     NeuralPortNameMismatchError,
     NeuralPortNmTensorMismatchError,
     NeuralTypeError,
@@ -66,17 +66,19 @@ from neuraltypes.types.errors import (
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.strict import spec
 
+__version__ = "0.1.0"
+
 _LAZY = {
     "Model": "models.model",
     "PretrainedModelInfo": "models.pretrained",
     "SaveRestoreConnector": "models.connector",
-    "example_inputs": "graph.examples",
+    "example_inputs": "inputs",
     "export": "graph.exporting",
     "export_onnx": "graph.exporting",
     "InputDesc": "graph.input_desc",
     "ModelDesc": "graph.model_desc",
     "ModelDescBase": "graph.model_desc",
-    "trace": "graph.flow.tracing",
+    "trace": "graph.flow.trace",
     "verify": "verification.verifying",
     "VerificationBase": "verification.base",
     "BatchGradientVerification": "verification.batch_gradient",
@@ -85,11 +87,11 @@ _LAZY = {
 """The module of each name that is imported only when it is first used."""
 
 if TYPE_CHECKING:
-    from neuraltypes.graph.examples import example_inputs
     from neuraltypes.graph.exporting import export, export_onnx
-    from neuraltypes.graph.flow.tracing import trace
+    from neuraltypes.graph.flow.trace import trace
     from neuraltypes.graph.input_desc import InputDesc
     from neuraltypes.graph.model_desc import ModelDesc, ModelDescBase
+    from neuraltypes.inputs import example_inputs
     from neuraltypes.integrations.nemo.patching import patch_nemo
     from neuraltypes.models.connector import SaveRestoreConnector
     from neuraltypes.models.model import Model

@@ -1,8 +1,7 @@
 from collections.abc import Callable
-from typing import Any, final, type_check_only
+from typing import Any, Self, final, type_check_only
 
 import torch
-from typing_extensions import Self
 
 from neuraltypes.checking import plan
 from neuraltypes.checking.site import Site

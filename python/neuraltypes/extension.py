@@ -6,7 +6,7 @@ import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
-_CURE = (
+_HINT = (
     "To build it, get a C++17 compiler and Python's headers, and repeat your `pip install` "
     "with `--force-reinstall --no-deps --no-cache-dir --verbose`."
 )
@@ -22,7 +22,7 @@ def _load() -> ModuleType | None:
         return importlib.import_module("neuraltypes._native")
     except ImportError as error:
         state = "was not built" if isinstance(error, ModuleNotFoundError) else f"does not load ({error})"
-        problem = f"the C++ extension of neuraltypes {state}. {_CURE}"
+        problem = f"the C++ extension of neuraltypes {state}. {_HINT}"
         if choice == "native":
             raise ImportError(f"NEURALTYPES_BACKEND=native, but {problem}") from error
         # pip shows nothing of a build that succeeds, so this is the one place where a user can be told.

@@ -4,14 +4,14 @@ from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Annotated, List, Literal, NamedTuple, Optional, TypeVar  # noqa: UP035
+from typing import Annotated, List, Literal, NamedTuple, NotRequired, Optional, TypeAliasType, TypeVar, Unpack  # noqa: UP035
 
 import numpy as np
 import pytest
 import torch
 from probes import FAIL, PASS, annotated, assert_verdict, rejection, tag_of, tagged
 from torch import Tensor, nn, zeros
-from typing_extensions import NotRequired, TypeAliasType, TypedDict, Unpack
+from typing_extensions import TypedDict
 
 from neuraltypes import LogitsType, NeuralType, ProbsType, spec, typecheck
 
@@ -70,7 +70,7 @@ CASES = {
         (Vector | None, None, PASS),
         (Vector | None, square, FAIL),
         (Vector | None, "text", FAIL),
-        (Optional[Vector], None, PASS),  # noqa: UP045
+        (Optional[Vector], None, PASS),
         (Annotated[Tensor | None, spec("n")], None, PASS),
         (Annotated[Tensor | None, spec("n")], square, FAIL),
         (Annotated[Tensor, spec("n", optional=True)], None, PASS),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from jaxtyping import Float
-from probes import FAIL, PASS, after_2_6, assert_verdict, rejection, tag_of, tagged
+from probes import FAIL, PASS, assert_verdict, rejection, tag_of, tagged
 from sigmoids import LOGITS, PROBS, Constant
 from torch import Tensor, nn, zeros
 from torch._dynamo.convert_frame import register_bytecode_hook
@@ -103,7 +103,6 @@ def test_eager_calls_between_compiled_ones_cause_no_recompile(compiler):
     assert len(compiler.graphs) == 1
 
 
-@after_2_6
 def test_a_compiled_module_follows_self(compiler):
     module = SelfDependent()
     compiled = compiler(module)
@@ -181,7 +180,6 @@ def test_checkpointing_compiles_whole(compiler):
     assert x.grad.tolist() == [[0.25, 0.25]] * 2
 
 
-@after_2_6
 def test_a_training_step_compiles_through_autograd(compiler):
     model = nn.Sequential(nn.Linear(3, 3), Constant())
     result = torch.compile(model, backend="aot_eager", fullgraph=True)(zeros(2, 3))
@@ -261,7 +259,6 @@ def test_new_strings_cause_no_recompile(compiler, port):
     assert len(compiler.graphs) == 1
 
 
-@after_2_6
 def test_a_tensor_subclass_compiles_whole(compiler):
     class Image(Tensor):
         pass

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from probes import FAIL, PASS, after_2_6, assert_verdict, rejection, returning, tag_of, tagged, taking
+from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
 from sigmoids import LOGITS, PROBS, Constant
 from torch import nn, zeros
 
@@ -32,7 +32,6 @@ def test_freshly_tagged_inputs_cause_no_recompile(compiler):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@after_2_6
 def test_tags_leave_compiled_code_and_can_go_stale(compiler, mode):
     compiled = compiler(nn.Sequential(Constant()))
     with mode():
@@ -89,7 +88,6 @@ def test_one_graph_serves_every_tag_that_passes(compiler):
     assert_verdict(FAIL, compiled, tagged(PROBS))
 
 
-@after_2_6
 def test_a_tag_that_traced_code_sets_is_checked_and_leaves_the_graph(compiler):
     def labelled(x):
         y = x + 1
@@ -101,7 +99,6 @@ def test_a_tag_that_traced_code_sets_is_checked_and_leaves_the_graph(compiler):
     assert_verdict(FAIL, compiler(lambda x: module(labelled(x))), zeros(2, 2))
 
 
-@after_2_6
 def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(compiler):
     module = Constant()
 

@@ -91,15 +91,15 @@ def test_the_hint_for_axes_puts_them_in_order(port, order):
 
 
 @pytest.mark.parametrize(
-    ("given", "wanted", "cure"),
+    ("given", "wanted", "hint"),
     [
         (LogitsType, LogprobsType, "log_softmax"),
         (LogitsType, ProbsType, ".softmax"),
         (ProbsType, LogprobsType, "log"),
     ],
 )
-def test_an_element_mismatch_names_the_usual_cure(given, wanted, cure):
-    assert cure in rejection(taking(NeuralType("BD", wanted())), tagged(NeuralType("BD", given()))).hint
+def test_an_element_mismatch_names_the_usual_hint(given, wanted, hint):
+    assert hint in rejection(taking(NeuralType("BD", wanted())), tagged(NeuralType("BD", given()))).hint
 
 
 def test_a_path_leads_to_the_value():

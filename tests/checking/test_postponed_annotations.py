@@ -3,12 +3,11 @@ from __future__ import annotations
 import functools
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Annotated, NamedTuple, NotRequired, TypedDict
 
 import pytest
 from probes import FAIL, PASS, assert_verdict, rejection
 from torch import Tensor, zeros
-from typing_extensions import NotRequired
 
 from neuraltypes import NeuralModule, NeuralType, spec, typecheck
 
@@ -30,7 +29,7 @@ def defined_later(x: Vector):
 
 
 @typecheck
-def quoted(x: list["Vector"]):  # noqa: UP037
+def quoted(x: list["Vector"]):
     return None
 
 

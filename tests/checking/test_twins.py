@@ -139,9 +139,9 @@ class Maker:
                 (dict[int, first], self.repeat(a, lambda items: dict(enumerate(items)))),
                 (Mapping[str, first], lambda: collections.OrderedDict(a=a())),
                 (tuple[first, second], lambda: (a(), b())),
-                (Optional[first], random.choice([a, lambda: None])),  # noqa: UP045
-                (Union[first, second], random.choice([a, b])),  # noqa: UP007
-                (Union[first, int], random.choice([a, lambda: 3])),  # noqa: UP007
+                (Optional[first], random.choice([a, lambda: None])),
+                (Union[first, second], random.choice([a, b])),
+                (Union[first, int], random.choice([a, lambda: 3])),
                 (record, lambda: record(a(), b())),
                 (named, lambda: named(a(), b())),
                 (TypedDict("Typed", dict(fields)), lambda: {"a": a(), "b": b()}),

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from probes import OLDEST_TORCH, rejection, tag_of
+from probes import rejection, tag_of
 from ranks import on_two_ranks
 from tagger import Miswired, Tagger, Unchecked, batch, train
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -101,7 +101,7 @@ def result_is_tagged(wrap):
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_result_keeps_its_tag_except_where_ddp_replaces_it(name):
-    kept = name not in ("find_unused_parameters", "static_graph", OLDEST_TORCH and "compiled_ddp")
+    kept = name not in ("find_unused_parameters", "static_graph")
     assert on_two_ranks(result_is_tagged, WRAPPERS[name]) == [kept, kept]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 import torch
 import torch.distributed as dist
-from probes import after_2_6, annotated, rejection, returning, taking
+from probes import annotated, rejection, returning, taking
 from ranks import on_two_ranks
 from tagger import Miswired, Tagger, Unchecked, batch, train
 from torch import Tensor
@@ -35,9 +35,7 @@ def check_sizes(placement):
     return error.sizes["B"], traffic.get_total_counts()
 
 
-@pytest.mark.parametrize(
-    "placement", [Shard(0), Shard(1), Replicate(), pytest.param(Partial(), marks=after_2_6)], ids=str
-)
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate(), Partial()], ids=str)
 def test_sizes_are_global_and_reading_them_sends_nothing(placement):
     assert on_two_ranks(check_sizes, placement) == [(5, 0), (5, 0)]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import neuraltypes as nt
 from neuraltypes import NeuralModule, NeuralType, NeuralTypeError, example_inputs, typecheck
-from neuraltypes.graph.examples import GuessError
+from neuraltypes.inputs import GuessError
 
 
 @pytest.mark.parametrize("device", [None, "meta"])
@@ -50,7 +50,7 @@ def test_two_axes_with_one_label_can_differ():
 
 
 @pytest.mark.parametrize(
-    ("model", "message", "cure"),
+    ("model", "message", "hint"),
     [
         (declaring(T("B D T"), nn.Linear(80, 3)), r"pass sizes=\{'T': 80\}", {"T": 80}),
         (declaring(T("B D"), lambda x: x + torch.ones(7, 1)), r"pass sizes=\{'B': 7\}", {"B": 7}),
@@ -61,10 +61,10 @@ def test_two_axes_with_one_label_can_differ():
         ),
     ],
 )
-def test_a_failure_on_a_guessed_size_says_which_size_to_pass(model, message, cure):
+def test_a_failure_on_a_guessed_size_says_which_size_to_pass(model, message, hint):
     with pytest.raises(ValueError, match=message):
         example_inputs(model)
-    model(**example_inputs(model, cure))
+    model(**example_inputs(model, hint))
 
 
 def test_the_error_keeps_the_inputs_that_show_the_mix_up():

@@ -10,13 +10,11 @@ from collections import namedtuple
 from collections.abc import Mapping
 from pathlib import Path
 
-import hydra
 import numpy as np
 import pytest
 import torch
 from models.networks import Child, Layer, Net, handmade
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from probes import after_2_6
 from torch import nn
 
 from neuraltypes import NeuralModule, Serialization
@@ -60,6 +58,7 @@ def shown(value):
     ids=str,
 )
 def test_a_target_builds_what_hydra_builds(config, form):
+    hydra = pytest.importorskip("hydra")
     ours = Serialization.from_config_dict(form(config))
     assert shown(ours) == shown(hydra.utils.instantiate(form(config)))
 
@@ -347,7 +346,6 @@ def test_three_question_marks_that_a_constructor_was_given_are_restored(path):
         Layer.restore_from(handmade(path, {}), {"extra": "???"})
 
 
-@after_2_6
 def test_a_module_can_be_scripted_and_made_in_compiled_code(compiler):
     class Scale(NeuralModule):
         def __init__(self, factors):

@@ -88,7 +88,7 @@ def _ports(types):
 def _evaluate(read):
     try:
         return _ports(read())
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         return RAISES
 
 

@@ -52,7 +52,7 @@ def test_conformers_raise_no_alarm(patched, build, training):
 )
 def test_a_fault_that_nemo_runs_through_is_found(patched, build, between, found):
     _, loss = patched(traced, build, True, between)
-    assert [(each["producer"], each["consumer"], each["cure"]) for each in loss["violations"]] == [found]
+    assert [(each["producer"], each["consumer"], each["hint"]) for each in loss["violations"]] == [found]
     assert loss["error"] is None
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from probes import FAIL, PASS, after_2_6, assert_verdict, rejection, tag_of, taking
+from probes import FAIL, PASS, assert_verdict, rejection, tag_of, taking
 from tagger import Miswired, Tagger, Unchecked, batch, train
 
 from neuraltypes import LogitsType, LogprobsType, spec
@@ -20,7 +20,6 @@ def test_training_gives_the_unchecked_losses_at_any_size_with_one_compilation():
         assert train(inductor(Tagger()), batches) == train(inductor(Unchecked()), batches)
 
 
-@after_2_6
 def test_a_result_is_tagged_until_it_is_changed():
     logits = inductor(Tagger())(*batch())
     assert tag_of(logits) is spec("B T V", LogitsType)

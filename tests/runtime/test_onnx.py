@@ -4,7 +4,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from probes import OLDEST_TORCH
 from tagger import Miswired, Tagger, Unchecked, batch
 from torch.export import Dim
 
@@ -28,8 +27,7 @@ def export(model, path, options):
 def test_the_graph_is_the_unchecked_one_and_runs_at_other_sizes(options, tmp_path):
     path = tmp_path / "typed.onnx"
     assert export(Tagger(), path, options) == export(Unchecked(), tmp_path / "plain.onnx", options)
-    # On torch 2.6 the new exporter fixes these sizes, for the unchecked model too.
-    x, lengths = batch() if OLDEST_TORCH and options["dynamo"] else batch(size=2, steps=9)
+    x, lengths = batch(size=2, steps=9)
     [logits] = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), Unchecked()(x, lengths))
 

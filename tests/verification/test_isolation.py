@@ -16,8 +16,8 @@ from torch.distributed.fsdp import fully_shard
 from verification.zoo import LENGTHS, SEQUENCE, D, Step, T, lengths, sequences
 
 from neuraltypes import BatchGradientVerification, example_inputs, is_typecheck_enabled, spec, trace, verify
-from neuraltypes.graph.arguments import arguments_for
-from neuraltypes.graph.isolation import isolated
+from neuraltypes.running.arguments import arguments_for
+from neuraltypes.running.isolation import isolated
 
 
 class Restless(nn.Module):

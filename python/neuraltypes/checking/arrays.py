@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 COLLECTIONS = (Sequence, abc.Set, abc.ValuesView)
 """The iterables whose items can be looked at without using them up."""

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from neuraltypes import extension
-from neuraltypes.checking import arrays, calls, declarations, plan, site, switches, tags
+from neuraltypes.checking import arrays, calls, plan, site, switches, tags
+from neuraltypes.checking.declarations import properties
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 
 def entry_of(checked: site.Site) -> Any:
@@ -33,9 +34,9 @@ if extension.LOADED:
         python_call=calls.python_call,
         python_begin=calls.python_begin,
         resume=calls.resume,
-        Getter=declarations.Getter,
-        getter_key=declarations.GETTER,
-        examine=declarations.examine,
+        Getter=properties.Getter,
+        getter_key=properties.GETTER,
+        examine=properties.examine,
         Tag=tags.Tag,
         tag_key=tags.KEY,
         clock=tags.clock,

@@ -10,7 +10,7 @@ from neuraltypes.checking.site import Site
 from neuraltypes.checking.sizes import Bound
 from neuraltypes.checking.tags import clock
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import never_compiled, not_compiled_itself
+from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 
 
 @never_compiled

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 from neuraltypes.checking import switches
-from neuraltypes.checking.scopes import local_names
+from neuraltypes.checking.declarations.scopes import local_names
 from neuraltypes.checking.site import UNSET, Site, TypeState
 from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.types.neural_type import NeuralType

@@ -39,7 +39,7 @@ class Fault:
     sizes: dict[str, Any] = field(default_factory=dict)
     """The bindings at the time, which an arm of a union then takes back."""
 
-    def inside(self, step: str) -> "Fault":
+    def inside(self, step: str) -> Fault:
         """Put one more step in front of the path."""
         self.path = step + self.path
         return self

@@ -11,7 +11,7 @@ from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan
 from neuraltypes.checking.tags import live_type
 from neuraltypes.types.dtypes import dtype_name
-from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.mismatches import explain_mismatch
 
 Side = Literal["input", "output"]
@@ -46,7 +46,7 @@ def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralType
 
 
 def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
-    """Return what is wrong, and the usual cure if there is one."""
+    """Return what is wrong, and the usual hint if there is one."""
     node: Any = fault.node
     match fault.problem:
         case Problem.MISSING:
@@ -54,8 +54,8 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
         case Problem.UNDECLARED:
             return "has no declared type", "add it to input_types; NeuralType() takes anything"
         case Problem.UNRESOLVED:
-            cure = "make its names visible at run time, not only under TYPE_CHECKING"
-            return f"has an annotation that cannot be evaluated ({node.reason})", cure
+            hint = "make its names visible at run time, not only under TYPE_CHECKING"
+            return f"has an annotation that cannot be evaluated ({node.reason})", hint
         case Problem.OUTPUT_COUNT:
             return _diagnose_outputs(fault, plan)
         case Problem.CLASS if fault.value is None:
@@ -75,8 +75,8 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
         case Problem.NO_ARM:
             return "fits no arm of its union", None
         case Problem.DEPTH:
-            cure = f"to take it as it is, put the port's type inside {_count(fault.detail, 'list')}"
-            return f"is at nesting depth {fault.detail}, not {node.depth}", cure
+            hint = f"to take it as it is, put the port's type inside {_count(fault.detail, 'list')}"
+            return f"is at nesting depth {fault.detail}, not {node.depth}", hint
         case Problem.TOO_DEEP:
             return f"is nested more than {MAX_DEPTH} levels deep, or contains itself", None
         case Problem.TOO_MANY:

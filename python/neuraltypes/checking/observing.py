@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 from neuraltypes.checking.switches import HeldOff, unobserved
 
-Observer: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+type Observer = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 """Takes the `Site` and the arguments, checks as it sees fit, and returns what `site.function` does."""
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from neuraltypes.types.formulas import Lookup, operands
 from neuraltypes.types.neural_type import NeuralType
@@ -74,14 +74,14 @@ class Repeated:
     """A collection, or with `keyed` a mapping, whose items are all alike."""
 
     cls: Any
-    item: "Node | None"
+    item: Node | None
     keyed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
     name: str
-    node: "Node | None"
+    node: Node | None
     required: bool = True
 
 
@@ -106,7 +106,7 @@ class Record:
 class Choice:
     """A union. The first arm that passes is taken."""
 
-    arms: tuple["Node", ...]
+    arms: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,7 @@ class Instance:
 class Recursion:
     """The place where a record or alias contains itself. `target` is set as soon as that is complete."""
 
-    target: "Node | None" = field(default=None, repr=False)
+    target: Node | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,9 +136,7 @@ class Undeclared:
     """An argument that NeMo-spelled `input_types` do not list, and that therefore may not be passed."""
 
 
-Node: TypeAlias = (
-    Leaf | Repeated | Positional | Record | Choice | Instance | Recursion | Unresolved | Undeclared
-)
+type Node = Leaf | Repeated | Positional | Record | Choice | Instance | Recursion | Unresolved | Undeclared
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,12 +185,12 @@ class Plan:
         return sum(port.required for port in self.outputs or ())
 
     @cached_property
-    def plain_inputs(self) -> "PlainPorts | None":
+    def plain_inputs(self) -> PlainPorts | None:
         by_position = all(port.position == at for at, port in enumerate(self.inputs))
         return _plain(self.inputs) if by_position else None
 
     @cached_property
-    def plain_outputs(self) -> "PlainPorts | None":
+    def plain_outputs(self) -> PlainPorts | None:
         return _plain(self.outputs or ()) if self.unpack else None
 
     @cached_property
@@ -204,7 +202,7 @@ class Plan:
         return False
 
 
-PlainPorts: TypeAlias = tuple[tuple[int, int | None, Any, Any], ...]
+type PlainPorts = tuple[tuple[int, int | None, Any, Any], ...]
 """For the shortcut: the index, rank, type and default of each port, if none declares more than those."""
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 
 from neuraltypes.checking.plan import Plan
-from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.tags import KEY, Tag, accepts, tag_output
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.version_counters import stamp
 
 
 @never_compiled

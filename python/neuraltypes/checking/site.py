@@ -7,17 +7,18 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, Union, cast
 
-from neuraltypes.checking.annotations import Context, annotations_of, read_annotation
-from neuraltypes.checking.declarations import Getter, freeze, read_declaration
+from neuraltypes.checking.declarations.annotations import Context, annotations_of, read_annotation
+from neuraltypes.checking.declarations.planning import build_plan
+from neuraltypes.checking.declarations.properties import Getter, freeze, read_declaration
+from neuraltypes.checking.declarations.scopes import defining_function, local_owner
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.plan import Node, Plan, leaves
-from neuraltypes.checking.planning import build_plan
-from neuraltypes.checking.scopes import defining_function, local_owner
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import never_compiled
-from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.signatures import signature_of
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.types.exceptions import NeuralTypeError
 
 SITE = "_neuraltypes_site"
 """The attribute of a checked function that holds its `Site`."""
@@ -53,7 +54,7 @@ class Site:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature_of(self.function)
 
     @cached_property
     def is_method(self) -> bool:

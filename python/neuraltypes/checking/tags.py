@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from neuraltypes.checking.stamps import UNKNOWN, stamp
-from neuraltypes.dynamo.frames import at_trace_time, never_compiled, not_compiled_itself
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, not_compiled_itself
+from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 from neuraltypes.types.neural_type import NeuralType
 
 KEY = "_neural_tag"

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from neuraltypes.checking import switches, tags
-from neuraltypes.checking.declarations import Getter, read_declaration
+from neuraltypes.checking.declarations.properties import Getter, read_declaration
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
 from neuraltypes.checking.plan import ABSENT, Leaf, Plan, Port, Undeclared, Unresolved, leaves
 from neuraltypes.checking.site import Site
-from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.walk import Walk
-from neuraltypes.dynamo.frames import at_trace_time, never_compiled
-from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled
+from neuraltypes.torch_internals.version_counters import stamp
+from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
 
 if TYPE_CHECKING:
-    from neuraltypes.dynamo.variables import Tracer, Variable
+    from neuraltypes.torch_internals.dynamo_variables import Tracer, Variable
 
 _IMPORTED = "_neural_tag_source"
 
@@ -47,7 +47,7 @@ class _TracedWalk(Walk):
 class _Call:
     site: Site
     walk: Any = None
-    untouched: list["Variable"] = field(default_factory=list)
+    untouched: list[Variable] = field(default_factory=list)
     """Arguments that nothing is declared about. Looking at one would add a guard for it."""
 
 
@@ -73,13 +73,13 @@ def leave(token: list[None] | None, result: Any) -> Any:
     return result
 
 
-def _enter(tracer: "Tracer", token: Any, python_call: Any, args: Any, kwargs: Any, semantic: Any) -> None:
+def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any, semantic: Any) -> None:
     tracer.constant(semantic)  # The walk reads the switch itself; this guards on it.
     call = _calls[id(token)] = _Call(python_call.realize().fn.site)
     tracer.when_finished(lambda: _calls.pop(id(token), None))
     incoming: dict[int, Variable] = {}
 
-    def note(variable: "Variable", fake: torch.Tensor) -> None:
+    def note(variable: Variable, fake: torch.Tensor) -> None:
         _import_assigned_tag(tracer, variable, fake)
         incoming[id(fake)] = variable
 
@@ -92,7 +92,7 @@ def _enter(tracer: "Tracer", token: Any, python_call: Any, args: Any, kwargs: An
         raise TracedTypeError(*error.args) from None
     looked_up = _looked_up(plan)
 
-    def view(port: Port | None, variable: "Variable") -> Any:
+    def view(port: Port | None, variable: Variable) -> Any:
         if port is not None and port.name in looked_up:
             return tracer.view(variable.realize())
         if port is None or _takes_anything(port):
@@ -115,7 +115,7 @@ def _enter(tracer: "Tracer", token: Any, python_call: Any, args: Any, kwargs: An
     _raise(call, call.walk.check_inputs(), "input")
 
 
-def _leave(tracer: "Tracer", token: Any, result: Any) -> None:
+def _leave(tracer: Tracer, token: Any, result: Any) -> None:
     call = _calls.pop(id(token), None)
     if call is None or call.walk.plan.outputs is None:
         return
@@ -124,7 +124,7 @@ def _leave(tracer: "Tracer", token: Any, result: Any) -> None:
             call.walk.seen[id(fake)] = stamp(fake)
     outputs = []
 
-    def note(variable: "Variable", fake: torch.Tensor) -> None:
+    def note(variable: Variable, fake: torch.Tensor) -> None:
         _import_assigned_tag(tracer, variable, fake)
         outputs.append((variable, fake, vars(fake).get(tags.KEY)))
 
@@ -138,7 +138,7 @@ def _leave(tracer: "Tracer", token: Any, result: Any) -> None:
             _export_tag(tracer, variable, fake)
 
 
-def _read_declaration(tracer: "Tracer", cls: type, name: str, instance: Any) -> Any:
+def _read_declaration(tracer: Tracer, cls: type, name: str, instance: Any) -> Any:
     """Trace the property, so that what it reads is guarded, unless it reads nothing."""
 
     def traced(_: Any, name: str) -> Any:
@@ -176,7 +176,7 @@ def _looked_up(plan: Plan) -> set[str]:
     }
 
 
-def _import_assigned_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
+def _import_assigned_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
     """Give a fake tensor the tag that the traced code has set, unless it may have been changed since."""
     assigned = tracer.assigned(variable, "neural_type")
     if assigned is not None and vars(fake).get(_IMPORTED) != id(assigned):
@@ -184,9 +184,7 @@ def _import_assigned_tag(tracer: "Tracer", variable: "Variable", fake: torch.Ten
         tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
 
 
-def _import_rejected_tag(
-    tracer: "Tracer", variable: "Variable", fake: torch.Tensor, port: NeuralType
-) -> None:
+def _import_rejected_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor, port: NeuralType) -> None:
     """Give a fake tensor the tag that the real one came in with, if `port` rejects that.
 
     The guard is then on the verdict, so one graph serves every tag that passes.
@@ -206,7 +204,7 @@ def _import_rejected_tag(
         tags.set_tag(fake, live)
 
 
-def _export_tag(tracer: "Tracer", variable: "Variable", fake: torch.Tensor) -> None:
+def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
     """Have the real tensor tagged after the graph has run, unless the rest of the graph changes it."""
     key = uuid.uuid4().hex
 

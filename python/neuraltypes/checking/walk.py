@@ -17,8 +17,8 @@ from neuraltypes.checking.arrays import COLLECTIONS, holds_array, named_part, sh
 from neuraltypes.checking.faults import Fault, Problem
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
 from neuraltypes.checking.sizes import Sizes
-from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.tags import KEY, Tag, accepts, clock, live_type, tag_output
+from neuraltypes.torch_internals.version_counters import stamp
 
 _FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
 _LARGE = 10_000

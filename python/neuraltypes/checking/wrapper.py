@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from neuraltypes.checking import calls, tracing
 from neuraltypes.checking.bridge import entry_of
 from neuraltypes.checking.site import SITE, Site
-from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.types.exceptions import NeuralTypeError
 
 __all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "tracing"]
 

@@ -1,5 +1,5 @@
 """The `neuraltypes` command."""
 
-from neuraltypes.cli.running import main
+from neuraltypes.cli.commands import main
 
 __all__ = ["main"]

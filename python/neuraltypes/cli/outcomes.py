@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from neuraltypes.graph.text import place_of, printable
 from neuraltypes.models.errors import ModelError
+from neuraltypes.running.text import place_of, printable
 
 
 class Outcome(NamedTuple):

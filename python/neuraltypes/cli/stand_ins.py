@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from neuraltypes.checking.plan import ABSENT
-from neuraltypes.types.errors import NeuralTypeError
+from neuraltypes.types.exceptions import NeuralTypeError
 
 _GUESS = "guessed_value"
 
@@ -46,7 +46,7 @@ class StandIn:
 class _Guess(int):
     """A flag, size or rate, at the end of any chain of attributes, calls and keys."""
 
-    def __getattr__(self, name: str) -> "_Guess":
+    def __getattr__(self, name: str) -> _Guess:
         if name.startswith("__"):
             raise AttributeError(name)
         return self
@@ -54,10 +54,10 @@ class _Guess(int):
     def __repr__(self) -> str:
         return _GUESS
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Guess":
+    def __call__(self, *args: Any, **kwargs: Any) -> _Guess:
         return self
 
-    def __getitem__(self, key: Any) -> "_Guess":
+    def __getitem__(self, key: Any) -> _Guess:
         return self
 
     def __iter__(self) -> Iterator[Any]:

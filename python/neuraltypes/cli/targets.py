@@ -12,6 +12,7 @@ from neuraltypes.cli.importing import import_named
 from neuraltypes.cli.outcomes import UsageError
 from neuraltypes.models.errors import UntrustedError
 from neuraltypes.models.neural_module import NeuralModule
+from neuraltypes.signatures import signature_of
 
 
 def load(target: str, trusted: Sequence[str]) -> tuple[nn.Module, Any]:
@@ -46,9 +47,9 @@ def _from_factory(module_name: str, name: str) -> Any:
         return factory
     try:
         if isinstance(factory, type):  # Its own signature would be that of a `__new__` which takes anything.
-            inspect.signature(inspect.getattr_static(factory, "__init__")).bind(None)
+            signature_of(inspect.getattr_static(factory, "__init__")).bind(None)
         else:
-            inspect.signature(factory).bind()
+            signature_of(factory).bind()
     except TypeError as error:
         raise UsageError(
             f"{name} is {error}: name a function that builds the model, or a YAML config"
@@ -57,8 +58,8 @@ def _from_factory(module_name: str, name: str) -> Any:
 
 
 def _restored(path: Path, trusted: Sequence[str]) -> Any:
+    from neuraltypes.configs.trust import Trust, locate
     from neuraltypes.models.describing import describe_archive
-    from neuraltypes.models.trust import Trust, locate
 
     name = describe_archive(path).model_class or ""
     try:

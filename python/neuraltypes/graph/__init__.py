@@ -1,1 +1,1 @@
-"""From declared types to graphs: example inputs, export, model descriptions and the dataflow trace."""
+"""From declared types to graphs: the dataflow trace, export and model descriptions."""

@@ -5,14 +5,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from neuraltypes.checking.tags import live_type, set_tag
-from neuraltypes.graph.examples.values import dtype_for
+from neuraltypes.inputs.filling import dtype_for
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.strict import spec
 

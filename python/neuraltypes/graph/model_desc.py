@@ -1,6 +1,5 @@
 """`ModelDescBase` and `ModelDesc`: a model that is described once, for training, testing and export."""
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from torch.optim import LBFGS, Optimizer
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.messages import describe_value
 from neuraltypes.checking.plan import ABSENT
-from neuraltypes.dynamo.frames import at_trace_time
 from neuraltypes.graph import exporting, regularization
 from neuraltypes.graph.input_desc import InputDesc
 from neuraltypes.models.neural_module import NeuralModule
+from neuraltypes.signatures import signature_of
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time
 from neuraltypes.types.interning import restore
 from neuraltypes.types.neural_type import NeuralType
 
@@ -79,7 +79,7 @@ class ModelDescBase(NeuralModule):
 
     def export_onnx(
         self, path: str | os.PathLike[str] | None = None, inputs: Any = None, **options: Any
-    ) -> "torch.onnx.ONNXProgram":
+    ) -> torch.onnx.ONNXProgram:
         """Return `neuraltypes.export_onnx(self, path, inputs, **options)`."""
         return exporting.export_onnx(self, path, inputs, **options)
 
@@ -143,7 +143,7 @@ def _describe(model: ModelDescBase) -> _Inputs:
     if len(types) < len(descs):
         raise ValueError(f"{owner}.inputs() uses a name twice: {[desc.name for desc in descs]}")
 
-    signature = inspect.signature(model.build_graph)
+    signature = signature_of(model.build_graph)
     try:
         signature.bind(*types)
     except TypeError as error:

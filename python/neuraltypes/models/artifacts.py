@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from neuraltypes.models.constructors import takes
+from neuraltypes.archives.layout import ARTIFACT_PREFIX
+from neuraltypes.atomic_files import StrPath
+from neuraltypes.configs.constructors import takes
+from neuraltypes.configs.values import Config, put, steps, texts
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.models.file_io import FileIO
-from neuraltypes.models.layout import ARTIFACT_PREFIX, StrPath
-from neuraltypes.models.values import Config, put, steps, texts
 
 if TYPE_CHECKING:
     from neuraltypes.models.unpacking import Unpacker
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 ANY_PATH = ""
 """Stands for the path in the manifest's entry for a key that has only one file."""
 
-UNPACKER: "ContextVar[Unpacker | None]" = ContextVar("unpacker", default=None)
+UNPACKER: ContextVar[Unpacker | None] = ContextVar("unpacker", default=None)
 """Set while a model is being restored."""
 
 
@@ -43,7 +44,7 @@ class Folder:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def __deepcopy__(self, memo: object) -> "Folder":
+    def __deepcopy__(self, memo: object) -> Folder:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,7 +175,7 @@ def _set_key(config: Config, key: str, value: str, model: object) -> None:
         return  # the key holds the file's directory, to which the constructor will add the name again
     try:
         put(config, place, value)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except LookupError, TypeError, ValueError, AttributeError:
         raise ConfigError(f"the config has no place for the artifact {key}") from None
 
 

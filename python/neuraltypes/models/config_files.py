@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from neuraltypes.models import building, configs, references, yaml_text
+from neuraltypes.atomic_files import StrPath, replacing
+from neuraltypes.configs import building, containers, references, yaml_text
+from neuraltypes.configs.constructors import as_serialization, takes
+from neuraltypes.configs.limits import MAX_CONFIG_BYTES
+from neuraltypes.configs.values import Config
 from neuraltypes.models.artifacts import UNPACKER
-from neuraltypes.models.atomic import replacing
-from neuraltypes.models.constructors import as_serialization, takes
 from neuraltypes.models.errors import ConfigError
-from neuraltypes.models.layout import MAX_CONFIG_BYTES, StrPath
-from neuraltypes.models.values import Config
 
 
 def read(path: StrPath) -> Config:
@@ -18,7 +18,7 @@ def read(path: StrPath) -> Config:
     if (unpacker := UNPACKER.get()) and unpacker.unpacked_at(str(path)):
         return references.resolve(values, str(path))  # an artifact is as untrusted as its archive
     try:
-        return configs.from_user(values)
+        return containers.from_user(values)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -34,6 +34,6 @@ def build_from(caller: type, path: StrPath) -> Any:
     if building.named_by(inner) and not takes(caller, "model") and not takes(caller, "cfg"):
         config = inner
     try:
-        return as_serialization(caller).from_config_dict(configs.escaped(config))
+        return as_serialization(caller).from_config_dict(containers.escaped(config))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None

@@ -5,19 +5,20 @@ from typing import Any
 from omegaconf import DictConfig
 from torch import nn
 
-from neuraltypes.models import artifacts, configs, overrides, ranks, restoring
-from neuraltypes.models.archive import Manifest, open_archive
-from neuraltypes.models.checkpoint import Checkpoint
-from neuraltypes.models.constructors import class_of, config_to_save, takes
+from neuraltypes.archives.archive import Manifest, open_archive
+from neuraltypes.archives.checkpoint import Checkpoint
+from neuraltypes.archives.loading import Loading
+from neuraltypes.archives.writing import write_archive
+from neuraltypes.atomic_files import StrPath
+from neuraltypes.configs import containers
+from neuraltypes.configs.constructors import class_of, config_to_save, takes
+from neuraltypes.configs.trust import Trust, is_dotted_name, name_of
+from neuraltypes.configs.values import Config
+from neuraltypes.models import artifacts, overrides, ranks, restoring
 from neuraltypes.models.errors import WeightsMismatchError
 from neuraltypes.models.file_io import Device, Override
-from neuraltypes.models.layout import StrPath
-from neuraltypes.models.loading import Loading
 from neuraltypes.models.serialization import Trusted
-from neuraltypes.models.trust import Trust, is_dotted_name, name_of
 from neuraltypes.models.unpacking import Unpacker
-from neuraltypes.models.values import Config
-from neuraltypes.models.writing import write_archive
 
 
 class SaveRestoreConnector:
@@ -50,7 +51,7 @@ class SaveRestoreConnector:
         with open_archive(restore_path) as archive:
             choice = overrides.choose(archive, override_config_path)
             if return_config:
-                return configs.dict_config(choice.config)
+                return containers.dict_config(choice.config)
             checkpoint = Checkpoint(archive)
             trust = Trust.of(archive.source, calling_cls, trusted, choice.vouched)
             target = restoring.chosen_class(archive, choice.config, trust)
@@ -79,7 +80,7 @@ def load_weights(
     is_stock = all(getattr(type(connector), hook) is getattr(stock, hook) for hook in hooks)
     state = loading.state_dict(model, is_lazy=is_stock)
     if type(connector).modify_state_dict is not SaveRestoreConnector.modify_state_dict:
-        state = connector.modify_state_dict(configs.dict_config(config), state)
+        state = connector.modify_state_dict(containers.dict_config(config), state)
     try:
         connector.load_instance_with_state_dict(model, state, strict)
     except RuntimeError as error:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from neuraltypes.models import building
-from neuraltypes.models.archive import open_archive
-from neuraltypes.models.checkpoint import Checkpoint
-from neuraltypes.models.layout import StrPath
+from neuraltypes.archives.archive import open_archive
+from neuraltypes.archives.checkpoint import Checkpoint
+from neuraltypes.atomic_files import StrPath
+from neuraltypes.configs import building
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from neuraltypes.archives.archive import open_archive
+from neuraltypes.archives.checkpoint import Checkpoint
+from neuraltypes.atomic_files import PARTIAL_SUFFIX, replacing
 from neuraltypes.extras import from_extra
-from neuraltypes.models.archive import open_archive
-from neuraltypes.models.atomic import PARTIAL_SUFFIX, replacing
-from neuraltypes.models.checkpoint import Checkpoint
 from neuraltypes.models.errors import ArchiveError, DownloadError
 from neuraltypes.models.pretrained import PretrainedModelInfo
 

@@ -4,11 +4,11 @@ This is imported with the package, so the work is imported only when it is calle
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
-from neuraltypes.models.layout import StrPath
+from neuraltypes.atomic_files import StrPath
 from neuraltypes.models.serialization import Trusted
 
 if TYPE_CHECKING:
@@ -16,18 +16,16 @@ if TYPE_CHECKING:
 
     from neuraltypes.models.connector import SaveRestoreConnector
 
-Override: TypeAlias = "StrPath | Mapping[str, Any] | DictConfig | None"
-Device: TypeAlias = torch.device | str | int | None
+type Override = "StrPath | Mapping[str, Any] | DictConfig | None"
+type Device = torch.device | str | int | None
 
 
 class FileIO:
     """Gives an `nn.Module` that is also a `Serialization` its config files and its `.nemo` archives."""
 
-    _save_restore_connector: "SaveRestoreConnector | None" = None
+    _save_restore_connector: SaveRestoreConnector | None = None
 
-    def save_to(
-        self, save_path: StrPath, save_restore_connector: "SaveRestoreConnector | None" = None
-    ) -> None:
+    def save_to(self, save_path: StrPath, save_restore_connector: SaveRestoreConnector | None = None) -> None:
         """Write the config, the weights and the artifacts to one archive. If that fails, the old one stays.
 
         The connector defaults to the one that restored this model.
@@ -43,7 +41,7 @@ class FileIO:
         strict: bool = True,
         return_config: bool = False,
         trainer: object = None,
-        save_restore_connector: "SaveRestoreConnector | None" = None,
+        save_restore_connector: SaveRestoreConnector | None = None,
         *,
         trusted: Trusted = (),
     ) -> Any:
@@ -77,7 +75,8 @@ class FileIO:
 
     def to_config_file(self, path2yaml_file: StrPath) -> None:
         """Write this object's config as YAML."""
-        from neuraltypes.models import config_files, constructors
+        from neuraltypes.configs import constructors
+        from neuraltypes.models import config_files
 
         config_files.write(constructors.config_to_save(self), path2yaml_file)
 
@@ -99,7 +98,7 @@ class FileIO:
         return artifacts.register(self, config_key, path, required=verify_src_exists) if path else None
 
 
-def _connector(chosen: "SaveRestoreConnector | None") -> "SaveRestoreConnector":
+def _connector(chosen: SaveRestoreConnector | None) -> SaveRestoreConnector:
     from neuraltypes.models.connector import SaveRestoreConnector
 
     return chosen or SaveRestoreConnector()

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from neuraltypes.archives.layout import CONFIG
 from neuraltypes.extras import from_extra
 from neuraltypes.models.errors import DownloadError, UnknownModelError
-from neuraltypes.models.layout import CONFIG
 
 with from_extra("hub"):
     import huggingface_hub as hub

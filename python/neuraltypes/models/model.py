@@ -35,7 +35,7 @@ class Model(Typing, Serialization, FileIO):
         strict: bool = True,
         return_config: bool = False,
         trainer: object = None,
-        save_restore_connector: "SaveRestoreConnector | None" = None,
+        save_restore_connector: SaveRestoreConnector | None = None,
         return_model_file: bool = False,
         *,
         trusted: Trusted = (),

@@ -7,12 +7,13 @@ merged, converted or saved on the way, so only comparing its values can show whi
 import os
 from dataclasses import dataclass
 
-from neuraltypes.models import building, config_files, configs
-from neuraltypes.models.archive import Archive
+from neuraltypes.archives.archive import Archive
+from neuraltypes.configs import building, containers
+from neuraltypes.configs.trust import IN_FORCE
+from neuraltypes.configs.values import Config, texts
+from neuraltypes.models import config_files
 from neuraltypes.models.errors import ModelError
 from neuraltypes.models.file_io import Override
-from neuraltypes.models.trust import IN_FORCE
-from neuraltypes.models.values import Config, texts
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def choose(archive: Archive, override: Override) -> Choice:
         config = archive.config()
         return Choice(config, _texts(config))
     is_file = isinstance(override, str | os.PathLike)
-    config = building.modernized(config_files.read(override) if is_file else configs.from_user(override))  # type: ignore[arg-type]
+    config = building.modernized(config_files.read(override) if is_file else containers.from_user(override))  # type: ignore[arg-type]
     try:
         stored = archive.config()
     except ModelError:  # so `return_config` has not given it, and an override is the way to mend it

@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from neuraltypes.atomic_files import StrPath
+from neuraltypes.configs.constructors import config_to_save
 from neuraltypes.models.artifacts import pack
-from neuraltypes.models.constructors import config_to_save
 from neuraltypes.models.errors import ArchiveError
-from neuraltypes.models.layout import StrPath
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _POLL_SECONDS = 0.01

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from neuraltypes.models import building, configs
-from neuraltypes.models.archive import Archive
+from neuraltypes.archives.archive import Archive
+from neuraltypes.configs import building, containers
+from neuraltypes.configs.constructors import has_own
+from neuraltypes.configs.trust import IN_FORCE, Trust, locate, name_of
+from neuraltypes.configs.values import Config
 from neuraltypes.models.artifacts import UNPACKER
-from neuraltypes.models.constructors import has_own
 from neuraltypes.models.errors import ArchiveError, ConfigError
-from neuraltypes.models.trust import IN_FORCE, Trust, locate, name_of
 from neuraltypes.models.unpacking import Unpacker
-from neuraltypes.models.values import Config
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def build_model(target: Callable[..., Any], config: Config, trainer: object, sou
         config = config | {"_target_": name_of(target)}
     try:
         if has_own(target, "from_config_dict"):
-            model = target.from_config_dict(configs.dict_config(config), trainer=trainer)  # type: ignore[attr-defined]
+            model = target.from_config_dict(containers.dict_config(config), trainer=trainer)  # type: ignore[attr-defined]
         else:
             model = building.construct(target, config, trainer)
     except ConfigError as error:

@@ -5,18 +5,17 @@ This is imported with the package, so what needs omegaconf is imported only when
 
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
-from typing_extensions import Self
 
-from neuraltypes.models.arguments import Call, InitSignature, record
-from neuraltypes.models.values import Config
+from neuraltypes.configs.constructor_calls import Call, InitSignature, record
+from neuraltypes.configs.values import Config
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-Trusted: TypeAlias = Iterable[str | ModuleType | Callable[..., Any]]
+type Trusted = Iterable[str | ModuleType | Callable[..., Any]]
 """Packages, modules, classes and functions, or their dotted names."""
 
 
@@ -36,17 +35,17 @@ class Serialization:
         return self
 
     @classmethod
-    def from_config_dict(cls, config: "Mapping[str, Any] | DictConfig", trainer: object = None) -> Any:
+    def from_config_dict(cls, config: Mapping[str, Any] | DictConfig, trainer: object = None) -> Any:
         """Build what `config` names with `_target_`, `cls` or `target`, or else this class.
 
         `trainer` goes to a constructor that has a parameter of that name.
         """
-        from neuraltypes.models import building, configs
+        from neuraltypes.configs import building, containers
 
-        return building.build(cls, configs.from_user(config), trainer)
+        return building.build(cls, containers.from_user(config), trainer)
 
-    def to_config_dict(self) -> "DictConfig":
+    def to_config_dict(self) -> DictConfig:
         """A copy of this object's config: the one that it keeps, or else what it was built with."""
-        from neuraltypes.models import configs, constructors
+        from neuraltypes.configs import constructors, containers
 
-        return configs.dict_config(constructors.config_of(self))
+        return containers.dict_config(constructors.config_of(self))

@@ -5,13 +5,13 @@ import re
 import shutil
 from pathlib import Path, PurePath
 
+from neuraltypes.archives.archive import Archive
+from neuraltypes.archives.layout import ARTIFACT_PREFIX
+from neuraltypes.archives.members import is_inside
+from neuraltypes.configs.values import Config, map_texts
 from neuraltypes.models import artifacts
-from neuraltypes.models.archive import Archive
 from neuraltypes.models.artifacts import ANY_PATH, Artifact, Folder, digest
 from neuraltypes.models.errors import ArchiveError, UntrustedError
-from neuraltypes.models.layout import ARTIFACT_PREFIX
-from neuraltypes.models.members import is_inside
-from neuraltypes.models.values import Config, map_texts
 
 _UNIQUE_PREFIX = re.compile(r"^([0-9a-f]{32})_(?=[^./\\]|\.[^./\\])")
 

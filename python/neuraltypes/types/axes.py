@@ -33,7 +33,7 @@ class AxisKind(AxisKindAbstract):
         return text == f"t_{self}_"
 
     @staticmethod
-    def from_str(label: str) -> "AxisKind":
+    def from_str(label: str) -> AxisKind:
         """Return the kind for a label such as `"B"`, `"time"` or `"T_text"`, in any case."""
         word = label.strip().lower()
         if word.startswith("t_") and word != "t_":

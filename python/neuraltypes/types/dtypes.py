@@ -3,13 +3,13 @@
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 
-from neuraltypes.dynamo.frames import never_compiled
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
-DTypeLike: TypeAlias = torch.dtype | Literal["float", "int", "bool", "complex"]
+type DTypeLike = torch.dtype | Literal["float", "int", "bool", "complex"]
 
 _FAMILIES = {"float": r"b?float\d", "int": r"u?int\d", "bool": r"bool", "complex": r"b?complex\d"}
 

@@ -22,7 +22,7 @@ class ElementType(Interned):
         """The names of the parts of a compound element. Two types of one class must have the same."""
         return None
 
-    def compare(self, second: "ElementType") -> Result:
+    def compare(self, second: ElementType) -> Result:
         """Return how this type relates to `second`."""
         if not isinstance(second, type(self)):
             return Result.LESS if isinstance(self, type(second)) else Result.INCOMPATIBLE

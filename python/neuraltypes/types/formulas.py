@@ -4,11 +4,11 @@ import ast
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-from neuraltypes.dynamo.frames import not_compiled_itself
+from neuraltypes.torch_internals.dynamo_frames import not_compiled_itself
 
 MAX_LENGTH = 200
 """The most characters in one formula, which also bounds how deep it nests."""
@@ -27,11 +27,11 @@ class Lookup:
 @dataclass(frozen=True)
 class Operation:
     symbol: str
-    left: "Formula"
-    right: "Formula"
+    left: Formula
+    right: Formula
 
 
-Formula: TypeAlias = int | str | Lookup | Operation
+type Formula = int | str | Lookup | Operation
 """A string is the name of a size."""
 
 
@@ -77,7 +77,7 @@ def parse_formula(text: str) -> Formula:
     try:
         # Python reads `{self.width}` as a set of one item.
         return _formula(ast.parse(text, mode="eval").body)
-    except (SyntaxError, MemoryError):  # The second is how the parser refuses deep nesting.
+    except SyntaxError, MemoryError:  # The second is how the parser refuses deep nesting.
         raise ValueError("it is not a size, a name or a formula (which has no spaces)") from None
 
 

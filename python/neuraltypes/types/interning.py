@@ -7,18 +7,17 @@ import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from typing_extensions import Self
 
 from neuraltypes import extension
-from neuraltypes.dynamo.frames import constant_at_trace_time, never_compiled
+from neuraltypes.torch_internals.dynamo_frames import constant_at_trace_time, never_compiled
 
 # Weak, so it holds only the values that something else is using.
-_table: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
-_prepared: "weakref.WeakSet[type]" = weakref.WeakSet()
+_table: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_prepared: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Interned:

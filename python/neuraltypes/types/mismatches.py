@@ -20,7 +20,7 @@ _CONVERSIONS = {
 
 
 def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str, str | None]:
-    """Return what is wrong with the tensor called `name`, as a phrase that follows it, and a cure if any."""
+    """Return what is wrong with the tensor called `name`, as a phrase that follows it, and a hint if any."""
     axes = compare_kinds(port.dims, tag.dims)
     if axes is Result.TRANSPOSE_SAME:
         return "has its axes in another order", _reordering(port, tag, name)
@@ -39,8 +39,8 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
         differing = elements.conflicting_parameters(wanted, actual) or sorted(ours.keys() ^ theirs.keys())
         if differing:
             key = differing[0]
-            cure = f"resample it to {ours[key]} Hz" if key == "freq" and key in ours else None
-            return f"has {key}={theirs.get(key)!r}, not {key}={ours.get(key)!r}", cure
+            hint = f"resample it to {ours[key]} Hz" if key == "freq" and key in ours else None
+            return f"has {key}={theirs.get(key)!r}, not {key}={ours.get(key)!r}", hint
     if type(wanted) is type(actual):
         return f"has the fields {actual.fields}, not {wanted.fields}", None
     if repr(wanted) == repr(actual):
@@ -48,13 +48,13 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
             f"holds another class that is also called {actual!r}",
             "was it defined twice, as by rerunning a cell?",
         )
-    cures = (
+    hints = (
         f"{name}.{method}"
         for (source, target), method in _CONVERSIONS.items()
         if isinstance(actual, source) and isinstance(wanted, target)
     )
     general = ", which is more specific" if comparison is Result.LESS else ""
-    return f"holds {actual!r}, not {wanted!r}{general}", next(cures, None)
+    return f"holds {actual!r}, not {wanted!r}{general}", next(hints, None)
 
 
 def _reordering(port: NeuralType, tag: NeuralType, name: str) -> str | None:

@@ -10,7 +10,7 @@ from neuraltypes.types.comparison import ACCEPTED
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.dtypes import DTypes
 from neuraltypes.types.elements import ElementType, VoidType
-from neuraltypes.types.errors import NeuralPortNmTensorMismatchError
+from neuraltypes.types.exceptions import NeuralPortNmTensorMismatchError
 from neuraltypes.types.interning import Interned, restore
 from neuraltypes.types.shapes import Dim
 
@@ -55,7 +55,7 @@ class NeuralType(Interned):
         """Whether the type says nothing at all, as `NeuralType()` does."""
         return self.dims is None and isinstance(self.elements_type, VoidType)
 
-    def compare(self, second: "NeuralType") -> Result:
+    def compare(self, second: NeuralType) -> Result:
         """Return how this type relates to `second`."""
         if self.is_void:
             return Result.SAME
@@ -68,7 +68,7 @@ class NeuralType(Interned):
             return elements
         return axes if elements is Result.SAME else Result.INCOMPATIBLE
 
-    def accepts(self, tag: "NeuralType") -> bool:
+    def accepts(self, tag: NeuralType) -> bool:
         """Tell whether a tensor tagged `tag` may enter a port of this type.
 
         It may if `compare` gives `SAME` or `GREATER`, taking on trust whatever the tag leaves unsaid.

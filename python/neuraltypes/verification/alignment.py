@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.layout import Layout
-from neuraltypes.graph.slots import Slot
+from neuraltypes.running.slots import Slot
+from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.verification.masks import occupied
 from neuraltypes.verification.specimen import Refused, Shapes, Specimen, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from neuraltypes.graph.arguments import Arguments, arguments_for, split_inputs
-from neuraltypes.graph.nests import map_tensors
+from neuraltypes.running.arguments import Arguments, arguments_for, split_inputs
+from neuraltypes.running.nests import map_tensors
 from neuraltypes.verification.default_inputs import generated_inputs
 from neuraltypes.verification.report import Result
 

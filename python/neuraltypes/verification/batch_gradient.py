@@ -10,8 +10,8 @@ from torch import Tensor
 
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.plan import Plan, Port
-from neuraltypes.graph.arguments import Arguments, split_inputs
-from neuraltypes.graph.declared import Subject, subject_of
+from neuraltypes.running.arguments import Arguments, split_inputs
+from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.checks.batch_independence import batch_independence
 from neuraltypes.verification.laboratory import admitted, laboratory

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.graph.declared import leaves_in
+from neuraltypes.running.subject import leaves_in
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Call:
     module: nn.Module
     bad_inputs: bool = False
     bad_outputs: bool = False
-    children: list["Call"] = field(default_factory=list)
+    children: list[Call] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"{self.name or 'the model'} ({type(self.module).__name__})"

@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.checking.plan import Plan
-from neuraltypes.graph.arguments import Arguments, split_inputs
-from neuraltypes.graph.batches import batch_size, batched_inputs, with_batch_size
-from neuraltypes.graph.declared import Subject, subject_of
-from neuraltypes.graph.examples import examples_for
-from neuraltypes.graph.flow.tracing import traceable_inputs
+from neuraltypes.graph.flow.trace import traceable_inputs
+from neuraltypes.inputs import examples_for
+from neuraltypes.running.arguments import Arguments, split_inputs
+from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
+from neuraltypes.running.subject import Subject, subject_of
 
 _SAMPLES = 3
 

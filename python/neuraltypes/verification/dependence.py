@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.random_state import RandomState
-from neuraltypes.graph.slots import Slot
+from neuraltypes.running.random_state import RandomState
+from neuraltypes.running.slots import Slot
 from neuraltypes.verification.blame import Crossing, first_at_fault, watching
 from neuraltypes.verification.masks import first_place, occupied
 from neuraltypes.verification.precision import InDouble, differences

@@ -8,7 +8,7 @@ from torch import nn
 
 from neuraltypes.checking.plan import Port, Undeclared
 from neuraltypes.checking.site import SITE, Site
-from neuraltypes.graph.declared import Subject, subject_of
+from neuraltypes.running.subject import Subject, subject_of
 
 Types = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parameter import is_lazy
 
-from neuraltypes.graph.slots import Slot
+from neuraltypes.running.slots import Slot
 from neuraltypes.verification.specimen import Specimen, Values
 
 

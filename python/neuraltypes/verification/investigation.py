@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from neuraltypes.graph.slots import Slot
+from neuraltypes.running.slots import Slot
 from neuraltypes.verification.dependence import Leak, Search, Trial
 from neuraltypes.verification.precision import rounding
 from neuraltypes.verification.report import Result, place

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from neuraltypes.graph.declared import unwrapped
-from neuraltypes.graph.isolation import isolated
+from neuraltypes.running.isolation import isolated
+from neuraltypes.running.subject import unwrapped
 
 
 def admitted(model: nn.Module) -> nn.Module:

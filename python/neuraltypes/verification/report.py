@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from neuraltypes.graph.text import aligned
+from neuraltypes.running.text import aligned
 
 Index = tuple[int | None, ...]
 """A place in a tensor. `None` stands for a whole axis."""

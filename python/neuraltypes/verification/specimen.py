@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.graph.arguments import Arguments, explaining_misfit
-from neuraltypes.graph.batches import with_samples
-from neuraltypes.graph.declared import Subject, subject_of
-from neuraltypes.graph.layout import Layout, find_batch, lay_out
 from neuraltypes.graph.model_desc import training_only_inputs
-from neuraltypes.graph.model_state import ModelState
-from neuraltypes.graph.nests import map_tensors
-from neuraltypes.graph.random_state import seed_everything
-from neuraltypes.graph.slots import Slot, input_slots, output_slots
-from neuraltypes.graph.text import headline
+from neuraltypes.running.arguments import Arguments, explaining_misfit
+from neuraltypes.running.batches import with_samples
+from neuraltypes.running.model_state import ModelState
+from neuraltypes.running.nests import map_tensors
+from neuraltypes.running.random_state import seed_everything
+from neuraltypes.running.slots import Slot, input_slots, output_slots
+from neuraltypes.running.subject import Subject, subject_of
+from neuraltypes.running.tensor_layouts import Layout, find_batch, lay_out
+from neuraltypes.running.text import headline
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.verification.batch_norm import freezing, is_batch_norm, mixing_batch_norms
 

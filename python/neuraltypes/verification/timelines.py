@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.layout import Layout
-from neuraltypes.graph.port_names import LENGTH_WORDS, PADDING_WORDS, words
+from neuraltypes.running.roles import LENGTH_WORDS, PADDING_WORDS, words
+from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.verification.specimen import Values
 
 _ROLE_WORDS = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}

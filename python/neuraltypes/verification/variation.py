@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.layout import Layout
+from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.verification.specimen import Specimen, Values
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.checking.decorator import typecheck
-from neuraltypes.graph.arguments import Arguments, arguments_for, device_of
-from neuraltypes.graph.declared import Subject
-from neuraltypes.graph.text import headline
+from neuraltypes.running.arguments import Arguments, arguments_for, device_of
+from neuraltypes.running.subject import Subject
+from neuraltypes.running.text import headline
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.batch_norm import evaluating_batch_norms
 from neuraltypes.verification.checks.batch_independence import batch_independence

@@ -178,7 +178,7 @@ def test_users_can_add_rules(monkeypatch):
     monkeypatch.setitem(RULES, "sigmoid", sigmoid)
     monkeypatch.setitem(RULES, "clamp", keep)
     [violation] = through(LOGITS, lambda x: x.clamp(max=9).sigmoid(), spec("B T V", LogprobsType)).violations
-    assert (violation.operations, violation.cure) == (("clamp", "sigmoid"), "x.log()")
+    assert (violation.operations, violation.hint) == (("clamp", "sigmoid"), "x.log()")
 
 
 def test_a_custom_operator_has_a_rule_only_under_its_full_name(monkeypatch):

@@ -132,7 +132,7 @@ def test_a_violation_that_stops_the_model_on_generated_inputs_is_reported(has_a_
 
     model = Model(wiring, sink=Sink(LOGITS), linear=nn.Linear(5, 5))
     if has_a_violation:
-        assert [each.cure for each in trace(model).violations] == ["x.transpose(0, 1)"]
+        assert [each.hint for each in trace(model).violations] == ["x.transpose(0, 1)"]
     else:
         with pytest.raises(ValueError, match="fails on the guessed sizes"):
             trace(model)

@@ -39,7 +39,7 @@ def of(elements):
 
 
 @pytest.mark.parametrize(
-    ("gives", "operation", "takes", "problem", "cure"),
+    ("gives", "operation", "takes", "problem", "hint"),
     [
         (LOGITS, lambda x: x, LOGPROBS, "holds LogitsType, not LogprobsType", "x.log_softmax(dim=-1)"),
         (LOGITS, lambda x: x / 2, LOGPROBS, "holds LogitsType, not LogprobsType", "x.log_softmax(dim=-1)"),
@@ -55,11 +55,11 @@ def of(elements):
         (LOGITS, lambda x: x.sin().softmax(0), PROBS, "softmax over its batch axis", "dim=-1"),
     ],
 )
-def test_a_violation_has_its_problem_and_a_cure(gives, operation, takes, problem, cure):
+def test_a_violation_has_its_problem_and_a_hint(gives, operation, takes, problem, hint):
     [violation] = through(gives, operation, takes, CUBE).violations
     assert (violation.producer, violation.consumer, violation.port) == ("source", "sink", "x")
     assert problem in violation.problem
-    assert cure in violation.cure
+    assert hint in violation.hint
 
 
 def retagged(x):
@@ -109,7 +109,7 @@ def test_a_message_names_the_producer_the_operations_the_consumer_and_the_cure()
         "  through   double, dropout, div",
         "  expected  (B, T, V) LogprobsType",
         "  got       (B=2, T=3, V=5) LogitsType",
-        "  cure      x.log_softmax(dim=-1)",
+        "  hint      x.log_softmax(dim=-1)",
         f"  at        {__file__}:{wiring.__code__.co_firstlineno + 1}",
     ]
 
@@ -254,7 +254,7 @@ def test_a_wrong_number_of_outputs_is_a_violation():
     twice = typecheck({"x": LOGITS}, {"y": LOGITS})(lambda x: (x, x))
     [violation] = trace(Wired(lambda _, x: twice(x)), torch.rand(CUBE)).violations
     assert violation.problem == "returned 2 values for 1 output port"
-    assert "declare a container" in violation.cure
+    assert "declare a container" in violation.hint
 
 
 def test_the_switches_that_a_model_uses_are_obeyed():

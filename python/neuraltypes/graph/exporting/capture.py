@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from neuraltypes.checking.plan import Leaf
-from neuraltypes.graph.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
-from neuraltypes.graph.axes import role_of
-from neuraltypes.graph.batches import batch_size, batched_inputs, with_batch_size
-from neuraltypes.graph.declared import Subject, subject_of
-from neuraltypes.graph.examples import examples_for
 from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
-from neuraltypes.graph.model_state import ModelState
-from neuraltypes.graph.nests import Path, map_tensors, path_text
+from neuraltypes.inputs import examples_for
+from neuraltypes.running.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
+from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
+from neuraltypes.running.model_state import ModelState
+from neuraltypes.running.nests import Path, map_tensors, path_text
+from neuraltypes.running.roles import role_of
+from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from neuraltypes.checking.plan import Plan
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.arguments import Arguments
-from neuraltypes.graph.declared import output_leaves
 from neuraltypes.graph.exporting.capture import capturing, is_fixed
 from neuraltypes.graph.exporting.symbols import Axis
-from neuraltypes.graph.nests import Path, map_tensors
+from neuraltypes.running.arguments import Arguments
+from neuraltypes.running.nests import Path, map_tensors
+from neuraltypes.running.subject import output_leaves
 
 
 def export_onnx(
@@ -22,7 +22,7 @@ def export_onnx(
     path: str | os.PathLike[str] | None = None,
     inputs: Any = None,
     **options: Any,
-) -> "torch.onnx.ONNXProgram":
+) -> torch.onnx.ONNXProgram:
     """Export as `export` does, convert to ONNX, and save the result at `path` if that is given.
 
     Inputs, outputs and dynamic axes have their declared names. `options` go to `torch.onnx.export`.

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
-from neuraltypes.graph.arguments import Arguments
 from neuraltypes.graph.exporting.capture import capturing
+from neuraltypes.running.arguments import Arguments
 
 
 def export(model: Callable[..., Any], inputs: Any = None) -> ExportedProgram:

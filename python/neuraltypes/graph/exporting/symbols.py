@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from neuraltypes.graph.arguments import Arguments
-from neuraltypes.graph.axes import dims_by_axis
-from neuraltypes.graph.declared import Subject
-from neuraltypes.graph.nests import Path
+from neuraltypes.running.arguments import Arguments
+from neuraltypes.running.nests import Path
+from neuraltypes.running.roles import dims_by_axis
+from neuraltypes.running.subject import Subject
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, evaluate
 from neuraltypes.types.shapes import Dim

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from neuraltypes.graph.flow.knowledge import Known, covers
+from neuraltypes.graph.flow.known_types import Known, covers
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.elements import (
     BoolType,
@@ -23,7 +23,7 @@ _DTYPES = (BoolType, IntType, FloatType)
 class Conflict(NamedTuple):
     problem: str
     """A phrase that follows the name of the tensor."""
-    cure: str
+    hint: str
     expected: str | None = None
     got: str | None = None
 
@@ -74,16 +74,16 @@ def _about_axes(stated: Known, found: Known, name: str, among: tuple[Result, ...
         return None
     port, tag = Known(stated.axes).as_type(), Known(found.axes).as_type()
     if compare_kinds(port.dims, tag.dims) in among:
-        problem, cure = explain_mismatch(port, tag, name)
-        return Conflict(problem, cure or "check which axes the operations on the way move or drop")
+        problem, hint = explain_mismatch(port, tag, name)
+        return Conflict(problem, hint or "check which axes the operations on the way move or drop")
     if order := _reordered_by_name(stated, found):
         return Conflict("has its axes in another order", f"{name}.permute{tuple(order)}")
     return None
 
 
 def _about_elements(stated: Known, found: Known, name: str) -> Conflict:
-    problem, cure = explain_mismatch(stated.as_type(), found._replace(axes=stated.axes).as_type(), name)
-    return Conflict(problem, cure or f"pass {stated.elements!r}, or correct one of the declarations")
+    problem, hint = explain_mismatch(stated.as_type(), found._replace(axes=stated.axes).as_type(), name)
+    return Conflict(problem, hint or f"pass {stated.elements!r}, or correct one of the declarations")
 
 
 def _late_softmax(stated: Known, found: Known) -> Conflict | None:
@@ -115,13 +115,13 @@ LOSSES: dict[str, tuple[ElementType, dict[type[ElementType], str]]] = {
     "binary_cross_entropy": (ProbsType(), {LogitsType: "use binary_cross_entropy_with_logits"}),
     **dict.fromkeys(["nll_loss", "ctc_loss", "kl_div"], (LogprobsType(), _TO_LOGPROBS)),
 }
-"""What each of torch's losses takes, with the cure for each thing that it is given by mistake."""
+"""What each of torch's losses takes, with the hint for each thing that it is given by mistake."""
 
 
 def at_loss(loss: str, actual: ElementType | None) -> Conflict | None:
     """Judge the predictions that enter one of `LOSSES`."""
-    wanted, cures = LOSSES[loss]
-    for mistake, cure in cures.items():
+    wanted, hints = LOSSES[loss]
+    for mistake, hint in hints.items():
         if isinstance(actual, mistake) and not covers(wanted, actual):
-            return Conflict(f"holds {actual!r}, not {wanted!r}", cure)
+            return Conflict(f"holds {actual!r}, not {wanted!r}", hint)
     return None

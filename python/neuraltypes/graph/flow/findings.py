@@ -1,11 +1,11 @@
 """What a trace reports, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from neuraltypes.checking.messages import Side
 
-Checked: TypeAlias = Literal["meaning", "shape", "nothing"]
+type Checked = Literal["meaning", "shape", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Violation:
     side: Side
     port: str | None
     problem: str
-    cure: str
+    hint: str
     location: str | None
     """The file and line of the call."""
     message: str = field(repr=False)

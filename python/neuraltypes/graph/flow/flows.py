@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from neuraltypes.checking.stamps import stamp
 from neuraltypes.checking.tags import KEY, live_type
-from neuraltypes.graph.flow.knowledge import Known, stated_by
+from neuraltypes.graph.flow.known_types import Known, stated_by
 from neuraltypes.graph.flow.steps import End
-from neuraltypes.graph.writes import storage_of
+from neuraltypes.running.writes import storage_of
+from neuraltypes.torch_internals.version_counters import stamp
 from neuraltypes.types.elements import ElementType
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
@@ -23,7 +23,7 @@ class Join:
     """An operation on tensors from several origins. It becomes a step only if its result reaches a port."""
 
     operation: str
-    origins: list["End | Join"]
+    origins: list[End | Join]
     end: End | None = None
 
 
@@ -34,7 +34,7 @@ class Flow:
     known: Known | None
     origin: End | Join | None
     """The last port on its way."""
-    before: "Flow | None" = None
+    before: Flow | None = None
     operation: str | None = None
     declared: bool = False
     """Whether it has just passed a port that gave it this type."""
@@ -43,7 +43,7 @@ class Flow:
     def elements(self) -> ElementType | None:
         return self.known.elements if self.known else None
 
-    def history(self) -> Iterator["Flow"]:
+    def history(self) -> Iterator[Flow]:
         """Yield this flow and the earlier ones, latest first."""
         flow: Flow | None = self
         while flow is not None:

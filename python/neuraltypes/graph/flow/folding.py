@@ -3,7 +3,6 @@
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from neuraltypes.graph.flow.steps import Edge, End, Step
 
@@ -17,7 +16,7 @@ class Box:
     """Steps that are alike, shown as one."""
 
     steps: list[Step]
-    parts: list["Part"]
+    parts: list[Part]
 
     @property
     def path(self) -> str:
@@ -36,10 +35,10 @@ class Run:
     """Parts that occur `times` in a row."""
 
     times: int
-    parts: list["Part"]
+    parts: list[Part]
 
 
-Part: TypeAlias = Box | Run
+type Part = Box | Run
 
 
 @dataclass(eq=False)

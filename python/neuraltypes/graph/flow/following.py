@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from neuraltypes.checking.arrays import shape_of
 from neuraltypes.graph.flow import conflicts
 from neuraltypes.graph.flow.flows import Flow, Join
-from neuraltypes.graph.flow.knowledge import Known, covers, unknown
+from neuraltypes.graph.flow.known_types import Known, covers, unknown
 from neuraltypes.graph.flow.operations import Operation, name_of
 from neuraltypes.graph.flow.recording import Arrival, Recording
 from neuraltypes.graph.flow.rules import BUILT_IN, RULES, Rule, is_factor, normalised_axis

@@ -7,7 +7,7 @@ from typing import Any
 from neuraltypes.extras import from_extra
 from neuraltypes.graph.flow.folding import Box, Folded, Part, Run
 from neuraltypes.graph.flow.steps import Edge, End
-from neuraltypes.graph.text import abridged, printable
+from neuraltypes.running.text import abridged, printable
 
 _INK, _GREY, _BLUE, _GREEN, _RED = "#1f2328", "#6e7781", "#0550ae", "#1a7f37", "#cf222e"
 _FONT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11", "fontcolor": _INK}

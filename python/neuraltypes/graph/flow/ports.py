@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 from torch import Tensor, nn
 
@@ -10,16 +9,16 @@ from neuraltypes.checking import switches
 from neuraltypes.checking.arrays import shape_of
 from neuraltypes.checking.messages import describe_node
 from neuraltypes.graph.flow import conflicts
+from neuraltypes.graph.flow.call_checks import Sighting
 from neuraltypes.graph.flow.conflicts import Conflict
 from neuraltypes.graph.flow.flows import Flow
-from neuraltypes.graph.flow.knowledge import Known, agreed, covers, stated_by
+from neuraltypes.graph.flow.known_types import Known, agreed, covers, stated_by
 from neuraltypes.graph.flow.recording import Arrival, Recording
 from neuraltypes.graph.flow.steps import End, Step
-from neuraltypes.graph.flow.survey import Sighting
 
-Lent: TypeAlias = dict[int, tuple[Tensor, Flow | None, int]]
+type Lent = dict[int, tuple[Tensor, Flow | None, int]]
 """A call's tensors by address, each with the flow and the stamp that it has for the caller."""
-_Judge: TypeAlias = Callable[[Known, Known, str], Conflict | None]
+type _Judge = Callable[[Known, Known, str], Conflict | None]
 
 
 def enter(recording: Recording, step: Step, sightings: list[Sighting]) -> Lent:

@@ -9,9 +9,9 @@ from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.conflicts import Conflict
 from neuraltypes.graph.flow.findings import Checked, Connection, Violation
 from neuraltypes.graph.flow.flows import Flow, Flows, Join
-from neuraltypes.graph.flow.knowledge import Known, describe, refined
+from neuraltypes.graph.flow.known_types import Known, describe, refined
 from neuraltypes.graph.flow.steps import Edge, End, Step
-from neuraltypes.graph.text import abridged, is_users, printable
+from neuraltypes.running.text import abridged, is_users, printable
 
 
 @dataclass(slots=True)
@@ -147,7 +147,7 @@ class Recording:
             "through": abridged(operations),
             "expected": conflict.expected,
             "got": conflict.got,
-            "cure": conflict.cure,
+            "hint": conflict.hint,
             "at": location,
         }
         details = (f"  {label:<10}{text}" for label, text in lines.items() if text)
@@ -162,7 +162,7 @@ class Recording:
             side,
             port or None,
             conflict.problem,
-            conflict.cure,
+            conflict.hint,
             location,
             message,
         )
@@ -226,7 +226,7 @@ def _location() -> str | None:
     """Return the innermost line of the model's own code that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_globals.get("__name__") == "neuraltypes.graph.flow.tracing":
+        if frame.f_globals.get("__name__") == "neuraltypes.graph.flow.trace":
             break
         if is_users(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -12,7 +12,7 @@ from neuraltypes.graph.flow.findings import Connection, Violation
 from neuraltypes.graph.flow.folding import Folded, fold
 from neuraltypes.graph.flow.picture import draw
 from neuraltypes.graph.flow.steps import End, Step
-from neuraltypes.graph.text import aligned, counted
+from neuraltypes.running.text import aligned, counted
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.graph.flow.knowledge import Axis, Known, LogWeights
+from neuraltypes.graph.flow.known_types import Axis, Known, LogWeights
 from neuraltypes.graph.flow.operations import Operation
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import ElementType, LogitsType, LogprobsType, MaskType, ProbsType
 
-Rule: TypeAlias = Callable[[Known, Operation], Known | None]
+type Rule = Callable[[Known, Operation], Known | None]
 """Takes what is known about an operation's first tensor, and returns what is known about its result."""
 
 

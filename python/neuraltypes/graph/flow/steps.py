@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.findings import Connection
-from neuraltypes.graph.flow.knowledge import Known
+from neuraltypes.graph.flow.known_types import Known
 
 
 @dataclass(eq=False, slots=True)
@@ -18,10 +18,10 @@ class Step:
     path: str = ""
     """Where the module is in the model, such as `blocks.3.attention`."""
     kind: Literal["typed", "untyped", "operation"] = "operation"
-    steps: list["Step"] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     """What it called, in order."""
-    inputs: list["Edge"] = field(default_factory=list)
-    outputs: list["Edge"] = field(default_factory=list)
+    inputs: list[Edge] = field(default_factory=list)
+    outputs: list[Edge] = field(default_factory=list)
     """The edges that reach its output ports from inside. A step that called nothing has only faulty ones."""
     problems: list[str] = field(default_factory=list)
     """Its violations that belong to no tensor, such as a missing argument."""

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.isolation import isolated
 from neuraltypes.integrations.lightning.adapter import ModelDescAdapter
+from neuraltypes.running.isolation import isolated
 from neuraltypes.verification.base import input_array_copy
 from neuraltypes.verification.batch_gradient import BatchGradientVerification, InputMapping, OutputMapping
 from neuraltypes.verification.default_inputs import with_several_samples

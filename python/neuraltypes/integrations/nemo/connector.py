@@ -8,16 +8,17 @@ from nemo.core import ModelPT
 from nemo.core.connectors.save_restore_connector import SaveRestoreConnector as NemoConnector
 from omegaconf import OmegaConf
 
-from neuraltypes.models import configs, overrides
-from neuraltypes.models.archive import Archive, open_archive
-from neuraltypes.models.checkpoint import Checkpoint
+from neuraltypes.archives.archive import Archive, open_archive
+from neuraltypes.archives.checkpoint import Checkpoint
+from neuraltypes.archives.loading import Loading
+from neuraltypes.atomic_files import StrPath
+from neuraltypes.configs import containers
+from neuraltypes.configs.values import Config, dotted, texts
+from neuraltypes.models import overrides
 from neuraltypes.models.connector import load_weights
 from neuraltypes.models.errors import UntrustedError
 from neuraltypes.models.file_io import Device, Override
-from neuraltypes.models.layout import StrPath
-from neuraltypes.models.loading import Loading
 from neuraltypes.models.unpacking import Unpacker
-from neuraltypes.models.values import Config, dotted, texts
 
 
 class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
@@ -41,7 +42,7 @@ class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
             choice = overrides.choose(archive, override_config_path)
             _refuse_escapes(choice, archive)
             if return_config:
-                return configs.dict_config(choice.config)
+                return containers.dict_config(choice.config)
             checkpoint = Checkpoint(archive)
             unpacker = Unpacker(archive, choice.vouched)
             for member in archive.artifacts:  # NeMo also looks for files that the config does not name
@@ -61,7 +62,7 @@ class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
 
 
 def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
-    cfg = configs.dict_config(config)
+    cfg = containers.dict_config(config)
     OmegaConf.set_struct(cfg, True)
     return calling_cls.from_config_dict(config=cfg, trainer=trainer)
 

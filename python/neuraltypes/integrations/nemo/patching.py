@@ -13,7 +13,7 @@ from wrapt import register_post_import_hook
 from neuraltypes.checking import switches
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.types import axes, comparison, elements, errors, neural_type
+from neuraltypes.types import axes, comparison, elements, exceptions, neural_type
 
 
 def _replace_classes(theirs: ModuleType, *ours: ModuleType) -> None:
@@ -48,7 +48,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     "nemo.core.neural_types.axes": lambda module: _replace_classes(module, axes),
     "nemo.core.neural_types.comparison": lambda module: _replace_classes(module, comparison),
     "nemo.core.neural_types.elements": lambda module: _replace_classes(module, elements),
-    "nemo.core.neural_types.neural_type": lambda module: _replace_classes(module, neural_type, errors),
+    "nemo.core.neural_types.neural_type": lambda module: _replace_classes(module, neural_type, exceptions),
     "nemo.core.classes.common": _replace_decorator,
 }
 

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.slots import Slot
-from neuraltypes.graph.text import listing
+from neuraltypes.running.slots import Slot
+from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, with_shorter_lengths
 from neuraltypes.verification.dependence import Probe, Trial
 from neuraltypes.verification.investigation import Blind, investigate

@@ -8,9 +8,9 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.layout import Layout
-from neuraltypes.graph.slots import Slot
-from neuraltypes.graph.text import listing
+from neuraltypes.running.slots import Slot
+from neuraltypes.running.tensor_layouts import Layout
+from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back
 from neuraltypes.verification.dependence import Probe, Trial
 from neuraltypes.verification.investigation import Blind, investigate

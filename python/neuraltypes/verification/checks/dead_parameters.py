@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from neuraltypes.graph.text import listing
+from neuraltypes.running.text import listing
 from neuraltypes.verification.blame import Call, Crossing, watching
 from neuraltypes.verification.gradients import (
     Summary,

@@ -6,10 +6,10 @@ from neuraltypes.checking import switches
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.walk import Walk
-from neuraltypes.graph.arguments import Arguments, arguments_for
-from neuraltypes.graph.declared import Subject
-from neuraltypes.graph.flow.tracing import trace
-from neuraltypes.graph.isolation import isolated
+from neuraltypes.graph.flow.trace import trace
+from neuraltypes.running.arguments import Arguments, arguments_for
+from neuraltypes.running.isolation import isolated
+from neuraltypes.running.subject import Subject
 from neuraltypes.verification.report import Result, Witness
 
 _SHOWN = 3

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.text import listing
+from neuraltypes.running.text import listing
 from neuraltypes.verification.blame import Call, Crossing, first_at_fault, watching
 from neuraltypes.verification.gradients import (
     backward_pass,

@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import Tensor
 
-from neuraltypes.graph.slots import Slot
-from neuraltypes.graph.text import listing
+from neuraltypes.running.slots import Slot
+from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back, with_shorter_lengths
 from neuraltypes.verification.dependence import Probe, Trial
 from neuraltypes.verification.investigation import Blind, investigate

@@ -1,0 +1,1 @@
+"""The files that hold a saved model: their members, and the readers and writers of weights."""

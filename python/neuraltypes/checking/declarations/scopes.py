@@ -1,0 +1,70 @@
+"""Finds what the names in a postponed annotation stand for, when they are not globals."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from annotationlib import Format, get_annotations
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+from typing import Any, get_origin
+
+
+def local_names(target: Any) -> dict[str, Any]:
+    """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
+    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
+    if not scopes or not (inspect.isroutine(target) or isinstance(target, type)):
+        return {}
+    used = set(_names_in_annotations(target))
+    names: dict[str, Any] = {}
+    # This function's own frame would make a cycle, which would keep the variables of every caller alive.
+    frame: FrameType | None = sys._getframe(1)
+    while used and scopes and frame is not None:
+        if scopes[-1] == "<locals>":
+            scopes.pop()
+            continue
+        if frame.f_code.co_name == scopes[-1]:
+            # A local record's own fields may use any type, module or number, and none of those is large.
+            names = {
+                name: value
+                for name, value in frame.f_locals.items()
+                if name in used or isinstance(value, type | ModuleType | int) or get_origin(value)
+            } | names
+            scopes.pop()
+        frame = frame.f_back
+    return names
+
+
+def _names_in_annotations(target: Any) -> Iterator[str]:
+    for text in get_annotations(target, format=Format.FORWARDREF).values():
+        if isinstance(text, str):
+            with contextlib.suppress(SyntaxError):
+                yield from compile(text.strip("'\""), "<annotation>", "eval").co_names
+
+
+def defining_function(function: Any) -> Any:
+    """Return the function whose annotations `inspect.signature` gives for this callable."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return defining_function(function.func)
+    return function if inspect.isroutine(function) else inspect.unwrap(type(function).__call__)
+
+
+def local_owner(method: Any) -> dict[str, type]:
+    """Return, by name, the class of a method, if it is local to a function and the annotations name it.
+
+    The class did not exist when the method was decorated, and no scope that is still there holds it.
+    """
+    owner, _, name = getattr(method, "__qualname__", "").rpartition(".")
+    short = owner.rpartition(".")[2]
+    if "<locals>" not in owner or short not in _names_in_annotations(method):
+        return {}
+    waiting, found = [object], set[int]()
+    while waiting:
+        cls = waiting.pop()
+        if cls.__qualname__ == owner and inspect.unwrap(vars(cls).get(name, cls)) is method:
+            return {short: cls}
+        subclasses = [below for below in type.__subclasses__(cls) if id(below) not in found]
+        found.update(map(id, subclasses))
+        waiting += subclasses
+    return {}

@@ -1,0 +1,128 @@
+"""Reads the command line, runs the command, and turns its outcome into output and an exit status."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import NoReturn
+
+from neuraltypes.cli.outcomes import Outcome, UsageError, one_line
+
+PASSED, FOUND_FAULTS, COULD_NOT_RUN = 0, 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default the process's, and return its exit status."""
+    options = argparse.Namespace(json=False, traceback=False)
+    try:
+        options = _parser().parse_args(argv)
+    except UsageError as error:
+        return _failed(error, options)
+    try:
+        with redirect_stdout(sys.stderr):  # What a model or its libraries print is not part of the result.
+            outcome = _run(options)
+    # A script that exits when it is imported must not pass for a success.
+    except (Exception, SystemExit) as error:  # noqa: BLE001
+        return _failed(error, options)
+    _show(_as_json({"ok": outcome.ok, **outcome.data}) if options.json else outcome.text)
+    return PASSED if outcome.ok else FOUND_FAULTS
+
+
+def _run(options: argparse.Namespace) -> Outcome:
+    """Each command imports only what it needs, for a quick start."""
+    if options.command == "inspect":
+        from neuraltypes.cli.inspect_command import inspect_archive
+
+        return inspect_archive(options.file)
+    if options.command == "lint":
+        from neuraltypes.cli.lint_command import lint
+
+        return lint(options.package)
+    from neuraltypes.cli.check_command import check
+
+    return check(options.target, dict(options.size), options.trust, options.causal, options.graph)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="neuraltypes",
+        description="Check PyTorch models against their declared types.",
+        epilog="Exit status: 0 if all is well, 1 if faults were found, 2 if the command could not run.",
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("neuraltypes"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    check = command("check", "trace and verify a model")
+    check.add_argument(
+        "target", help="package.module:factory, file.py:factory, a YAML config or a .nemo archive"
+    )
+    check.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="the size of an axis; repeatable",
+    )
+    check.add_argument(
+        "--causal", action="store_true", help="also check that no output depends on a later step"
+    )
+    check.add_argument(
+        "--graph", metavar="FILE", help="draw the dataflow to an .svg, .png, .pdf or .dot file"
+    )
+    check.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="let an archive import this; repeatable",
+    )
+    lint = command("lint", "find declarations that cannot be read, or do not fit their function")
+    lint.add_argument("package", help="a package or module, which is imported with all its submodules")
+    inspect = command("inspect", "show what an archive holds, without building its model")
+    inspect.add_argument("file", help="a .nemo archive")
+    for each in check, lint, inspect:
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
+        each.add_argument("--traceback", action="store_true", help="show where an error came from")
+    return parser
+
+
+def _size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"([^=]+)=0*([1-9][0-9]{0,17})", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a positive size, as in B=4")
+    return match[1], int(match[2])
+
+
+def _failed(error: BaseException, options: argparse.Namespace) -> int:
+    if options.traceback:
+        traceback.print_exception(error)
+    print(f"neuraltypes: error: {one_line(error)}", file=sys.stderr)
+    if options.json:
+        _show(_as_json({"ok": False, "error": one_line(error)}))
+    return COULD_NOT_RUN
+
+
+def _as_json(data: object) -> str:
+    """JSON has no infinity and no bytes, which a config may hold, so these become text."""
+    return json.dumps(json.loads(json.dumps(data, default=repr), parse_constant=str), indent=2)
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has enough. Python would try again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

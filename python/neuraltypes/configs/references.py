@@ -1,0 +1,98 @@
+"""Resolves the `${a.b}` references in an archive's config.
+
+omegaconf is not given untrusted interpolations: it would run resolvers, and expand them without limit.
+"""
+
+import re
+from typing import Any
+
+from neuraltypes.configs.containers import OPENING
+from neuraltypes.configs.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_REFERENCES
+from neuraltypes.configs.values import Config, Place, dotted, steps, texts
+from neuraltypes.models.errors import ConfigError, UntrustedError
+
+_REFERENCE = re.compile(r"\s*(\.*)([^\s{}:$]+)\s*\}")
+_PUNCTUATION = re.compile(r"\$\{|[}:]")
+
+
+def resolve(config: Config, source: str) -> Config:
+    """The config with each reference replaced by its value. Errors name `source` and the key."""
+    refuse_resolvers(config, source)
+    values: Config = _Resolver(config, source).value(config, (), 0)
+    refuse_resolvers(values, source)  # references can spell one out
+    return values
+
+
+def refuse_resolvers(config: Config, source: str) -> None:
+    """Even an escaped one is refused: it would run in a constructor that copies its config."""
+    for place, text in texts(config):
+        if "${" in text and _calls_resolver(text):
+            raise UntrustedError(
+                f"{source}: {dotted(place)} is {text[:80]!r}, but an archive's config may not call a "
+                "resolver. Put the value itself there"
+            )
+
+
+def _calls_resolver(text: str) -> bool:
+    depth = 0
+    for mark in _PUNCTUATION.findall(text):
+        if mark == ":" and depth:
+            return True
+        depth = max(0, depth + (mark == "${") - (mark == "}"))
+    return False
+
+
+class _Resolver:
+    def __init__(self, root: Config, source: str) -> None:
+        self._root, self._source = root, source
+        self._values = self._characters = self._references = 0
+
+    def value(self, node: Any, place: Place, depth: int) -> Any:
+        self._values += 1
+        self._characters += len(node) if isinstance(node, str) else 0
+        if self._values > MAX_CONFIG_VALUES or self._characters > MAX_CONFIG_BYTES:
+            raise self._error(place, "the config expands past the limit on its size")
+        if depth > MAX_CONFIG_DEPTH:
+            raise self._error(place, "its references go round in a circle, or nest too deep")
+        if isinstance(node, dict):
+            return {key: self.value(item, (*place, key), depth + 1) for key, item in node.items()}
+        if isinstance(node, list):
+            return [self.value(item, (*place, index), depth + 1) for index, item in enumerate(node)]
+        return self._text(node, place, depth) if isinstance(node, str) and "${" in node else node
+
+    def _text(self, text: str, place: Place, depth: int) -> Any:
+        parts, position = [], 0
+        while opening := OPENING.search(text, position):
+            backslashes, is_escaped = divmod(len(opening[1]), 2)
+            parts.append(text[position : opening.start()] + "\\" * backslashes + "${" * is_escaped)
+            position = opening.end()
+            if is_escaped:
+                continue
+            reference = _REFERENCE.match(text, position)
+            if reference is None:
+                raise self._error(place, f"{text[:80]!r} is no plain reference such as ${{encoder.width}}")
+            value, position = self._follow(reference, place, depth), reference.end()
+            if opening.span() == (0, 2) and position == len(text):
+                return value
+            parts.append(str(value))
+        return "".join(parts) + text[position:]
+
+    def _follow(self, reference: re.Match[str], place: Place, depth: int) -> Any:
+        self._references += 1
+        if self._references > MAX_REFERENCES:
+            raise self._error(place, f"the config follows more than {MAX_REFERENCES:,} references")
+        dots, key = reference.groups()
+        target = (*(place[: -len(dots)] if dots else ()), *steps(key))
+        node: Any = self._root
+        is_resolved = False
+        for index, step in enumerate(target):
+            if isinstance(node, str) and not is_resolved:  # the way leads through another reference
+                node, is_resolved = self.value(node, target[:index], depth + 1), True
+            try:
+                node = node[int(step) if isinstance(node, list) else step]
+            except LookupError, TypeError, ValueError:
+                raise self._error(place, f"it refers to {dotted(target)}, which is not there") from None
+        return node if is_resolved else self.value(node, target, depth + 1)
+
+    def _error(self, place: Place, problem: str) -> ConfigError:
+        return ConfigError(f"{self._source}: {dotted(place)}: {problem}")

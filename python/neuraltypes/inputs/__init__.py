@@ -1,0 +1,6 @@
+"""Inputs for a model, made from what it declares."""
+
+from neuraltypes.inputs.examples import example_inputs, examples_for
+from neuraltypes.inputs.fitting import GuessError
+
+__all__ = ["GuessError", "example_inputs", "examples_for"]
