@@ -62,6 +62,7 @@ from neuraltypes.types.exceptions import (
     NeuralPortNameMismatchError,
     NeuralPortNmTensorMismatchError,
     NeuralTypeError,
+    NeuralTypeWarning,
 )
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.strict import spec
@@ -153,6 +154,7 @@ __all__ = [
     "NeuralType",
     "NeuralTypeComparisonResult",
     "NeuralTypeError",
+    "NeuralTypeWarning",
     "NormalDistributionLogVarianceType",
     "NormalDistributionMeanType",
     "NormalDistributionSamplesType",

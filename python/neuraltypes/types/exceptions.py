@@ -52,3 +52,7 @@ class NeuralPortNmTensorMismatchError(NeuralTypeError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class NeuralTypeWarning(UserWarning):
+    """Something that is probably a bug but may be meant, or a declaration that cannot be checked."""
