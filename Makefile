@@ -64,6 +64,8 @@ clean:
 
 $(VENV)/.requirements: GROUPS = --group test --group lint
 $(PEERS)/.requirements: GROUPS = --group peers
+# NeMo 3.0 needs TorchScript, which torch 2.16 has dropped.
+$(PEERS)/.requirements: TORCH = 2.15.0
 $(SANITIZED)/.requirements: GROUPS = --group test
 $(DEMO)/.requirements: EXTRAS =
 $(SANITIZED)/.built: BUILD = -C cmake.build-type=RelWithDebInfo \
