@@ -22,7 +22,8 @@ def entry_of(checked: site.Site) -> Any:
 
 @never_compiled
 def _native_plan(checked: site.Site, inputs: Any, outputs: Any) -> Any:
-    return extension.native.Plan(checked.plan_from(inputs, outputs))
+    sides = (... if side is site.UNSET else side for side in (inputs, outputs))
+    return extension.native.Plan(checked.plans.plan_from(*sides))
 
 
 if extension.LOADED:

@@ -1,19 +1,19 @@
-"""A checked function: where its types come from, and the plans that they have given."""
+"""A checked function: where its types come from."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property
-from typing import Any, Union, cast
+from typing import Any, Union
 
 from neuraltypes.checking.declarations.annotations import Context, annotations_of, read_annotation
 from neuraltypes.checking.declarations.planning import build_plan
-from neuraltypes.checking.declarations.properties import Getter, freeze, read_declaration
 from neuraltypes.checking.declarations.scopes import defining_function, local_owner
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.plan import Node, Plan, leaves
+from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
 from neuraltypes.signatures import signature_of
@@ -22,7 +22,6 @@ from neuraltypes.types.exceptions import NeuralTypeError
 
 SITE = "_neuraltypes_site"
 """The attribute of a checked function that holds its `Site`."""
-_MAX_PLANS = 2048
 
 
 class TypeState(Enum):
@@ -110,51 +109,16 @@ class Site:
 
     # Plans
 
-    # The latest plan that rests on nothing but the code of two properties, then each of them and its code.
-    _latest = cast("tuple[Plan, Any, Any, Any, Any] | None", None)
-
     @cached_property
-    def _plans(self) -> dict[Any, Plan]:
-        return {}
+    @never_compiled
+    def plans(self) -> PlanCache:
+        given = tuple(... if types is UNSET else types for types in (self.input_types, self.output_types))
+        return PlanCache(given, self.reads, self._build, self._named)
 
     @never_compiled
-    def plan(self, instance: Any, read: Callable[[type, str, Any], Any] = read_declaration) -> Plan:
+    def plan(self, instance: Any) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
-        if not isinstance(instance, Typing):
-            return self.plan_from(self.input_types, self.output_types)
-        cls = instance.__class__
-        if self._latest and read is read_declaration:
-            plan, first, first_code, second, second_code = self._latest
-            if (
-                first.fget.__code__ is first_code
-                and second.fget.__code__ is second_code
-                and getattr(cls, "input_types", None) is first
-                and getattr(cls, "output_types", None) is second
-            ):
-                return plan
-        reads_inputs, reads_outputs = self.reads
-        inputs = read(cls, "input_types", instance) if reads_inputs else self.input_types
-        outputs = read(cls, "output_types", instance) if reads_outputs else self.output_types
-        plan = self.plan_from(inputs, outputs)
-        if type(inputs) is type(outputs) is Getter and not (inputs.globals or outputs.globals):
-            self._latest = plan, cls.input_types, inputs.code, cls.output_types, outputs.code
-        return plan
-
-    def plan_from(self, inputs: Any, outputs: Any) -> Plan:
-        """Return the plan, given what each side declares: a dict, a `Getter`, `None`, or `UNSET`."""
-        try:
-            key = (
-                ... if inputs is UNSET else inputs if type(inputs) is Getter else freeze(inputs),
-                ... if outputs is UNSET else outputs if type(outputs) is Getter else freeze(outputs),
-            )
-            plan = self._plans.get(key)
-            if plan is None:
-                if len(self._plans) >= _MAX_PLANS:
-                    self._plans.clear()
-                plan = self._plans[key] = self._build(*key)
-        except NeuralTypeError as error:
-            raise self._named(error) from None
-        return plan
+        return self.plans.find(instance)
 
     def _named(self, error: NeuralTypeError) -> NeuralTypeError:
         """Return an error about a declaration, with the function's name in front."""
@@ -163,9 +127,8 @@ class Site:
             error.function = self.name()
         return error
 
-    def _build(self, *declared: Any) -> Plan:
-        sides = [freeze(side.types) if type(side) is Getter else side for side in declared]
-        if sides == [..., ...] and not self.annotated:
+    def _build(self, *sides: Any) -> Plan:
+        if sides == (..., ...) and not self.annotated:
             raise RuntimeError(
                 f"{self.name()} has @typecheck but declares no types. Annotate it, as in "
                 'x: Annotated[Tensor, spec("B T")]; pass input_types or output_types to @typecheck(); '

@@ -87,7 +87,7 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
     positional = tracer.unpack(args)
     instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
-        plan = call.site.plan(instance, partial(_read_declaration, tracer))
+        plan = call.site.plans.find(instance, partial(_read_declaration, tracer))
     except NeuralTypeError as error:
         raise TracedTypeError(*error.args) from None
     looked_up = _looked_up(plan)

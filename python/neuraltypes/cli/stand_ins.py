@@ -39,7 +39,7 @@ class StandIn:
             return False
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         # Our own refusal of an axis or a shape shows the value that it is about.
-        is_ours = frame.f_globals["__name__"].startswith(("neuraltypes.types.", "neuraltypes.checking.site"))
+        is_ours = frame.f_globals["__name__"].startswith(("neuraltypes.types.", "neuraltypes.checking."))
         return not (is_ours and isinstance(error, ValueError | NeuralTypeError)) or _GUESS in str(error)
 
 
