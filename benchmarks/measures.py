@@ -70,6 +70,40 @@ class Overhead:
 
 
 @dataclass(frozen=True)
+class ColdOverhead:
+    """The time that checking adds to one `module(x=x)` whose `x` comes straight out of real `layers`.
+
+    The layers push the checker's code and data out of the CPU's caches, as they do in a model. Each call is
+    timed by itself, and the result is the median of checked minus bare. `wrong` is an `x` to reject.
+    """
+
+    checked: Callable[..., object]
+    bare: Callable[..., object]
+    layers: Call
+    wrong: object | None
+    rounds: int = 400
+
+    def take(self, benchmark: Any) -> Result:
+        if self.wrong is not None:
+            _prove_checking(partial(self.checked, x=self.wrong), partial(self.bare, x=self.wrong))
+        differences: list[float] = []
+        benchmark.pedantic(lambda: differences.append(self._round()), rounds=self.rounds, warmup_rounds=10)
+        return Result(statistics.median(differences[-self.rounds :]), "s")
+
+    def _round(self) -> float:
+        before, first, second, after = map(self._time, (self.bare, self.checked, self.checked, self.bare))
+        return (first + second - before - after) / 2
+
+    def _time(self, module: Callable[..., object]) -> float:
+        x, clock = self.layers(), time.perf_counter_ns
+        start = clock()
+        result = module(x=x)
+        elapsed = clock() - start
+        del result  # Only now, as a model keeps it for the next layer.
+        return elapsed * 1e-9
+
+
+@dataclass(frozen=True)
 class Slowdown:
     """The percentage that `checked` adds to `bare`, for calls of milliseconds that differ by microseconds.
 
@@ -140,7 +174,7 @@ class Reading:
         return Result(benchmark.pedantic(self.read), self.unit)
 
 
-Measure = Overhead | Slowdown | Duration | FirstTime | Reading
+Measure = Overhead | ColdOverhead | Slowdown | Duration | FirstTime | Reading
 
 
 def _prove_checking(checked: Call, bare: Call) -> None:
