@@ -1,35 +1,32 @@
 """Runs a model without leaving a mark on it or on the process."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
-from neuraltypes.running.model_state import ModelState
 from neuraltypes.running.random_state import RandomState, seed_everything
+from neuraltypes.running.state_copy import copied_state
+from neuraltypes.running.subject import root_of
 
 
 @contextmanager
-def isolated(model: nn.Module, seed: int | None = None) -> Iterator[None]:
-    """Undo, on leaving, whatever the block did to `model` and to the random state.
+def isolated(model: Callable[..., Any], seed: int | None = None) -> Iterator[None]:
+    """Run the block on a copy of the state of a module, method or function, and of the random state.
 
-    That covers modes, attributes, hooks, gradients, optimizers that the model holds, and the values of
-    parameters and buffers. Lazy modules become lazy again. Inside, the model runs uncompiled, and starts
-    without gradients, and with `seed` if one is given.
+    The modules are the same objects inside, but their parameters, buffers and hook tables are not: look
+    those up in the block. The model runs uncompiled, and starts without gradients, and with `seed` if given.
     """
-    randomness, state = RandomState(), ModelState(model)
+    randomness = RandomState()
     try:
         if seed is not None:
             seed_everything(seed)
-        state.drop_gradients()
-        with _uncompiled(), state.keeping_weights():
+        with _uncompiled(), copied_state(root_of(model), getattr(model, "__self__", None), keep_weights=True):
             yield
     finally:
         randomness.restore()
-        state.restore()
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

@@ -1,9 +1,11 @@
 """What a model declares about its call, and which declaration covers which tensor."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,11 +13,14 @@ from torch import Tensor, nn
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port
-from neuraltypes.checking.site import plan_of
+from neuraltypes.checking.site import SITE, Site, plan_of
 from neuraltypes.checking.walk import Walk
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Path, map_tensors
 from neuraltypes.signatures import signature_of
+
+Types = Mapping[str, Any]
+"""The types of one side of a call, by the names of its ports."""
 
 
 @dataclass(frozen=True)
@@ -85,16 +90,95 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
-def subject_of(model: Callable[..., Any], plan: Plan | None = None) -> Subject:
-    """Return what calling `model` comes down to. A `plan` takes the place of its own."""
+def root_of(model: Callable[..., Any]) -> nn.Module:
+    """Return the module that a module or method runs on, or one that holds those that a function names."""
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, nn.Module):
+        return owner
+    root = nn.Module()
+    root._modules.update(_modules_named_by(model, set()))
+    root.training = any(module.training for module in root.children())
+    return root
+
+
+def _modules_named_by(function: Any, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    home = None
+    if isinstance(function, partial):
+        named = {"func": function.func, **{str(at): each for at, each in enumerate(function.args)}}
+        named |= function.keywords
+    elif not inspect.ismethod(function) and inspect.isfunction(function := inspect.unwrap(function)):
+        home, code = function.__globals__, function.__code__
+        named = {name: home[name] for name in _names_in(code) if name in home}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                named[name] = cell.cell_contents
+        named |= {name: part.default for name, part in signature_of(function).parameters.items()}
+    else:
+        named = getattr(getattr(function, "__self__", function), "__dict__", {})
+    for name, value in named.items():
+        if isinstance(owner := value.__self__ if inspect.ismethod(value) else value, nn.Module):
+            yield name, owner
+        elif type(value) in (list, tuple, dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}[{key!r}]", item) for key, item in items if isinstance(item, nn.Module))
+        elif inspect.isfunction(value) and (home is None or home is value.__globals__):
+            yield from _modules_named_by(value, seen)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names_in(constant))
+    return [*code.co_names, *inner]
+
+
+def subject_of(
+    model: Callable[..., Any],
+    plan: Plan | None = None,
+    *,
+    input_types: Types | None = None,
+    output_types: Types | None = None,
+) -> Subject:
+    """Return what calling a module, method or function comes down to.
+
+    A `plan` takes the place of its own. `input_types` and `output_types` each replace one side of its own,
+    and need not list every argument.
+    """
     model = unwrapped(model) if isinstance(model, nn.Module) else model
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"expected a module, a method or a function, not {model!r}")
     function = model.forward if isinstance(model, nn.Module) else model
     subject = Subject(model, function, plan or plan_of(function), getattr(function, "__self__", None))
+    sides = {"input_types": input_types, "output_types": output_types}
+    if given := {side: types for side, types in sides.items() if types is not None}:
+        return replace(subject, plan=_given_plan(subject, given))
     if subject.plan is None and isinstance(model, nn.Sequential) and len(model):
         return _chained(subject, subject_of(model[0]), subject_of(model[-1]))
     return subject
+
+
+def _given_plan(subject: Subject, given: dict[str, Any]) -> Plan:
+    for side, types in given.items():
+        if not isinstance(types, Mapping):
+            raise TypeError(f"{side} must be a dict of types by name, not a {type(types).__name__}")
+    parameters = subject.parameters
+    if all(part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD) for part in parameters.values()):
+        for name in given.get("input_types", {}).keys() - parameters.keys():
+            raise ValueError(f"input_types has {name!r}, but {subject.name} takes {', '.join(parameters)}")
+    function = getattr(subject.function, "__func__", subject.function)
+    site: Site = getattr(function, SITE, None) or Site(function)
+    plan = replace(site, **given).plan(subject.instance)
+
+    def relaxed(port: Port) -> Port:
+        return replace(port, node=None) if isinstance(port.node, nodes.Undeclared) else port
+
+    return replace(
+        plan,
+        inputs=tuple(map(relaxed, plan.inputs)),
+        more_positional=plan.more_positional and relaxed(plan.more_positional),
+        more_keywords=plan.more_keywords and relaxed(plan.more_keywords),
+    )
 
 
 def _chained(chain: Subject, first: Subject, last: Subject) -> Subject:

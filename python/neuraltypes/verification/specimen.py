@@ -14,10 +14,10 @@ from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.graph.model_desc import training_only_inputs
 from neuraltypes.running.arguments import Arguments, explaining_misfit
 from neuraltypes.running.batches import with_samples
-from neuraltypes.running.model_state import ModelState
 from neuraltypes.running.nests import map_tensors
 from neuraltypes.running.random_state import seed_everything
 from neuraltypes.running.slots import Slot, input_slots, output_slots
+from neuraltypes.running.state_copy import copied_state
 from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.running.tensor_layouts import Layout, find_batch, lay_out
 from neuraltypes.running.text import headline
@@ -50,7 +50,6 @@ class Specimen:
             self._warm_up()
         self.batch = find_batch(self._inputs)
         self.inputs = lay_out(self._inputs, self.batch, "input")
-        self._state = ModelState(model)
         self._find_shared_inputs()
 
     @cached_property
@@ -71,12 +70,10 @@ class Specimen:
         """
         seed_everything(self.seed + attempt)
         try:
-            yield self._forward({name: tensor.clone() for name, tensor in values.items()})
+            with copied_state(self.model):
+                yield self._forward({name: tensor.clone() for name, tensor in values.items()})
         except Exception as error:
             raise Refused(f"the model raised {headline(error)}") from error
-        finally:
-            with torch._C.DisableTorchFunction():  # `InDouble` would make a wide copy of every weight.
-                self._state.restore()
 
     def layouts(self, outputs: Mapping[str, Slot]) -> dict[str, Layout]:
         """Return the layouts of the outputs to judge: those that the model declares, or else all."""
@@ -129,14 +126,14 @@ class Specimen:
     @contextmanager
     def altered(self, alter: Callable[[], object]) -> Iterator[None]:
         """Keep, for the passes inside the block, what `alter` does to the model."""
-        before = self._state
+        weights = [(weight, weight.data) for weight in self.model.parameters()]
         try:
-            alter()
-            self._state = ModelState(self.model)
-            yield
+            with copied_state(self.model):
+                alter()
+                yield
         finally:
-            self._state = before
-            before.restore()
+            for weight, data in weights:
+                weight.data = data
 
     def set_training(self, training: bool) -> None:
         """Set the mode of all but the batch norms, without `train()`, in which some modules merge weights."""

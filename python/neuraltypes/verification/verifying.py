@@ -8,7 +8,7 @@ from torch import nn
 
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.running.arguments import Arguments, arguments_for, device_of
-from neuraltypes.running.subject import Subject
+from neuraltypes.running.subject import Subject, Types, subject_of
 from neuraltypes.running.text import headline
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.batch_norm import evaluating_batch_norms
@@ -19,7 +19,6 @@ from neuraltypes.verification.checks.declared_types import declared_types
 from neuraltypes.verification.checks.finite import finite
 from neuraltypes.verification.checks.padding_invariance import padding_invariance
 from neuraltypes.verification.default_inputs import generated_inputs
-from neuraltypes.verification.given_types import Types, described
 from neuraltypes.verification.laboratory import admitted, laboratory
 from neuraltypes.verification.report import Report, Result
 from neuraltypes.verification.specimen import Refused, Specimen
@@ -55,7 +54,7 @@ def verify(
     """
     chosen = chosen_checks(checks, causal)
     model = admitted(model)
-    subject = described(model, input_types, output_types)
+    subject = subject_of(model, input_types=input_types, output_types=output_types)
     if generated := inputs is None:
         inputs = generated_inputs(model, None if input_types is None else subject.plan)
 

@@ -16,7 +16,7 @@ def is_nearly_zero(parameter: Tensor) -> bool:
 
 
 def give_values(parameter: Tensor, generator: torch.Generator) -> None:
-    """Point `parameter` at small random values. Its own stay untouched, for `ModelState` to bring back."""
+    """Point `parameter` at small random values. Its own stay untouched, for `altered` to bring back."""
     fan_in = parameter[0].numel() if parameter.ndim > 1 else 1
     values = torch.randn(parameter.shape, generator=generator, device="cpu") * _SMALL / fan_in**0.5
     parameter.data = values.to(parameter.device, parameter.dtype)

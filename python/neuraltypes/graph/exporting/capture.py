@@ -16,9 +16,9 @@ from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
 from neuraltypes.inputs import examples_for
 from neuraltypes.running.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
 from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
-from neuraltypes.running.model_state import ModelState
 from neuraltypes.running.nests import Path, map_tensors, path_text
 from neuraltypes.running.roles import role_of
+from neuraltypes.running.state_copy import copied_state
 from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
@@ -129,7 +129,7 @@ def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
     module = subject_of(model).module
     root = nn.Module() if module is None else module
     with ExitStack() as stack:
-        stack.callback(ModelState(root).restore)
+        stack.enter_context(copied_state(root))
         root.eval()
         subject = subject_of(model)  # What a model declares can depend on its mode.
         given = _generated(subject) if inputs is None else inputs

@@ -8,10 +8,10 @@ from torch import nn
 from neuraltypes.extras import from_extra
 from neuraltypes.integrations.lightning.adapter import ModelDescAdapter
 from neuraltypes.running.isolation import isolated
+from neuraltypes.running.subject import Types, subject_of
 from neuraltypes.verification.base import input_array_copy
 from neuraltypes.verification.batch_gradient import BatchGradientVerification, InputMapping, OutputMapping
 from neuraltypes.verification.default_inputs import with_several_samples
-from neuraltypes.verification.given_types import Types, described
 from neuraltypes.verification.report import Report, Result, VerificationError
 from neuraltypes.verification.verifying import Check, chosen_checks, verify
 
@@ -103,7 +103,7 @@ class VerificationCallback(VerificationCallbackBase):
         if pl_module.example_input_array is not None:
             with isolated(model):  # A transfer hook may augment its batch at random.
                 inputs = with_several_samples(
-                    described(model, self.input_types, None), input_array_copy(model)
+                    subject_of(model, input_types=self.input_types), input_array_copy(model)
                 )
         with trainer.precision_plugin.forward_context():
             self.report = verify(

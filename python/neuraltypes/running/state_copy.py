@@ -1,0 +1,285 @@
+"""Lets a model run on a copy of its state, which is thrown away afterwards.
+
+Containers, tensors, arrays and random generators are copied. Modules, other objects and closures keep their
+identity, and hold the copies for the time being. So each reference to a module still works, whether it is in
+a hook, a bound method or a global, and an object needs no support for `copy` or `pickle`.
+"""
+
+import array
+import copy
+import functools
+import random
+import sys
+import threading
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
+
+from neuraltypes.running.arguments import tagged_like
+from neuraltypes.running.writes import BeforeWrites, storage_of
+
+_ROOM = 2**27
+"""How many bytes of large tensors are simply copied. Watching for writes instead slows each operation."""
+_SMALL = 2**20
+"""A buffer up to this size is always copied: batch norm's kernels do not declare their writes."""
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_NOT_STATE = (
+    *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "pathlib", "queue", "socket"),
+    *("subprocess", "tempfile", "threading", "unittest", "weakref", "lightning", "pytorch_lightning"),
+    *("neuraltypes", "torch._dynamo", "torch.distributed", "torch.fx", "torch.utils.data"),
+)
+"""Objects from these packages are services, data sets or constants that a model only refers to."""
+
+
+@contextmanager
+def copied_state(*owners: object, keep_weights: bool = False) -> Iterator[None]:
+    """Run the block with a copy of all the state that `owners` hold.
+
+    With `keep_weights`, parameters are copied too, without their gradients. Those of a large model share
+    their memory with the originals, and get their values back if an operator writes to them. Without it, the
+    block has the very same parameters, and must not write to them.
+    """
+    with ExitStack() as stack:
+        copier = _Copier(stack, keep_weights)
+        with torch._C.DisableTorchFunction():
+            copier.swap_in(owners)
+        for module in copier.sharded:
+            stack.callback(module.reshard)
+        if keep_weights and copier.shared:
+            stack.enter_context(BeforeWrites((data, partial(_keep, data, stack)) for data in copier.shared))
+        yield
+
+
+def _keep(data: Tensor, stack: ExitStack) -> None:
+    stack.callback(torch.inference_mode(data.is_inference())(data.copy_), data.to("cpu", copy=True))
+
+
+class _Copier:
+    """Makes the copies, and notes on `stack` how to give each object its own state back."""
+
+    def __init__(self, stack: ExitStack, keep_weights: bool) -> None:
+        self.shared: list[Tensor] = []
+        """The tensors that were too large to copy."""
+        self.sharded: list[Any] = []
+        self._stack, self._keep_weights, self._room = stack, keep_weights, _ROOM
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._storages: dict[int | None, torch.UntypedStorage] = {}
+        self._waiting: deque[Any] = deque()
+        self._hooks: dict[int, FunctionType] = {}
+
+    def swap_in(self, owners: tuple[object, ...]) -> None:
+        self._copy(owners)
+        self._swap_waiting()
+        # What a hook records elsewhere is its owner's, but it must find the model's things in the copy.
+        for cell in [cell for hook in self._hooks.values() for cell in hook.__closure__ or ()]:
+            with suppress(ValueError):  # The variable has no value yet.
+                if id(cell.cell_contents) in self._copies or type(cell.cell_contents) is RemovableHandle:
+                    self._copy(cell)
+        self._swap_waiting()
+
+    def _swap_waiting(self) -> None:
+        while self._waiting:
+            self._swap(self._waiting.popleft())
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if known := self._copies.get(id(value)):
+            return known[1]
+        return self._noted(value, _copier_for(type(value))(self, value))
+
+    def _noted[T](self, original: T, copied: T) -> T:
+        self._copies[id(original)] = original, copied
+        return copied
+
+    # What keeps its identity
+
+    def _in_place(self, value: Any) -> Any:
+        self._waiting.append(value)
+        return value
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        self._noted(function, function)
+        if id(function) not in self._hooks and not str(function.__module__).startswith("neuraltypes."):
+            self._copy(function.__closure__)
+        return function
+
+    def _swap(self, owner: Any) -> None:
+        cls = type(owner)
+        if cls is CellType:
+            with suppress(ValueError):
+                self._replace(partial(setattr, owner, "cell_contents"), owner.cell_contents)
+            return
+        if issubclass(cls, nn.Module):
+            self._prepare(owner)
+        for slot in _slots_of(cls):
+            with suppress(AttributeError):  # It is empty.
+                self._replace(partial(slot.__set__, owner), slot.__get__(owner))
+        with suppress(AttributeError, TypeError):  # It has no `__dict__`, or one that cannot be replaced.
+            state = object.__getattribute__(owner, "__dict__")
+            assign = partial(object.__setattr__, owner, "__dict__")
+            if issubclass(cls, torch.jit.ScriptModule):  # Its state is in C++.
+                self._stack.callback(assign, state)
+                assign(vars(copy.deepcopy(owner)))
+            elif issubclass(cls, nn.Module) or threading.Thread not in map(type, state.values()):
+                self._replace(assign, state)
+
+    def _replace(self, assign: Callable[[Any], None], own: Any) -> None:
+        assign(self._copy(own))
+        self._stack.callback(assign, own)
+
+    def _prepare(self, module: nn.Module) -> None:
+        state = vars(module)
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first call changes its class.
+            self._stack.callback(object.__setattr__, module, "__class__", type(module))
+        if hasattr(type(module), "reshard"):  # `fully_shard` remembers which parameters are in place.
+            self.sharded.append(module)
+            self.sharded[-1].reshard()
+        if "_is_fsdp_managed_module" in state:
+            for parameter in module.parameters():
+                self._noted(parameter, parameter)
+        for table in _HOOK_TABLES:
+            if hooks := state.get(table):
+                self._hooks |= {id(hook): hook for hook in hooks.values() if type(hook) is FunctionType}
+
+    # What is copied
+
+    def _container(self, value: Any, base: Any) -> Any:
+        """Go by the methods of the built-in `base`, since a subclass may have rules for its own."""
+        copied = self._noted(value, base.__new__(type(value)))
+        if base is deque:
+            deque.__init__(copied, map(self._copy, deque.__iter__(value)), value.maxlen)
+        elif base in (list, set):
+            base.__init__(copied, map(self._copy, base.__iter__(value)))
+        else:
+            for key, item in list(base.items(value)):
+                base.__setitem__(copied, self._copy(key), self._copy(item))
+            if base is defaultdict:
+                copied.default_factory = value.default_factory
+        if type(value) is not base:
+            self._copy_attributes(value, copied)
+        return copied
+
+    def _copy_attributes(self, value: Any, copied: Any) -> None:
+        for slot in _slots_of(type(value)):
+            with suppress(AttributeError):
+                slot.__set__(copied, self._copy(slot.__get__(value)))
+        if type(value).__dictoffset__:
+            object.__setattr__(copied, "__dict__", self._copy(vars(value)))
+
+    def _tuple(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
+        items = [self._copy(item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        cls = type(value)
+        return cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
+
+    def _method(self, method: Any) -> Any:
+        self._copy(getattr(method, "__func__", None))
+        owner = self._copy(method.__self__)
+        return method if owner is method.__self__ else getattr(owner, method.__name__)
+
+    def _partial(self, call: partial[Any]) -> partial[Any]:
+        copied = self._noted(call, copy.copy(call))
+        copied.__setstate__(self._copy((call.func, call.args, call.keywords, vars(call))))  # type: ignore[attr-defined]
+        return copied
+
+    def _reference(self, reference: weakref.ref[Any]) -> weakref.ref[Any]:
+        """A hook's handle refers to its table in this way, and an RNN to its weights."""
+        target = reference()
+        return weakref.ref(self._copy(target)) if isinstance(target, dict | Tensor) else reference
+
+    def _array(self, values: Any) -> Any:
+        return (
+            values.copy(order="K") if values.flags.writeable and not hasattr(values, "filename") else values
+        )
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+        if is_weight and not self._keep_weights:
+            return tensor
+        if is_lazy(tensor):
+            return type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
+        with torch.inference_mode(tensor.is_inference()):
+            if tensor.grad_fn is not None and isinstance(tensor._base, nn.Parameter):
+                base: Tensor = self._copy(tensor._base)
+                return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            copied = self._values(tensor.data, is_weight)
+            if type(copied) is not type(tensor):
+                copied = Tensor._make_subclass(type(tensor), copied)
+            copied.requires_grad = is_weight and tensor.requires_grad
+        vars(self._noted(tensor, copied)).update(vars(tensor))
+        for hook in (tensor._backward_hooks or {}).values() if copied.requires_grad else ():
+            copied.register_hook(hook)  # type: ignore[no-untyped-call]
+        return tagged_like(tensor, copied)
+
+    def _values(self, data: Tensor, is_weight: bool) -> Tensor:
+        """Copy whole storages, so that tensors which share memory still do."""
+        is_plain = type(data) is Tensor and data.layout is torch.strided
+        if not is_plain or data.is_nested or data.is_quantized or data.is_conj() or data.is_meta:
+            return data.clone() if self._has_room(data.numel() * data.element_size(), is_weight) else data
+        key, storage = storage_of(data), data.untyped_storage()
+        if key not in self._storages:
+            self._storages[key] = storage.clone() if self._has_room(storage.nbytes(), is_weight) else storage  # type: ignore[no-untyped-call]
+        if self._storages[key] is storage:
+            self.shared.append(data.data)
+            return data
+        return data.new_empty(0).set_(self._storages[key], data.storage_offset(), data.shape, data.stride())
+
+    def _has_room(self, size: int, is_weight: bool) -> bool:
+        self._room -= size
+        return self._room >= 0 or (size <= _SMALL and not is_weight)
+
+
+@functools.lru_cache(maxsize=4096)
+def _copier_for(cls: type) -> Callable[[_Copier, Any], Any]:
+    if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
+        return partial(_Copier._container, base=base)
+    ways: list[tuple[Any, Callable[[_Copier, Any], Any]]] = [
+        (Tensor, _Copier._tensor),
+        (nn.Module | CellType, _Copier._in_place),
+        (tuple, _Copier._tuple),
+        (FunctionType, _Copier._function),
+        (MethodType | BuiltinMethodType, _Copier._method),
+        (partial, _Copier._partial),
+        (weakref.ref, _Copier._reference),
+        (torch.Generator, lambda _, generator: generator.clone_state()),
+        (type | ModuleType | random.SystemRandom, _itself),
+        (random.Random | bytearray | array.array, _deep_copy),
+    ]
+    if numpy := sys.modules.get("numpy"):
+        ways += [
+            (numpy.ndarray, _Copier._array),
+            (numpy.random.Generator | numpy.random.RandomState, _deep_copy),
+        ]
+    if way := next((way for kinds, way in ways if issubclass(cls, kinds)), None):
+        return way
+    packages = tuple(f"{package}." for package in _NOT_STATE)
+    is_state = not any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+    return _Copier._in_place if is_state else _itself
+
+
+def _itself(_: _Copier, value: Any) -> Any:
+    return value
+
+
+def _deep_copy(_: _Copier, value: Any) -> Any:
+    return copy.deepcopy(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots_of(cls: type) -> list[MemberDescriptorType]:
+    owners = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
+    return [slot for owner in owners for slot in owner.values() if type(slot) is MemberDescriptorType]
