@@ -1,11 +1,74 @@
-"""What a trace reports, as plain data."""
+"""What `trace` and `watch` report, as plain data."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from neuraltypes.checking.messages import Side
+from neuraltypes.running.text import printable
 
 type Checked = Literal["meaning", "shape", "nothing"]
+
+RULE_NAMES = (
+    "meaning",
+    "loss input",
+    "broadcast",
+    "scrambled axes",
+    "attention mask",
+    "values",
+    "not finite",
+    "randomness in evaluation",
+    "not optimised",
+    "no gradient",
+    "stale gradient",
+)
+
+
+def laid_out(headline: str, details: Iterable[tuple[str, str | None]]) -> str:
+    """Return a message in the layout of the checker's errors. Empty details are left out."""
+    lines = (f"  {label:<9} {text}" for label, text in details if text)
+    return "\n".join(map(printable, (headline, *lines)))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is probably a bug, at one place in a program. It prints as a message.
+
+    Args:
+        rule: The name of the rule that found it, such as `"loss input"`.
+        problem: What is wrong, in one line.
+        evidence: Pairs of a short label and a fact, such as `("got", "(32, 10) ProbsType")`.
+        hint: The usual fix.
+        location: The file and line of the user's code.
+        module: The path of the module in its model. It is `""` for the model itself, and outside it.
+
+    Examples:
+        >>> from neuraltypes.graph.flow import Finding
+        >>> print(Finding("broadcast", "sub grows (8, 1) to (8, 8)", hint="squeeze it", location="a.py:3"))
+        broadcast: sub grows (8, 1) to (8, 8)
+          hint      squeeze it
+          at        a.py:3
+    """
+
+    rule: str
+    problem: str
+    evidence: tuple[tuple[str, str], ...] = ()
+    hint: str = ""
+    location: str | None = None
+    module: str = ""
+
+    @property
+    def message(self) -> str:
+        """The whole finding as text."""
+        details = (*self.evidence, ("in", self.module), ("hint", self.hint), ("at", self.location))
+        return laid_out(f"{self.rule}: {self.problem}", details)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the finding in a form that `json.dumps` takes."""
+        return {**asdict(self), "evidence": dict(self.evidence), "message": self.message}
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,81 @@
+"""Finds out from the call stack which line of the user's code is running, and in which module.
+
+Reading the stack costs nothing until there is something to report, and needs no hook on any module.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from torch import nn
+
+from neuraltypes.running.text import is_users
+
+_TRACE = "neuraltypes.graph.flow.trace"
+
+
+class Place(NamedTuple):
+    location: str | None
+    """The file and line of the user's code."""
+    module: str
+    """The path of the innermost module that is running."""
+
+
+def _frames() -> Iterator[FrameType]:
+    """Yield the frames of this thread from the innermost. The caller of `trace` is no part of the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != _TRACE:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame() -> FrameType | None:
+    """Return the innermost frame that runs the user's code."""
+    return next(filter(is_users, _frames()), None)
+
+
+def user_location() -> str | None:
+    """Return the innermost line of the user's code that is running, as `file:line`."""
+    frame = user_frame()
+    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """Yield the modules that have a method running, from the innermost."""
+    last = None
+    for frame in _frames():
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if owner is not last and issubclass(type(owner), nn.Module):
+                last = owner
+                yield owner  # type: ignore[misc]
+
+
+class Places:
+    """Names modules by their paths below the outermost module that is running."""
+
+    def __init__(self) -> None:
+        self._paths: dict[int, str] = {}
+
+    def here(self) -> Place:
+        return Place(user_location(), self.path_of(next(running_modules(), None)))
+
+    def path_of(self, module: nn.Module | None) -> str:
+        """Return the path of a module. One that no running module holds has the path of its caller."""
+        if module is None:
+            return ""
+        if id(module) not in self._paths:
+            callers = [*running_modules()]
+            for caller in reversed(callers):
+                if id(caller) not in self._paths:
+                    self.add(caller)
+                if id(module) in self._paths:
+                    break
+        return self._paths.get(id(module), "")
+
+    def add(self, model: nn.Module) -> None:
+        """Name the submodules of `model`."""
+        for path, module in model.named_modules():
+            # `torch.compile` puts a module under that name.
+            self._paths.setdefault(id(module), ".".join(p for p in path.split(".") if p != "_orig_mod"))
