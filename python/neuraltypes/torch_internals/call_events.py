@@ -1,0 +1,94 @@
+"""Sees the calls of a torch function through `sys.monitoring`, where torch has no hook or a hook would show.
+
+A global module hook makes `torch.compile` warn, and a patched method fails Dynamo's guards. These events
+belong to the interpreter: torch cannot see them, and code that has no subscriber runs at full speed.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from sys import monitoring
+from types import CodeType, FrameType
+
+type Callback = Callable[[FrameType], object]
+
+_EVENTS = monitoring.events
+_TOOLS = (4, 3, 5, 2, 1, 0)
+"""Python reserves the last four for optimizers, profilers, coverage and debuggers."""
+
+_lock = threading.RLock()
+_subscriptions: dict[int, tuple[Subscription, ...]] = {}
+"""By the `id` of the code, as a code object is slow to hash. That of `None` stands for all lines."""
+_tool: int | None = None
+
+
+@dataclass(eq=False, frozen=True)
+class Subscription:
+    code: CodeType | None
+    started: Callback | None
+    ended: Callback | None
+
+    def remove(self) -> None:
+        """Stop the callbacks. It may be called from one of them, and more than once."""
+        with _lock:
+            if self in (before := _subscriptions.get(id(self.code), ())):
+                _set(self.code, tuple(each for each in before if each is not self))
+
+
+def on_calls(code: CodeType, started: Callback | None = None, ended: Callback | None = None) -> Subscription:
+    """Pass each frame of `code`, on any thread, to `started`, and to `ended` when it returns or raises."""
+    return _add(Subscription(code, started, ended))
+
+
+def on_lines(callback: Callback) -> Subscription:
+    """Pass the running frame to `callback` before each line. That slows all code, so remove it soon."""
+    return _add(Subscription(None, callback, None))
+
+
+def _add(subscription: Subscription) -> Subscription:
+    with _lock:
+        _set(subscription.code, (*_subscriptions.get(id(subscription.code), ()), subscription))
+    return subscription
+
+
+def _set(code: CodeType | None, subscriptions: tuple[Subscription, ...]) -> None:
+    global _tool
+    _tool = _claim_tool() if _tool is None else _tool
+    _subscriptions[id(code)] = subscriptions
+    if not subscriptions:
+        del _subscriptions[id(code)]
+    if code is not None:
+        starts = _EVENTS.PY_START * any(each.started for each in subscriptions)
+        returns = _EVENTS.PY_RETURN * any(each.ended for each in subscriptions)
+        monitoring.set_local_events(_tool, code, starts | returns)
+    # Python 3.14 reports an exception's way out of a frame only for all code at once.
+    unwinds = _EVENTS.PY_UNWIND * any(each.ended for group in _subscriptions.values() for each in group)
+    monitoring.set_events(_tool, unwinds | _EVENTS.LINE * (id(None) in _subscriptions))
+    if not _subscriptions:
+        monitoring.free_tool_id(_tool)
+        _tool = None
+
+
+def _claim_tool() -> int:
+    tool = next((each for each in _TOOLS if monitoring.get_tool(each) is None), None)
+    if tool is None:
+        raise RuntimeError("other tools have taken every slot of sys.monitoring")
+    monitoring.use_tool_id(tool, "neuraltypes")
+    monitoring.register_callback(tool, _EVENTS.PY_START, _started)
+    monitoring.register_callback(tool, _EVENTS.PY_RETURN, _ended)
+    monitoring.register_callback(tool, _EVENTS.PY_UNWIND, _ended)
+    monitoring.register_callback(tool, _EVENTS.LINE, lambda *_: _started(None, 0, depth=2))
+    return tool
+
+
+def _started(code: CodeType | None, offset: int, depth: int = 1) -> None:
+    for each in _subscriptions.get(id(code), ()):
+        if each.started:
+            each.started(sys._getframe(depth))
+
+
+def _ended(code: CodeType, offset: int, outcome: object) -> None:
+    for each in _subscriptions.get(id(code), ()):
+        if each.ended:
+            each.ended(sys._getframe(1))
