@@ -81,6 +81,7 @@ class Copier {
     copy.classes =
         Classes(keep(py::getattr(from, copy.kind == Node::instance ? "classes" : "cls", py::none())));
     copy.keyed = py::hasattr(from, "keyed") && flag(from, "keyed");
+    copy.overlaps = copy.kind == Node::choice && flag(from, "overlaps");
     if (copy.kind == Node::leaf) fill(copy.array, from);
     if (copy.kind == Node::repeated) copy.parts.push_back({nullptr, node(from.attr("item")), true});
     for (py::handle arm : py::getattr(from, "arms", py::tuple()))
@@ -99,7 +100,7 @@ class Copier {
     leaf.any_depth = flag(from, "any_depth");
     leaf.takes_exact_tensor = from.attr("cls").is_none() || as_type(from.attr("cls")) == torch.tensor;
     leaf.tags = flag(from, "tags");
-    leaf.sets_tag = leaf.tags && !flag(from, "ambiguous");
+    leaf.sets_tag = leaf.tags;
     leaf.strict = flag(type, "strict");
     leaf.optional = flag(type, "optional");
     leaf.has_shape = !type.attr("dims").is_none();

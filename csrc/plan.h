@@ -97,7 +97,7 @@ struct Node {
 
   Kind kind = undeclared;
   Classes classes;
-  bool keyed = false;
+  bool keyed = false, overlaps = false;
   std::vector<Field> parts;  // The fields, the arms, or the one item.
   Leaf array;
 };

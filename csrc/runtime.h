@@ -39,7 +39,6 @@ struct Runtime {
   const Slot switch_on{py::type::of(checks), "on"};
 
   const py::object sym_int = given["SymInt"];
-  const py::object holds_array = given["holds_array"];
   const Classes mapping{given["Mapping"]};
   const Classes collections{given["collections"]};
   const int max_depth = given["max_depth"].cast<int>();

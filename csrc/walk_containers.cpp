@@ -28,7 +28,7 @@ Verdict Walk::container(const Node* node, PyObject* value, int depth) {
     case Node::instance:
       return passes_if(node->classes.has(value));
     case Node::unresolved:
-      return passes_if(value == Py_None || !py::bool_(runtime->holds_array(held(value))));
+      return Verdict::passes;
     default:
       return Verdict::fails;
   }
@@ -108,6 +108,7 @@ Verdict Walk::record(const Node& node, PyObject* value, int depth) {
 }
 
 Verdict Walk::choice(const Node& node, PyObject* value, int depth) {
+  if (node.overlaps) return Verdict::unsure;
   const size_t mark = sizes_.mark(), passed = passed_.size();
   for (const Field& arm : node.parts) {
     const Verdict verdict = check(arm.node, value, depth);

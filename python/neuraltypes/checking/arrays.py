@@ -1,18 +1,19 @@
 """Reads arrays and records for the Python walk, whatever state torch is in."""
 
-from collections import abc
+from collections import OrderedDict, abc, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from neuraltypes.checking.plan import ABSENT, MAX_DEPTH
-from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.checking.plan import ABSENT
 
 COLLECTIONS = (Sequence, abc.Set, abc.ValuesView)
 """The iterables whose items can be looked at without using them up."""
+BUILTIN_COLLECTIONS = frozenset({list, tuple, set, frozenset, deque, dict, OrderedDict, defaultdict})
+"""The only ones that are looked into for plain items. Any other, such as a data set, may be costly."""
 
-_is_jit_tracing = torch._C._is_tracing
+is_jit_tracing = torch._C._is_tracing
 
 
 def shape_of(value: Any) -> Sequence[Any] | None:
@@ -22,7 +23,7 @@ def shape_of(value: Any) -> Sequence[Any] | None:
         return tuple(shape) if isinstance(shape, Sequence) else None
     if value.is_nested and value.layout is torch.strided:
         return (None,) * value.dim()
-    if not _is_jit_tracing():
+    if not is_jit_tracing():
         return value.shape
     # `torch.jit.trace` would hand out the sizes as tensors, and warn when they are compared.
     state = torch._C._get_tracing_state()
@@ -45,25 +46,6 @@ def named_part(value: Any, name: str) -> Any:
     return value[name] if isinstance(value, Mapping) and name in value else ABSENT
 
 
-@never_compiled
-def holds_array(value: Any) -> bool:
-    """Tell whether `value` is an array, or a nest or record with one inside."""
-    level, seen = [value], {}
-    for _ in range(MAX_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            if item is None or isinstance(item, int | float | str) or id(item) in seen:
-                continue
-            seen[id(item)] = item
-            if isinstance(item, list | tuple):
-                below.extend(item)
-            elif isinstance(item, dict):
-                below.extend(item[key] for key in item)
-            elif field_names(item):
-                below.extend(getattr(item, name, None) for name in field_names(item))
-            elif isinstance(item, torch.Tensor) or hasattr(item.__class__, "__array_interface__"):
-                return True
-        if not below:
-            break
-        level = below
-    return False
+def record_part(record: Any, name: str) -> Any:
+    """Return the field of any kind of record, or `ABSENT`."""
+    return named_part(record, name) if isinstance(record, Mapping) else getattr(record, name, ABSENT)

@@ -46,7 +46,6 @@ if extension.LOADED:
         semantic_checks=switches.semantic_checks,
         unobserved=switches.unobserved,
         SymInt=torch.SymInt,
-        holds_array=arrays.holds_array,
         Mapping=Mapping,
         collections=arrays.COLLECTIONS,
         max_depth=plan.MAX_DEPTH,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from neuraltypes.checking import observing, shortcut, switches
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.site import Site
-from neuraltypes.checking.sizes import Bound
 from neuraltypes.checking.tags import clock
 from neuraltypes.checking.walk import Walk
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
@@ -91,7 +90,7 @@ def resume(
     """Finish a call for the C++ walk or the shortcut, which passed its inputs but not its result."""
     walk = Walk(plan, args, kwargs)
     walk.seen, walk.started = seen, started
-    walk.sizes.bound = {name: Bound(*binding) for name, binding in bound.items()}
+    walk.sizes.adopt(bound)
     return _leave(site, walk, result)
 
 

@@ -1,30 +1,46 @@
 """What a walk finds. It becomes a message only if it turns out to be the verdict."""
 
+import reprlib
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
-from neuraltypes.checking.plan import Node, Port
+from neuraltypes.checking.plan import FieldName, Leaf, Node, Port
+
+type Place = tuple[Any, ...]
+"""Where a value is in a call: its `Port`, then the keys, positions and field names that lead to it."""
 
 
 class Problem(Enum):
-    """The comment on each says what `Fault.detail` holds."""
+    """From the furthest miss to the nearest. The comment on each says what `Fault.detail` holds."""
 
-    MISSING = auto()
-    UNDECLARED = auto()
-    UNRESOLVED = auto()
+    TOO_DEEP = auto()
+    TOO_MANY = auto()
     OUTPUT_COUNT = auto()  # How many values were returned.
+    UNDECLARED = auto()
+    MISSING = auto()
     CLASS = auto()
+    VALUE = auto()
+    KEY = auto()  # The key.
     LENGTH = auto()
     NO_ARM = auto()
     DEPTH = auto()  # How many lists were around the value.
-    TOO_DEEP = auto()
-    TOO_MANY = auto()
     RANK = auto()
     DTYPE = auto()
-    SIZE = auto()  # The dim, its actual size and the size that it should have.
     FORMULA = auto()  # The dim, and the exception from evaluating it.
+    SIZE = auto()  # The dim, its actual size and the size that it should have.
     TAG = auto()  # The tensor's type.
+
+
+class Bound(NamedTuple):
+    """The size that a name has."""
+
+    size: Any
+    """A number, or a tuple of them for a variadic name."""
+    place: Place
+    """The value that bound it."""
+    broadcast: bool = False
+    """Whether a variadic name may still grow by broadcasting."""
 
 
 @dataclass
@@ -32,14 +48,53 @@ class Fault:
     problem: Problem
     node: Node | None
     value: Any
+    place: Place = ()
     detail: Any = None
-    path: str = ""
-    """The way from the port to the value, such as `[2].mask`."""
-    port: Port | None = None
-    sizes: dict[str, Any] = field(default_factory=dict)
-    """The bindings at the time, which an arm of a union then takes back."""
+    sizes: dict[str, Bound] = field(default_factory=dict)
+    """The names that the value could see at the time."""
 
-    def inside(self, step: str) -> Fault:
-        """Put one more step in front of the path."""
-        self.path = step + self.path
-        return self
+    @property
+    def port(self) -> Port | None:
+        return self.place[0] if self.place else None
+
+    @property
+    def path(self) -> str:
+        """The way from the port to the value, such as `[2].mask`."""
+        return "".join(map(_step_text, self.place[1:]))
+
+
+class Visit(NamedTuple):
+    """A value that reached a leaf, or a fault that belongs to no leaf."""
+
+    place: Place
+    value: Any
+    leaves: tuple[Leaf, ...]
+    """The leaf that the value reached. In a union, the leaf of each arm that fits."""
+    fault: Fault | None = None
+
+    @property
+    def port(self) -> Port | None:
+        return self.place[0] if self.place else None
+
+    @property
+    def steps(self) -> tuple[Any, ...]:
+        """The keys, positions and field names that lead from the port to the value."""
+        return self.place[1:]
+
+    @property
+    def path(self) -> str:
+        return place_text(self.place)
+
+
+def place_text(place: Place) -> str:
+    """Return a text such as `batch[2].mask`."""
+    return place[0].name + "".join(map(_step_text, place[1:])) if place else ""
+
+
+def key_text(key: Any) -> str:
+    """Show a number or a string. Any other key could be a tensor, or have a `repr` that is slow or fails."""
+    return reprlib.repr(key) if isinstance(key, int | str) else f"<{key.__class__.__name__}>"
+
+
+def _step_text(step: Any) -> str:
+    return f".{step}" if type(step) is FieldName else f"[{key_text(step)}]"

@@ -7,7 +7,7 @@ import torch
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.arrays import field_names, named_part, shape_of
-from neuraltypes.checking.faults import Fault, Problem
+from neuraltypes.checking.faults import Fault, Problem, key_text, place_text
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan
 from neuraltypes.checking.tags import live_type
 from neuraltypes.types.dtypes import dtype_name
@@ -21,9 +21,7 @@ _MAX_PATH = 80
 
 def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralTypeError:
     """Return the error for `fault`. It describes the value, and neither shows nor keeps it."""
-    path = fault.port and fault.port.name + fault.path
-    if path and len(path) > _MAX_PATH:
-        path = path[:_MAX_PATH] + "..."
+    path = _shortened(place_text(fault.place)) or None
     problem, hint = _diagnose(fault, plan, path or "")
     sizes = {name: _concrete(bound.size) for name, bound in fault.sizes.items()}
     facts = {
@@ -45,6 +43,10 @@ def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralType
     return error
 
 
+def _shortened(path: str) -> str:
+    return path if len(path) <= _MAX_PATH else path[:_MAX_PATH] + "..."
+
+
 def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
     """Return what is wrong, and the usual hint if there is one."""
     node: Any = fault.node
@@ -53,9 +55,6 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
             return "is missing", None
         case Problem.UNDECLARED:
             return "has no declared type", "add it to input_types; NeuralType() takes anything"
-        case Problem.UNRESOLVED:
-            hint = "make its names visible at run time, not only under TYPE_CHECKING"
-            return f"has an annotation that cannot be evaluated ({node.reason})", hint
         case Problem.OUTPUT_COUNT:
             return _diagnose_outputs(fault, plan)
         case Problem.CLASS if fault.value is None:
@@ -70,6 +69,12 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
                 "a tensor or array" if isinstance(node, Leaf) and node.cls is None else "of the right class"
             )
             return f"is not {wanted}", None
+        case Problem.VALUE if isinstance(fault.value, type):
+            return f"is the class {fault.value.__name__}, not {describe_node(node)}", None
+        case Problem.VALUE:
+            return f"is {key_text(fault.value)}, which is not among the allowed values", None
+        case Problem.KEY:
+            return f"has the key {key_text(fault.detail)}, which is not {describe_node(node.key)}", None
         case Problem.LENGTH:
             return f"has {_count(len(fault.value), 'item')}, not {len(node.fields)}", None
         case Problem.NO_ARM:
@@ -99,7 +104,8 @@ def _diagnose_size(fault: Fault) -> str:
     dim, size, wanted = fault.detail
     size, wanted = _concrete(size), _concrete(wanted)
     if dim.name is not None:
-        return f"has {dim.name}={size}, but {fault.sizes[dim.name].port!r} has {dim.name}={wanted}"
+        other = _shortened(place_text(fault.sizes[dim.name].place))
+        return f"has {dim.name}={size}, but {other!r} has {dim.name}={wanted}"
     if isinstance(dim.formula, int):
         return f"has size {size} on an axis that is fixed at {wanted}"
     return f"has size {size} where {dim.text} is {wanted}"
@@ -136,6 +142,8 @@ def describe_node(node: nodes.Node | None) -> str:
     match node:
         case Leaf(type=declared, depth=depth, cls=cls):
             return _bracket(f"{cls.__name__} {declared}" if isinstance(cls, type) else str(declared), depth)
+        case nodes.Repeated(cls=cls, item=item, key=key) if key:
+            return f"{cls.__name__}[{describe_node(key)}, {describe_node(item)}]"
         case nodes.Repeated(cls=cls, item=item):
             return f"{cls.__name__}[{describe_node(item)}]"
         case nodes.Positional(cls=cls, fields=fields) if cls is tuple:
@@ -144,6 +152,10 @@ def describe_node(node: nodes.Node | None) -> str:
             return str(cls.__name__)
         case nodes.Choice(arms=arms):
             return " | ".join(map(describe_node, arms))
+        case nodes.Instance(values=tuple(values)):
+            return f"Literal[{', '.join(map(repr, values))}]"
+        case nodes.Instance(bases=tuple(bases)):
+            return f"type[{bases[0].__name__}]"
         case nodes.Instance(classes=classes):
             return "None" if classes[0] is type(None) else classes[0].__name__
         case nodes.Unresolved(text=text):

@@ -8,7 +8,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 from typing import Any
+
+import torch
 
 from neuraltypes.types.formulas import Lookup, operands
 from neuraltypes.types.neural_type import NeuralType
@@ -36,8 +39,6 @@ class Leaf:
     """The class that the array must have, if any."""
     tags: bool = True
     """Whether tags are read and set."""
-    ambiguous: bool = False
-    """Whether another arm of its union takes the same arrays as something else, so that it sets no tag."""
 
     @cached_property
     def rank(self) -> int | None:
@@ -69,13 +70,28 @@ class Leaf:
         return tuple(part for part in parts if isinstance(part, Lookup))
 
 
+class _Container:
+    @cached_property
+    def plain(self) -> bool:
+        """Whether it declares no array. Then whatever is costly to look at, or past a limit, passes."""
+        return not leaves(self)  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True, eq=False)
-class Repeated:
+class Repeated(_Container):
     """A collection, or with `keyed` a mapping, whose items are all alike."""
 
     cls: Any
     item: Node | None
     keyed: bool = False
+    key: Node | None = None
+    """What the keys of a mapping must be."""
+
+
+class FieldName(str):
+    """A step of a path that is taken with a dot."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,36 +100,56 @@ class Field:
     node: Node | None
     required: bool = True
 
+    @cached_property
+    def step(self) -> FieldName:
+        return FieldName(self.name)
+
 
 @dataclass(frozen=True, eq=False)
-class Positional:
-    """A tuple of a fixed length. The fields have names if it is a `NamedTuple`."""
+class Positional(_Container):
+    """A tuple of a fixed length. A `NamedTuple` has names for its fields, and is a record."""
 
     cls: Any
     fields: tuple[Field, ...]
+    shared: frozenset[str] = frozenset()
+    """As in `Record`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
-    """A dataclass, or with `keyed` a `TypedDict`. Only the fields that declare something are listed."""
+class Record(_Container):
+    """A dataclass or the like, or with `keyed` a `TypedDict`. It lists the fields that declare something.
+
+    Each value of a record is checked in a scope of its own.
+    """
 
     cls: Any
     fields: tuple[Field, ...]
     keyed: bool = False
+    shared: frozenset[str] = frozenset()
+    """The names of sizes that belong to the scope around the record instead."""
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """A union. The first arm that passes is taken."""
+    """A union. A call passes if any choice of arms fits all of it."""
 
     arms: tuple[Node, ...]
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether one value may fit two arms that bind or tag it differently."""
+        return any(_overlap(*pair) for pair in combinations(self.arms, 2))
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """An arm of a union that is no tensor, such as `None` or `int`."""
+    """A plain annotation, such as `None` or `int`."""
 
     classes: tuple[type, ...]
+    values: tuple[Any, ...] | None = None
+    """Of a `Literal`: the value must equal one of these."""
+    bases: tuple[type, ...] | None = None
+    """Of a `type[...]`: the value must be a subclass of one of these."""
 
 
 @dataclass(eq=False)
@@ -125,7 +161,7 @@ class Recursion:
 
 @dataclass(frozen=True, eq=False)
 class Unresolved:
-    """An annotation that could not be evaluated. It is an error only for a value that holds an array."""
+    """An annotation that could not be evaluated. Every value passes."""
 
     text: str
     reason: str
@@ -219,7 +255,32 @@ def _plain(ports: tuple[Port, ...]) -> PlainPorts | None:
     return tuple(plain)
 
 
-def descendants(node: Node | None) -> Iterator[Node]:
+_NO_ARRAYS = {type(None), bool, int, float, complex, str, bytes, torch.SymInt, torch.SymFloat, torch.SymBool}
+
+
+def _overlap(first: Node, second: Node) -> bool:
+    """Tell whether a value that holds an array may fit both nodes, with different outcomes."""
+    if any(isinstance(node, Instance) and _NO_ARRAYS.issuperset(node.classes) for node in (first, second)):
+        return False
+    match first, second:
+        case Leaf(), Leaf():
+            if first.type.dims == second.type.dims and first.type.elements_type == second.type.elements_type:
+                return False
+            return first.rank == second.rank or None in (first.rank, second.rank)
+        case (Leaf() as leaf, _Container()) | (_Container(), Leaf() as leaf):
+            return not leaf.type.strict
+        case _Container(), _Container():
+            one, other = (Mapping if getattr(each, "keyed", False) else each.cls for each in (first, second))  # type: ignore[union-attr]
+            return issubclass(one, other) or issubclass(other, one)
+    return bool(leaves(first) or leaves(second))
+
+
+def is_record(node: Node | None) -> bool:
+    """Tell whether the values of a node have a scope of their own."""
+    return type(node) is Record or (type(node) is Positional and node.cls is not tuple)
+
+
+def descendants(node: Node | None, *, into_records: bool = True) -> Iterator[Node]:
     """Yield `node` and each node below it, once."""
     waiting, seen = [node], set()
     while waiting:
@@ -229,14 +290,18 @@ def descendants(node: Node | None) -> Iterator[Node]:
         seen.add(node)
         yield node
         match node:
+            case Leaf():
+                pass
             case Repeated(item=child) | Recursion(target=child):
                 waiting.append(child)
-            case Positional(fields=fields) | Record(fields=fields):
+            case Positional(fields=fields) | Record(fields=fields) if into_records or not is_record(node):
                 waiting.extend(part.node for part in reversed(fields))
             case Choice(arms=arms):
                 waiting.extend(reversed(arms))
 
 
-def leaves(node: Node | None) -> list[Leaf]:
+def leaves(node: Node | None, *, into_records: bool = True) -> list[Leaf]:
     """Return the leaves below `node`, in the order of their declaration."""
-    return [below for below in descendants(node) if isinstance(below, Leaf)]
+    if node is None or type(node) is Leaf:
+        return [] if node is None else [node]
+    return [below for below in descendants(node, into_records=into_records) if type(below) is Leaf]

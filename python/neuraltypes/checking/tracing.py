@@ -5,7 +5,6 @@ call. Inside a trace a tag sits on the fake tensor, whose version moves as the r
 """
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -32,15 +31,6 @@ _IMPORTED = "_neural_tag_source"
 
 class TracedTypeError(NeuralTypeError, AssertionError):
     """Dynamo lets an `AssertionError` through, and would wrap any other error in one of its own."""
-
-
-class _TracedWalk(Walk):
-    import_tag: Callable[[torch.Tensor, Leaf], None]
-
-    def _leaf(self, leaf: Leaf, value: Any, depth: int, level: int = 0) -> Fault | None:
-        if self._passed is None and leaf.tags and isinstance(value, torch.Tensor):
-            self.import_tag(value, leaf)
-        return super()._leaf(leaf, value, depth, level)
 
 
 @dataclass
@@ -103,12 +93,12 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
     by_position = {port.position: port for port in plan.inputs}
     values = [view(by_position.get(at, plan.more_positional), item) for at, item in enumerate(positional)]
     keywords = tracer.unpack_keywords(kwargs)
-    call.walk = _TracedWalk(
+    call.walk = Walk(
         plan,
         values if instance is None else [instance, *values[1:]],
         {name: view(plan.by_name.get(name, plan.more_keywords), item) for name, item in keywords.items()},
     )
-    call.walk.import_tag = lambda fake, leaf: _import_rejected_tag(
+    call.walk.before_input = lambda fake, leaf: _import_rejected_tag(
         tracer, incoming.get(id(fake)), fake, leaf.type
     )
     call.walk.guard = not tracer.exporting

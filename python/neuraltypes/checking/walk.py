@@ -1,76 +1,127 @@
 """The Python walk: the reference for what passes. Its twin, `csrc/walk.cpp`, must never pass more."""
 
-import reprlib
+import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from neuraltypes.checking import plan as nodes
 from neuraltypes.checking import switches
-from neuraltypes.checking.arrays import COLLECTIONS, holds_array, named_part, shape_of
-from neuraltypes.checking.faults import Fault, Problem
-from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, Plan, Port
+from neuraltypes.checking.arrays import named_part, shape_of
+from neuraltypes.checking.faults import Fault, Place, Problem, Visit
+from neuraltypes.checking.plan import ABSENT, Leaf, Node, Plan, Port
 from neuraltypes.checking.sizes import Sizes
 from neuraltypes.checking.tags import KEY, Tag, accepts, clock, live_type, tag_output
+from neuraltypes.checking.walk_containers import ContainerWalk
 from neuraltypes.torch_internals.version_counters import stamp
 
-_FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
-_LARGE = 10_000
+__all__ = ["Visit", "Walk", "share_result", "visit_value"]
 
 
-class Walk:
-    """The check of one call. `check_inputs` and `check_outputs` return the first fault, or `None`."""
+class Walk(ContainerWalk):
+    """The check of one call.
 
-    guard = False
-    """Whether comparing symbolic sizes may add guards."""
-    _sizes: Sizes | None = None
-    _budget = MAX_VALUES
-    _costs: dict[tuple[int, int, int], tuple[int, Any]] | None = None
-    _passed: list[tuple[Tensor, Leaf]] | None = None
+    `check_inputs` and `check_outputs` return the first fault, or `None`. `visit_inputs` and `visit_outputs`
+    carry on past a fault, and tell of every value that reaches a leaf.
 
-    def __init__(self, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    Args:
+        plan: What is declared about the call.
+        args: Its positional arguments, the instance included.
+        kwargs: Its keyword arguments.
+        guard: Whether comparing symbolic sizes may add guards.
+        before_input: Called with an input tensor and its leaf, just before the tensor's tag is compared.
+    """
+
+    _uses_tags = True
+
+    def __init__(
+        self,
+        plan: Plan,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        guard: bool = False,
+        before_input: Callable[[Tensor, Leaf], None] | None = None,
+    ) -> None:
         self.plan = plan
         self.args = args
         self.kwargs = kwargs
+        self.guard = guard
+        self.before_input = before_input
         self.seen: dict[int, int] = {}
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
-        self._watched: list[Any] = []
         self.started = clock[0]
+        self._watched: list[Any] = []
 
     @property
     def sizes(self) -> Sizes:
         if self._sizes is None:
-            plan, args, kwargs = self.plan, self.args, self.kwargs
-            self._sizes = Sizes(lambda name: _argument(plan.by_name[name], args, kwargs), guard=self.guard)
+            self._sizes = Sizes(partial(_argument, self.plan, self.args, self.kwargs), guard=self.guard)
         return self._sizes
 
     def check_inputs(self) -> Fault | None:
-        fault = self._inputs()
-        if fault is None and self._sizes is not None and self._sizes.postponed:
-            self._budget, self._costs = MAX_VALUES, None
-            fault = self._inputs()
-        return fault
+        self._begin(outputs=False)
+        return self._end(self._inputs())
 
     def check_outputs(self, result: Any) -> Fault | None:
         """Also tags the outputs, if all of them pass."""
-        if self._sizes is not None:
-            self._sizes.postponed = False
-        fault = self._outputs(result)
-        if fault is None and self._sizes is not None and self._sizes.postponed:
-            fault = self._outputs(result)
-        if fault is None:
-            older = clock[0] == self.started
-            for tensor, leaf in self._passed or ():
-                tag_output(tensor, stamp(tensor), leaf.type, self.seen, older)
+        self._begin(outputs=True)
+        fault = self._end(self._outputs(result))
+        if fault and fault.problem is Problem.SIZE:
+            self._locate_binders(fault)
         return fault
 
+    def check_value(self, extra: Plan, value: Any) -> Fault | None:
+        """Check one more value against the call's sizes. `extra` comes from `value_plan`.
+
+        An input that passes keeps the names that it binds. An output does not, and is tagged.
+        """
+        before = self.sizes.options
+        self.sizes.branch(before)
+        self._begin(outputs=not extra.inputs)
+        (port,) = extra.outputs or extra.inputs
+        seen, self.seen = self.seen, dict(self.seen)
+        fault = self._end(self._port(port, value))
+        self.seen = seen
+        if fault and fault.problem is Problem.SIZE:
+            self._locate_binders(fault)
+        if fault or extra.outputs:
+            self.sizes.options = before
+        return fault
+
+    def suspend(self) -> None:
+        """Say that other code will run before the result, so that no tag counts as made by this call."""
+        self.started = sys.maxsize
+
+    def visit_inputs(self) -> list[Visit]:
+        return self._visit(self.check_inputs)
+
+    def visit_outputs(self, result: Any) -> list[Visit]:
+        """Also tags the outputs that fit."""
+        return [] if self.plan.outputs is None else self._visit(partial(self.check_outputs, result))
+
+    def _visit(self, check: Callable[[], Fault | None]) -> list[Visit]:
+        visits = self._visits = {}
+        if fault := check():
+            self._note(fault)
+        self._visits = None
+        return list(visits.values())
+
     # Ports
+
+    def _end(self, fault: Fault | None) -> Fault | None:
+        if self._sizes is not None and (late := self._sizes.finish()):
+            fault = fault or self._past(late)
+        passed, self._passed = self._passed, None
+        if passed and fault is None:
+            older = clock[0] <= self.started
+            for tensor, leaf in passed:
+                tag_output(tensor, stamp(tensor), leaf.type, self.seen, older)
+        return fault
 
     def _inputs(self) -> Fault | None:
         plan, args, kwargs = self.plan, self.args, self.kwargs
@@ -79,241 +130,146 @@ class Walk:
             if value is not ABSENT:
                 if value is not port.default and (fault := self._port(port, value)):
                     return fault
-            elif port.required:
-                return Fault(Problem.MISSING, port.node, value, port=port)
+            elif port.required and (fault := self._past(Fault(Problem.MISSING, port.node, value, (port,)))):
+                return fault
         if more := plan.more_positional:
             for index, value in enumerate(args[more.position :]):
-                if fault := self._port(more, value):
-                    return fault.inside(f"[{index}]")
+                if fault := self._port(more, value, index):
+                    return fault
         if more := plan.more_keywords:
             for name, value in kwargs.items():
-                if name not in plan.by_name and (fault := self._port(more, value)):
-                    fault.port = Port(name, more.node)
+                if name not in plan.by_name and (fault := self._port(Port(name, more.node), value)):
                     return fault
         return None
 
     def _outputs(self, result: Any) -> Fault | None:
-        self._budget, self._costs, self._passed = MAX_VALUES, None, []
         plan = self.plan
-        ports = plan.outputs or ()
-        values: Sequence[Any] = (result,)
-        if not plan.unpack or isinstance(result, Tensor):
-            pass
-        elif isinstance(result, (tuple, list)):
-            boxed = result.__class__ is tuple and len(result) == 1 and isinstance(result[0], (tuple, list))
-            if boxed or not plan.lone_container:
-                values = result
-        elif isinstance(result, torch.fx.Proxy) or (result is None and not ports):
+        ports, values = plan.outputs or (), _output_values(plan, result)
+        if values is None:
             return None
-        else:
-            values = _by_name(ports, result) or values
         if not plan.required_outputs <= len(values) <= len(ports):
-            return Fault(Problem.OUTPUT_COUNT, None, result, len(values))
+            return Fault(Problem.OUTPUT_COUNT, None, result, (), len(values))
         for port, value in zip(ports, values, strict=False):
             if value is not ABSENT and (fault := self._port(port, value)):
                 return fault
         return None
 
-    def _port(self, port: Port, value: Any) -> Fault | None:
-        node = port.node
-        if node is None:
-            if self._passed is None and isinstance(value, Tensor):
-                self.seen[id(value)] = stamp(value)
-            return None
-        self._port_name = port.name
-        fault = self._leaf(node, value, 0) if type(node) is Leaf else self._check(node, value, 0)
-        if fault is None or isinstance(fault.value, torch.fx.Proxy):  # It could stand for anything.
-            return None
-        fault.port = port
-        return fault
+    def _port(self, port: Port, value: Any, *steps: int) -> Fault | None:
+        if port.node is not None:
+            return self._check(port.node, value, (port, *steps), 0)
+        if self._passed is None and isinstance(value, Tensor):
+            self.seen[id(value)] = stamp(value)
+        return None
+
+    def _locate_binders(self, fault: Fault) -> None:
+        """The C++ walk records only the port that bound a name. Walk the inputs again to find the field."""
+        again = Walk(self.plan, self.args, self.kwargs)
+        again._uses_tags = False
+        if any(bound.place[0].node is None for bound in fault.sizes.values()) and not again.check_inputs():
+            for name, found in again.sizes.options[0].items():
+                if (bound := fault.sizes.get(name)) and bound.place[0].name == found.place[0].name:
+                    fault.sizes[name] = bound._replace(place=found.place)
 
     # Arrays
 
-    def _leaf(self, leaf: Leaf, value: Any, depth: int, level: int = 0) -> Fault | None:
+    def _leaf(self, leaf: Leaf, value: Any, place: Place, depth: int, level: int = 0) -> Fault | None:
         """`depth` counts all the containers around `value`, and `level` those that belong to `leaf`."""
         declared = leaf.type
-        is_tensor = isinstance(value, Tensor)
-        if not is_tensor:
+        if type(value) is not Tensor:
             if value is None and declared.optional and (level == 0 or declared.strict):
                 return None
             if isinstance(value, (list, tuple)) and (
                 level < leaf.depth or leaf.any_depth or not declared.strict
             ):
-                return self._each(leaf, value, None, depth, level + 1)
+                return self._each(leaf, value, place, depth, level + 1)
         if level != leaf.depth and not leaf.any_depth and (level or declared.strict):
-            return Fault(Problem.DEPTH, leaf, value, level)
+            return Fault(Problem.DEPTH, leaf, value, place, level)
         if leaf.cls is not None and not isinstance(value, leaf.cls):
-            return Fault(Problem.CLASS, leaf, value)
+            return Fault(Problem.CLASS, leaf, value, place)
+        if self._visits is not None:
+            self._visits[place] = Visit(place, value, (leaf,))
 
         if declared.dims is None:
             pass
         elif type(value) is Tensor and not (declared.strict or leaf.sized):
             if leaf.rank is not None and value.ndim != leaf.rank:
-                return Fault(Problem.RANK, leaf, value)
+                return Fault(Problem.RANK, leaf, value, place)
         elif is_lazy(value):
             return None
-        elif fault := self._shape_and_dtype(leaf, value):
+        elif fault := self._shape_and_dtype(leaf, value, place):
             return fault
-        if not is_tensor:
+        self._progress += 1
+        if not (isinstance(value, Tensor) and self._uses_tags):
             return None
-
-        if self._passed is not None:
-            if leaf.tags and not leaf.ambiguous:
-                self._passed.append((value, leaf))
-            return None
-        if self.plan.output_tags:
-            self.seen[id(value)] = stamp(value)
-            if depth:  # The function may drop it from its container, and an output then get its address.
-                self._watched.append(weakref.ref(value, partial(self.seen.pop, id(value))))
-        tag = value.__dict__.get(KEY)
-        if type(tag) is Tag and tag.neural_type is not declared and leaf.tags and switches.semantic_checks.on:
-            actual = live_type(value)
-            if actual is not None and not accepts(declared, actual):
-                return Fault(Problem.TAG, leaf, value, actual)
+        if self._passed is None:
+            return self._input_tag(leaf, value, place, depth)
+        if leaf.tags:
+            self._passed.append((value, leaf))
         return None
 
-    def _shape_and_dtype(self, leaf: Leaf, value: Any) -> Fault | None:
+    def _shape_and_dtype(self, leaf: Leaf, value: Any, place: Place) -> Fault | None:
         declared, shape = leaf.type, shape_of(value)
         if shape is None or (declared.strict and not hasattr(value, "dtype")):
-            return Fault(Problem.CLASS, leaf, value) if declared.strict else None
+            return Fault(Problem.CLASS, leaf, value, place) if declared.strict else None
         if len(shape) < len(leaf.axes) or (leaf.rank is not None and len(shape) != leaf.rank):
-            return Fault(Problem.RANK, leaf, value)
+            return Fault(Problem.RANK, leaf, value, place)
         if declared.dtypes is not None and value.dtype not in declared.dtypes:
-            return Fault(Problem.DTYPE, leaf, value)
+            return Fault(Problem.DTYPE, leaf, value, place)
         if leaf.sized or leaf.variadic:
-            return self.sizes.match(leaf, value, shape, self._port_name)
+            return self.sizes.match(leaf, value, shape, place)
         return None
 
-    # Containers
-
-    def _enter(self, node: nodes.Node, value: Any, length: int, depth: int) -> Fault | None:
-        self._budget -= length
-        if depth >= MAX_DEPTH:
-            return Fault(Problem.TOO_DEEP, node, value)
-        return Fault(Problem.TOO_MANY, node, value) if self._budget < 0 else None
-
-    def _each(
-        self, node: Any, value: Any, keys: Iterable[Any] | None, depth: int, level: int = 0
-    ) -> Fault | None:
-        """Check all the items of a `Repeated`, or of one level of the lists around a `Leaf`."""
-        identity, budget = (id(value), id(node), depth), self._budget
-        if self._costs is not None and identity in self._costs:
-            return self._enter(node, value, self._costs[identity][0], depth)
-        if fault := self._enter(node, value, len(value), depth):
-            return fault
-        items = enumerate(tuple(value)) if keys is None else [(key, value[key]) for key in keys]
-        for key, item in items:
-            if level:
-                fault = self._leaf(node, item, depth + 1, level)
-            else:
-                fault = self._check(node.item, item, depth + 1)
-            if fault:
-                return fault.inside(f"[{_key_text(key)}]")
-        if MAX_VALUES - self._budget > _LARGE:
-            # A container that passed once passes again. Charging for it without walking it gets a small
-            # nest with a billion paths refused at once.
-            self._costs = self._costs or {}
-            self._costs[identity] = budget - self._budget, value
+    def _input_tag(self, leaf: Leaf, tensor: Tensor, place: Place, depth: int) -> Fault | None:
+        if self.plan.output_tags:
+            self.seen[id(tensor)] = stamp(tensor)
+            if depth:  # The function may drop it from its container, and an output then get its address.
+                self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
+        if not leaf.tags:
+            return None
+        if self.before_input is not None:
+            self.before_input(tensor, leaf)
+        tag = tensor.__dict__.get(KEY)
+        if type(tag) is Tag and tag.neural_type is not leaf.type and switches.semantic_checks.on:
+            actual = live_type(tensor)
+            if actual is not None and not accepts(leaf.type, actual):
+                return Fault(Problem.TAG, leaf, tensor, place, actual)
         return None
 
-    def _check(self, node: nodes.Node | None, value: Any, depth: int) -> Fault | None:
-        fault: Fault | None = None if node is None else getattr(self, _CHECKS[type(node)])(node, value, depth)
-        return fault
 
-    def _repeated(self, node: nodes.Repeated, value: Any, depth: int) -> Fault | None:
-        if not isinstance(value, node.cls):
-            return Fault(Problem.CLASS, node, value)
-        if node.keyed or isinstance(value, COLLECTIONS):
-            return self._each(node, value, value if node.keyed else None, depth)
-        return None  # Looking into an iterator would use it up.
+def visit_value(node: Node | None, value: Any) -> list[Visit]:
+    """Return the visits of one value on its own, without reading or setting any tag."""
+    walk = Walk(Plan((Port("", node, 0),), None), (value,), {})
+    walk._uses_tags = False
+    return walk.visit_inputs()
 
-    def _positional(self, node: nodes.Positional, value: Any, depth: int) -> Fault | None:
-        if not isinstance(value, node.cls):
-            return Fault(Problem.CLASS, node, value)
-        if len(value) != len(node.fields):
-            return Fault(Problem.LENGTH, node, value)
-        if fault := self._enter(node, value, len(node.fields), depth):
-            return fault
-        for index, (field, item) in enumerate(zip(node.fields, value, strict=False)):
-            if fault := self._check(field.node, item, depth + 1):
-                return fault.inside(f".{field.name}" if field.name else f"[{index}]")
+
+def share_result(plan: Plan, result: Any) -> list[tuple[Port | None, Any]]:
+    """Return each part of a result with its output port, which is `None` past the last one."""
+    ports = plan.outputs or ()
+    return [
+        (ports[index] if index < len(ports) else None, value)
+        for index, value in enumerate(_output_values(plan, result) or ())
+        if value is not ABSENT
+    ]
+
+
+def _output_values(plan: Plan, result: Any) -> Sequence[Any] | None:
+    """Return the value for each output port in turn, or `None` if there is nothing to check."""
+    if not plan.unpack or isinstance(result, Tensor):
+        return (result,)
+    if isinstance(result, (tuple, list)):
+        boxed = result.__class__ is tuple and len(result) == 1 and isinstance(result[0], (tuple, list))
+        return result if boxed or not plan.lone_container else (result,)
+    ports = plan.outputs or ()
+    if isinstance(result, torch.fx.Proxy) or (result is None and not ports):
         return None
-
-    def _record(self, node: nodes.Record, value: Any, depth: int) -> Fault | None:
-        if not isinstance(value, Mapping if node.keyed else node.cls):
-            return Fault(Problem.CLASS, node, value)
-        if fault := self._enter(node, value, len(node.fields), depth):
-            return fault
-        outer = self._port_name
-        for field in node.fields:
-            self._port_name = f"{outer}.{field.name}"
-            item = named_part(value, field.name) if node.keyed else getattr(value, field.name, ABSENT)
-            if item is not ABSENT:
-                fault = self._check(field.node, item, depth + 1)
-            elif field.required:
-                fault = Fault(Problem.MISSING, field.node, item)
-            if fault:
-                fault.inside(f"[{field.name!r}]" if node.keyed else f".{field.name}")
-                break
-        self._port_name = outer
-        return fault
-
-    def _choice(self, node: nodes.Choice, value: Any, depth: int) -> Fault | None:
-        bound, passed = self.sizes.bound, len(self._passed or ())
-        near_misses, others = [], []
-        for arm in node.arms:
-            self.sizes.bound = dict(bound)
-            fault = self._check(arm, value, depth)
-            if fault is None or fault.problem in _FATAL:
-                return fault
-            self._costs = None
-            if self._passed:
-                del self._passed[passed:]
-            if fault.path or fault.problem is not Problem.CLASS:
-                near_misses.append(fault)
-            elif not (isinstance(arm, nodes.Instance) and arm.classes == (NoneType,)):
-                others.append(fault)
-        self.sizes.bound = bound
-        likely = near_misses or others
-        return likely[0] if len(likely) == 1 else Fault(Problem.NO_ARM, node, value)
-
-    def _instance(self, node: nodes.Instance, value: Any, depth: int) -> Fault | None:
-        return None if isinstance(value, node.classes) else Fault(Problem.CLASS, node, value)
-
-    def _recursion(self, node: nodes.Recursion, value: Any, depth: int) -> Fault | None:
-        return self._check(node.target, value, depth)
-
-    def _unresolved(self, node: nodes.Unresolved, value: Any, depth: int) -> Fault | None:
-        return Fault(Problem.UNRESOLVED, node, value) if holds_array(value) else None
-
-    def _undeclared(self, node: nodes.Undeclared, value: Any, depth: int) -> Fault | None:
-        return Fault(Problem.UNDECLARED, node, value)
-
-
-_CHECKS = {
-    nodes.Leaf: "_leaf",
-    nodes.Repeated: "_repeated",
-    nodes.Positional: "_positional",
-    nodes.Record: "_record",
-    nodes.Choice: "_choice",
-    nodes.Instance: "_instance",
-    nodes.Recursion: "_recursion",
-    nodes.Unresolved: "_unresolved",
-    nodes.Undeclared: "_undeclared",
-}
-
-
-def _key_text(key: Any) -> str:
-    """Any other key could be a tensor, or have a `repr` that is slow or fails."""
-    return reprlib.repr(key) if isinstance(key, int | str) else f"<{key.__class__.__name__}>"
-
-
-def _argument(port: Port, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return args[port.position] if port.position < len(args) else kwargs.get(port.name, port.default)
-
-
-def _by_name(ports: Sequence[Port], result: Any) -> list[Any] | None:
-    """Return a value for each port if `result` is a mapping or dataclass that has their names."""
+    # A mapping or dataclass that has the ports' names is shared out by name.
     values = [named_part(result, port.name) for port in ports]
     missing = [port for port, value in zip(ports, values, strict=True) if value is ABSENT]
-    return None if len(missing) == len(ports) or any(port.required for port in missing) else values
+    return (result,) if len(missing) == len(ports) or any(port.required for port in missing) else values
+
+
+def _argument(plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    if (port := plan.by_name.get(name)) is None:
+        return ABSENT
+    return args[port.position] if port.position < len(args) else kwargs.get(name, port.default)

@@ -43,6 +43,8 @@ class Context:
 
     globals: dict[str, Any]
     locals: Mapping[str, Any]
+    plain: bool = False
+    """Whether annotations that say nothing about arrays count too."""
     variables: Mapping[Any, tuple[Any, Context]] = dataclasses.field(default_factory=dict)
     """The arguments of the generic record or alias that is being read."""
     declared: NeuralType | None = None
@@ -96,8 +98,6 @@ def _read(annotation: Any, context: Context) -> Node | None:
     if isinstance(annotation, NeuralType):
         return nodes.Leaf(annotation)
     if origin is typing_extensions.Unpack or getattr(annotation, "__unpacked__", False) is True:
-        if any(read_annotation(argument, context) for argument in arguments):
-            raise NeuralTypeError("Unpack and *tuple[...] are not supported: give each part a name")
         return None
     if origin is Annotated:
         found = [declared for item in arguments[1:] if (declared := _declared_by(item))]
@@ -140,7 +140,7 @@ def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
         context = context.but(globals=vars(module))
     try:
         value = eval(text, context.globals, context.locals)
-    except (NameError, AttributeError, TypeError, SyntaxError) as error:
+    except Exception as error:  # noqa: BLE001 - An annotation never stops a call.
         return nodes.Unresolved(text, f"{type(error).__name__}: {error}")
     return _guarding_recursion((text, id(context.globals)), context, lambda inside: _read(value, inside))
 
@@ -173,19 +173,7 @@ def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
         if arm is None:  # It takes anything, so the union does.
             return None
         arms.extend(arm.arms if isinstance(arm, nodes.Choice) else [arm])
-    return nodes.Choice(tuple(_without_guessing(arm, arms) for arm in arms))
-
-
-def _without_guessing(arm: Node, arms: list[Node]) -> Node:
-    """A result that fits two arms of different meanings gets the tag of neither."""
-    if isinstance(arm, nodes.Leaf) and any(
-        isinstance(other, nodes.Leaf)
-        and (other.rank == arm.rank or None in (other.rank, arm.rank))
-        and (other.type.elements_type != arm.type.elements_type or not other.type.accepts(arm.type))
-        for other in arms
-    ):
-        return dataclasses.replace(arm, ambiguous=True)
-    return arm
+    return nodes.Choice(tuple(arms))
 
 
 def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:

@@ -19,6 +19,7 @@ def build_plan(
     inputs: Declared | None,
     outputs: Declared | None,
     ignore_collections: bool,
+    binds_more: bool = False,
 ) -> Plan:
     """Return the plan. `annotated` has nodes by parameter name, and serves each side that has no dict."""
     plan = _bind(signature, annotated if inputs is None else {})
@@ -28,9 +29,16 @@ def build_plan(
         plan = replace(plan, outputs=tuple(_ports(outputs, ignore_collections).values()), unpack=True)
     elif "return" in annotated:
         plan = replace(plan, outputs=(Port("return", annotated["return"], required=True),))
-    _check_formulas(plan, (*plan.every_input, *(plan.outputs or ())), "port")
+    if not binds_more:  # The function's body may bind a name that an output uses.
+        _check_formulas(plan, (*plan.every_input, *(plan.outputs or ())), "port")
     _check_formulas(plan, plan.every_input, "input")
     return plan
+
+
+def value_plan(node: Node, name: str, *, output: bool = False) -> Plan:
+    """Return the plan with which `Walk.check_value` checks one more value, as an input or as an output."""
+    port = Port(name, node, 0, required=True)
+    return Plan((), (port,)) if output else Plan((port,), None)
 
 
 def _bind(signature: inspect.Signature, annotated: Mapping[str, Node]) -> Plan:
