@@ -1,6 +1,7 @@
 """`example_inputs`."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -10,18 +11,21 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from neuraltypes.checking.messages import error_for
-from neuraltypes.checking.plan import Plan
+from neuraltypes.checking.plan import Plan, leaves
 from neuraltypes.checking.walk import Walk
 from neuraltypes.inputs.filling import Filler
-from neuraltypes.inputs.fitting import Fitting
+from neuraltypes.inputs.fitting import Fitting, GuessError
 from neuraltypes.inputs.free_sizes import FreeSizes, Sizes
 from neuraltypes.inputs.outline import outline_of
 from neuraltypes.inputs.supplied import supplied_inputs
+from neuraltypes.inputs.transformers_models import ConfiguredInputs, has_config
+from neuraltypes.inputs.usual_ports import readings_of
 from neuraltypes.running.arguments import device_of
 from neuraltypes.running.isolation import isolated
 from neuraltypes.running.meta_device import without_weights
 from neuraltypes.running.nests import map_tensors
-from neuraltypes.running.subject import Subject, subject_of
+from neuraltypes.running.subject import Subject, Types, root_of, subject_of
+from neuraltypes.running.text import headline
 
 GIVE_INPUTS = "pass inputs (in Lightning, set example_input_array)"
 
@@ -31,14 +35,37 @@ def example_inputs(
     sizes: Mapping[str, int | tuple[int, ...]] | None = None,
     device: torch.device | str | None = None,
     seed: int = 0,
+    *,
+    input_types: Types | None = None,
 ) -> dict[str, Any]:
-    """Return keyword arguments that pass the check of a module, a bound method or a function.
+    """Make inputs for a model from its types, from the names of its arguments, or from its config.
 
-    `sizes` sets free sizes by name, and `"B"` always means the batch. The others are guessed and tried on
-    the module, which is left as it was; if it cannot run, a `ValueError` says which size to pass. The
-    tensors are on `device`, by default the module's. A module's own `input_example()` wins.
+    Sizes that nothing states are guessed and tried on the model, which is left as it was. If the module has
+    an `input_example()` method, that supplies the inputs.
+
+    Args:
+        model: A module, a bound method or a function.
+        sizes: The size of each axis that should not be guessed, by its name. `"B"` always means the batch.
+        device: Where the tensors go. By default that is where the module's weights are.
+        seed: Fixes the random values.
+        input_types: Types by argument name, in the place of those that the model declares.
+
+    Returns:
+        The keyword arguments of one call.
+
+    Raises:
+        ValueError: Nothing says what the model takes, or it fails on the guessed sizes. The message says
+            what to pass.
+
+    Examples:
+        >>> from torch import nn
+        >>> from neuraltypes import example_inputs, spec
+        >>> inputs = example_inputs(nn.Linear(80, 10), {"B": 2}, input_types={"input": spec("B D")})
+        >>> inputs["input"].shape
+        torch.Size([2, 80])
     """
-    return examples_for(model, sizes=sizes, device=device, seed=seed)
+    plan = None if input_types is None else subject_of(model, input_types=input_types).plan
+    return examples_for(model, plan, sizes=sizes, device=device, seed=seed)
 
 
 def examples_for(
@@ -55,9 +82,34 @@ def examples_for(
     `batch` is the batch size if there is a batch axis and `sizes` does not set it.
     """
     subject, sizes = subject_of(model, plan), sizes or {}
-    supplied = supplied_inputs(subject, {**({} if batch is None else {"B": batch}), **sizes}, seed)
+    with_batch = {**({} if batch is None else {"B": batch}), **sizes}
+    supplied = supplied_inputs(subject, with_batch, seed)
     if supplied is not None:
         return supplied if device is None else dict(map_tensors(lambda _, t: t.to(device), supplied))
+    home = device_of(root_of(subject.call)) or torch.get_default_device()
+    target = home if device is None else torch.device(device)
+    if has_config(subject) and not any(leaves(port.node) for port in subject.ports):
+        return _from_config(ConfiguredInputs(subject, with_batch, seed), home, target)
+    errors = []
+    for reading in readings_of(subject):
+        try:
+            return _from_types(reading, sizes, batch, home, target, seed, declared=reading is subject)
+        except GuessError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _from_types(
+    subject: Subject,
+    sizes: Mapping[str, Any],
+    batch: int | None,
+    home: torch.device,
+    target: torch.device,
+    seed: int,
+    *,
+    declared: bool,
+) -> dict[str, Any]:
+    """Types that are not `declared` are a guess themselves, so they are tried even if no size is."""
     if subject.plan is None:
         raise ValueError(
             f"{subject.name} declares no inputs, so none can be generated. Annotate them, define input_types "
@@ -67,18 +119,40 @@ def examples_for(
     given = free.read(sizes)
     if batch is not None and free.batch:
         given.setdefault(free.batch, batch)
-
-    module = subject.module
-    home = (None if module is None else device_of(module)) or torch.get_default_device()
-    target = home if device is None else torch.device(device)
-    if module is None or free.roles.keys() <= given.keys():
+    if subject.module is None or (declared and free.roles.keys() <= given.keys()):
         chosen = free.guess(given)
     else:
-        chosen = _tried(module, free, given, target if target.type == "meta" else home, seed)
+        chosen = _tried(subject.module, free, given, target if target.type == "meta" else home, seed)
     inputs = _generate(free, chosen, target, seed)
     if fault := Walk(subject.plan, subject.bound, inputs).check_inputs():
         raise error_for(fault, subject.plan, f"example_inputs({subject.name})", "input")
     return inputs
+
+
+def _from_config(maker: ConfiguredInputs, home: torch.device, target: torch.device) -> dict[str, Any]:
+    """Return the first of the likely inputs on which the model runs. A model with no weights cannot tell."""
+    subject, floats = maker.subject, _float_dtype(maker.subject)
+    failures = []
+    with isolated(subject.call, maker.seed), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        root_of(subject.call).eval()
+        for made in maker.candidates():
+            inputs = {name: t.to(home, floats if t.is_floating_point() else None) for name, t in made.items()}
+            try:
+                if home.type != "meta":
+                    subject.call(**inputs)
+            except Exception as error:  # noqa: BLE001
+                failures.append((inputs, error))
+            else:
+                return {name: tensor.to(target) for name, tensor in inputs.items()}
+    inputs, cause = failures[0]
+    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+    refusal = GuessError(
+        f"{subject.name} fails on the inputs that its config suggests: {shapes}\n"
+        f"  error     {headline(cause)}\n"
+        f"  hint      {GIVE_INPUTS}"
+    )
+    refusal.inputs = inputs
+    raise refusal from cause
 
 
 def _generate(free: FreeSizes, sizes: Sizes, device: torch.device, seed: int) -> dict[str, Any]:

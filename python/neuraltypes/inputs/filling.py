@@ -72,7 +72,7 @@ class Filler:
         if isinstance(meaning, LENGTHS):
             longest = self._time_for(blank)
             longest = min(longest, torch.iinfo(dtype).max) if dtype in INTEGERS else longest
-            return _lengths(math.prod(shape), longest).reshape(shape)
+            return falling_lengths(math.prod(shape), longest).reshape(shape)
         if isinstance(meaning, meanings.MaskType) and shape:
             return self._mask(blank)
         if isinstance(meaning, meanings.ImageValue) and dtype is torch.uint8:
@@ -143,10 +143,10 @@ class Filler:
         if AxisKind.Batch not in roles and len(shape) == 2 and shape[0] == shape[1]:
             return torch.ones(shape, dtype=torch.bool, device="cpu").tril()
         if rows == time:
-            valid = torch.arange(shape[time], device="cpu") < _lengths(2, shape[time])[-1]
+            valid = torch.arange(shape[time], device="cpu") < falling_lengths(2, shape[time])[-1]
             return _along(valid, time, len(shape)).expand(shape).contiguous()
         steps = _along(torch.arange(shape[time], device="cpu"), time, len(shape))
-        valid = steps < _along(_lengths(shape[rows], shape[time]), rows, len(shape))
+        valid = steps < _along(falling_lengths(shape[rows], shape[time]), rows, len(shape))
         return (~valid if marks_padding(blank.name) else valid).expand(shape).contiguous()
 
 
@@ -183,7 +183,7 @@ def _dtype(blank: Blank, natural: torch.dtype) -> torch.dtype:
     raise ValueError(f"torch has no dtype for {blank.name!r}, which takes {allowed.text}")
 
 
-def _lengths(count: int, longest: int) -> Tensor:
+def falling_lengths(count: int, longest: int) -> Tensor:
     """Return `longest`, then shorter lengths that fall to half of it, which is the order that RNNs want."""
     lengths = torch.linspace(longest, (longest + 1) // 2, count, dtype=torch.float64, device="cpu")
     return lengths.floor().long()
