@@ -2,9 +2,10 @@ import copy
 import dataclasses
 import importlib.util
 import sys
+import warnings
 from typing import NamedTuple
 
-import onnxruntime
+import onnx
 import pytest
 import torch
 from graph.typed_models import T, declaring, lenet
@@ -33,7 +34,7 @@ def input_shapes(program):
 
 
 def run_onnx(path, inputs):
-    session = onnxruntime.InferenceSession(path)
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
     results = session.run(None, {name: value.numpy() for name, value in inputs.items()})
     return {
         port.name: torch.from_numpy(value) for port, value in zip(session.get_outputs(), results, strict=True)
@@ -240,7 +241,7 @@ def test_the_layers_of_torch_run_at_other_sizes_in_both_exports(name, tmp_path):
 def test_onnx_has_the_names_of_the_ports_and_axes_and_runs_at_other_sizes(tmp_path):
     model, path = Encoder().eval(), tmp_path / "encoder.onnx"
     export_onnx(model, path)
-    ports = {port.name: port.shape for port in onnxruntime.InferenceSession(path).get_inputs()}
+    ports = {port.name: port.shape for port in pytest.importorskip("onnxruntime").InferenceSession(path).get_inputs()}
     assert ports == {"signal": ["B", 80, "T"], "length": ["B"]}
     for sizes in {"B": 1, "T": 3}, {"B": 7, "T": 101}:
         inputs = example_inputs(model, sizes)
@@ -281,3 +282,104 @@ def test_onnx_says_which_extra_it_needs(monkeypatch):
 def test_a_program_names_the_input_that_is_missing():
     with pytest.raises(TypeError, match=r"takes the inputs \['input1', 'input2'\], but got 1 by position"):
         export(nn.Bilinear(3, 3, 1), (torch.ones(2, 3), torch.ones(2, 3))).module()(torch.ones(2, 3))
+
+
+def test_input_types_describe_a_model_that_has_none(tmp_path):
+    types = {"input": nt.spec("batch steps D")}
+    assert export(nn.Linear(8, 2), input_types=types).module()(torch.ones(5, 7, 8)).shape == (5, 7, 2)
+    (port,) = export_onnx(nn.Linear(8, 2), input_types=types).model.graph.inputs
+    assert str(port.shape) == "[batch,steps,8]"
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "weights", "inputs"),
+    [
+        ({}, 1, 2, 1),
+        ({"external_data": True}, 2, 2, 1),
+        ({"export_params": False}, 1, 0, 1),
+        ({"keep_initializers_as_inputs": True}, 1, 2, 3),
+    ],
+    ids=str,
+)
+def test_onnx_options_decide_where_the_weights_go(options, files, weights, inputs, tmp_path):
+    export_onnx(nn.Linear(64, 64), tmp_path / "m.onnx", torch.ones(2, 64), **options)
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    assert (len(list(tmp_path.iterdir())), len(graph.initializer), len(graph.input)) == (
+        files,
+        weights,
+        inputs,
+    )
+
+
+def test_an_option_about_the_file_needs_a_path():
+    with pytest.raises(TypeError, match="give a path"):
+        export_onnx(nn.Linear(4, 4), None, torch.ones(2, 4), external_data=True)
+
+
+class Untyped(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.linear, self.table, self.conv = nn.Linear(4, 4), nn.Embedding(6, 4), nn.Conv2d(3, 3, 3, 2)
+        self.compute = compute
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+def in_windows(_, x):
+    x = nn.functional.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4))
+    batch, channels, height, width = x.shape
+    windows = x.view(batch, channels, height // 4, 4, width // 4, 4).permute(0, 2, 4, 3, 5, 1)
+    return windows.reshape(-1, 16, channels).softmax(1).view(batch, -1, channels)
+
+
+@pytest.mark.parametrize(
+    ("compute", "x", "fixed"),
+    [
+        (lambda m, x: sum(m.linear(x[:, t]) for t in range(x.shape[1])), torch.ones(2, 5, 4), "x.shape[1]=5"),
+        (lambda m, x: m.linear(x) + m.table.weight, torch.ones(2, 6, 4), "x.shape[1]=6"),
+        (lambda m, x: m.table(x) + m.table.weight, torch.ones(2, 6).long(), "x.shape[1]=6"),
+        (lambda m, x: torch.stack(list(x.unbind(1))), torch.ones(2, 9), "x.shape[1]=9"),
+        (lambda m, x: m.linear(x).view(len(x), -1), torch.ones(3, 5, 4), "x.shape[0]=3"),
+        (in_windows, torch.ones(2, 3, 16, 12), "x.shape[2]=16, x.shape[3]=12"),
+    ],
+    ids=["a loop", "positions", "tokens", "a waveform", "the batch", "windows"],
+)
+def test_an_undeclared_axis_that_gets_fixed_gets_a_warning(compute, x, fixed):
+    with pytest.warns(UserWarning, match="takes only") as caught:
+        program = export(Untyped(compute), x)
+    assert f"takes only {fixed}:" in str(caught[-1].message)
+    assert program.module()(x).shape == Untyped(compute)(x).shape
+
+
+@pytest.mark.parametrize(
+    ("compute", "x", "other"),
+    [
+        (lambda m, x: m.linear(x), torch.ones(2, 5, 4), torch.ones(3, 9, 4)),
+        (
+            lambda m, x: m.conv(m.conv(m.conv(x))).flatten(1),
+            torch.ones(2, 3, 32, 32),
+            torch.ones(3, 3, 50, 41),
+        ),
+    ],
+    ids=["features", "an image"],
+)
+def test_undeclared_features_and_channels_are_fixed_without_a_word(compute, x, other):
+    model = Untyped(compute)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the export of")
+        torch.testing.assert_close(export(model, x).module()(other), model(other))
+
+
+def test_a_language_model_returns_the_tensors_of_its_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    inputs = example_inputs(model, {"B": 5, "T": 7})
+    exported, eager = export(model).module()(**inputs), model(**inputs)
+    torch.testing.assert_close(exported.logits, eager.logits)
+    torch.testing.assert_close(
+        exported.past_key_values["layers.0.keys"], eager.past_key_values.layers[0].keys
+    )

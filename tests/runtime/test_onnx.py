@@ -1,7 +1,6 @@
 """Both of torch's ONNX exporters, called directly on a typed model."""
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from tagger import Miswired, Tagger, Unchecked, batch
@@ -28,7 +27,11 @@ def test_the_graph_is_the_unchecked_one_and_runs_at_other_sizes(options, tmp_pat
     path = tmp_path / "typed.onnx"
     assert export(Tagger(), path, options) == export(Unchecked(), tmp_path / "plain.onnx", options)
     x, lengths = batch(size=2, steps=9)
-    [logits] = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+    [logits] = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession(path)
+        .run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+    )
     torch.testing.assert_close(torch.from_numpy(logits), Unchecked()(x, lengths))
 
 

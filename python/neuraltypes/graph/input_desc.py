@@ -18,7 +18,19 @@ from neuraltypes.types.strict import spec
 
 @dataclass(frozen=True, init=False)
 class InputDesc:
-    """The dtype, shape and name of an input. `None` is a free size or, as the shape, any shape."""
+    """Describes one input of a `ModelDesc`.
+
+    Args:
+        type: The dtype.
+        shape: The sizes, with `None` for a free one. `None` in the place of the shape allows any.
+        name: The input's name, without `:`, `/` or spaces.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import InputDesc
+        >>> InputDesc(torch.float32, (None, 64), "image").build_placeholder().shape
+        torch.Size([2, 64])
+    """
 
     type: torch.dtype
     shape: tuple[int | None, ...] | None

@@ -40,6 +40,17 @@ class ModelDescBase(NeuralModule):
 
     A call takes the inputs by position or by name, checks them, and returns what `build_graph` does. An
     input to which `build_graph` gives a default, such as the labels, is needed only in training mode.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import ModelDescBase, spec
+        >>> class Distance(ModelDescBase):
+        ...     def inputs(self):
+        ...         return {"x": spec("B D"), "y": spec("B D")}
+        ...     def build_graph(self, x, y):
+        ...         return (x - y).norm(dim=1)
+        >>> Distance()(torch.ones(1, 4), y=torch.zeros(1, 4))
+        tensor([2.])
     """
 
     __jit_unused_properties__ = ["input_names"]  # noqa: RUF012
@@ -181,6 +192,22 @@ class ModelDesc(ModelDescBase):
 
     In training mode `build_graph` returns the scalar cost, and a call returns that plus the terms that were
     passed to `add_regularization` on the way. In evaluation mode `build_graph` may return anything.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import ModelDesc, spec
+        >>> class Centre(ModelDesc):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.centre = torch.nn.Parameter(torch.zeros(2))
+        ...     def inputs(self):
+        ...         return {"points": spec("B 2")}
+        ...     def build_graph(self, points):
+        ...         return (points - self.centre).square().mean()
+        ...     def optimizer(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> Centre().train_step(torch.ones(8, 2))
+        tensor(1.)
     """
 
     add_regularization = staticmethod(regularization.add_regularization)

@@ -9,17 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram, ShapesCollection, _patches
 
 from neuraltypes.checking.plan import Leaf
-from neuraltypes.graph.exporting.symbols import Axis, axes_of, tie_sizes
+from neuraltypes.graph.exporting.symbols import (
+    Axis,
+    IntricacyLimit,
+    TooIntricate,
+    axes_of,
+    is_fixed,
+    tie_sizes,
+)
 from neuraltypes.inputs import examples_for
 from neuraltypes.running.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
 from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
 from neuraltypes.running.nests import Path, map_tensors, path_text
 from neuraltypes.running.roles import role_of
 from neuraltypes.running.state_copy import copied_state
-from neuraltypes.running.subject import Subject, subject_of
+from neuraltypes.running.subject import Subject, Types, root_of, subject_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
 
@@ -44,8 +51,12 @@ class Capture:
         """Make the call, from inside the trace."""
         tie_sizes(self.subject, self.example, traced)
         self.axes = axes_of(self.subject, traced)
-        self.shapes = {path: tensor.shape for path, tensor, _ in self.subject.leaves_of(traced)}
-        with explaining_misfit(self.subject.function, traced):
+        given = self.subject.leaves_of(traced)
+        self.shapes = {path: tensor.shape for path, tensor, _ in given}
+        undeclared = {
+            (path, at): t.shape[at] for path, t, leaf in given if not leaf for at in range(1, t.ndim)
+        }
+        with explaining_misfit(self.subject.function, traced), IntricacyLimit(undeclared):
             return self.subject.call(*traced.args, **traced.kwargs)
 
     def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
@@ -53,31 +64,67 @@ class Capture:
         root = _stand_in(self.subject.module, forward, names)
         given = self.subject.leaves_of(self.example)
         free = {tensor: _free_axes(tensor.shape, leaf) for _, tensor, leaf in given}
-        program = _export(root, inputs, free)
-        # A size that turned out to be fixed stays a symbol in torch's program, which trips up ONNX.
-        still_free = {
-            tensor: {axis for axis in free[tensor] if not is_fixed(self.shapes[path][axis])}
-            for path, tensor, _ in given
-        }
-        if list(still_free.values()) != list(free.values()):
-            program = _export(root, inputs, still_free)
-        self._warn_of_fixed_axes()
+        given_up: set[tuple[Path, int]] = set()
+        while True:
+            program = None
+            try:
+                program = _export(root, inputs, free)
+            except TooIntricate as limit:
+                given_up.update(limit.args)
+            # A size that turned out to be fixed stays a symbol in torch's program, which trips up ONNX.
+            still_free = {
+                tensor: {
+                    at
+                    for at in free[tensor]
+                    if not (is_fixed(self.shapes[path][at]) or (path, at) in given_up)
+                }
+                for path, tensor, _ in given
+            }
+            if program is not None and list(still_free.values()) == list(free.values()):
+                break
+            free = still_free
+        self._warn_of_fixed_axes(given_up)
         return program
 
-    def _warn_of_fixed_axes(self) -> None:
-        batches = {(name, o.batch[0]) for name, o in batched_inputs(self.subject, self.example).items()}
-        fixed = {
-            f"{'B' if axis.dim.text == '_' else axis.dim.text}={axis.size}": None
+    def _warn_of_fixed_axes(self, given_up: set[tuple[Path, int]]) -> None:
+        batches = {
+            (name, o.batch[0]) for name, o in batched_inputs(self.subject, self.example, guess=True).items()
+        }
+        fixed = [
+            f"{'B' if axis.dim.text == '_' else axis.dim.text}={axis.size}"
             for axis in self.axes
             if (path_text(axis.path), axis.position) in batches or role_of(axis.dim) is AxisKind.Time
             if is_fixed(axis.size) and axis.dim.formula is None and not axis.dim.broadcast
-        }
+        ]
+        widths = {size for weight in root_of(self.subject.call).parameters() for size in weight.shape}
+        for path, tensor, leaf in self.subject.leaves_of(self.example):
+            if leaf is None:
+                name = path_text(path)
+                static = [at for at, size in enumerate(self.shapes[path]) if is_fixed(size)]
+                meant = _meant_to_be_fixed(tensor, static, widths)
+                fixed += [
+                    f"{name}.shape[{at}]={tensor.shape[at]}"
+                    for at in static
+                    if at not in meant
+                    or (path, at) in given_up
+                    or ((name, at) in batches and tensor.ndim > 1)
+                ]
+        reason = "the model's weights or Python code depend on that size, or it is 1 in the example"
+        if given_up:
+            reason = "the model's arithmetic on that size is slow to trace. To keep it free, declare its axis"
         if fixed:
-            warnings.warn(
-                f"the export of {self.subject.name} takes only {', '.join(fixed)}: the model's weights or "
-                "Python code depend on that size, or it is 1 in the example",
-                stacklevel=4,
-            )
+            sizes = ", ".join(dict.fromkeys(fixed))
+            warnings.warn(f"the export of {self.subject.name} takes only {sizes}: {reason}", stacklevel=4)
+
+
+def _meant_to_be_fixed(tensor: Tensor, static: list[int], widths: set[int]) -> set[int]:
+    """Guess which axes of an undeclared tensor are not time: those of size 1, of an image, or of features."""
+    ones = {at for at in static if tensor.shape[at] == 1}
+    if not tensor.is_floating_point():
+        return ones
+    if tensor.ndim > 3:
+        return ones | set(range(tensor.ndim)[-3:])
+    return ones | set([at for at in static if at not in ones and tensor.shape[at] in widths][-1:])
 
 
 def _stand_in(module: nn.Module | None, forward: Callable[..., Any], names: list[str]) -> nn.Module:
@@ -118,31 +165,25 @@ def _is_constant(operand: int | str | Lookup) -> bool:
     return isinstance(operand, int) or (isinstance(operand, Lookup) and operand.arguments == ("self",))
 
 
-def is_fixed(size: Any) -> bool:
-    """Tell whether a size of a finished trace is a constant."""
-    return isinstance(size, int) or size.node.expr.is_number
-
-
 @contextmanager
-def capturing(model: Callable[..., Any], inputs: Any) -> Iterator[Capture]:
+def capturing(model: Callable[..., Any], inputs: Any, input_types: Types | None) -> Iterator[Capture]:
     """Get `model` ready to be traced on `inputs`, or on generated ones, and afterwards put it back."""
-    module = subject_of(model).module
-    root = nn.Module() if module is None else module
+    root = root_of(subject_of(model).call)
     with ExitStack() as stack:
         stack.enter_context(copied_state(root))
         root.eval()
-        subject = subject_of(model)  # What a model declares can depend on its mode.
+        subject = subject_of(model, input_types=input_types)  # What a model declares can depend on its mode.
         given = _generated(subject) if inputs is None else inputs
         stack.enter_context(_rnns_of_any_length())
         yield Capture(subject, _traceable(subject, arguments_for(root, given)))
 
 
 def _generated(subject: Subject) -> dict[str, Any]:
-    inputs = examples_for(subject.call, batch=_BATCH)
+    inputs = examples_for(subject.call, subject.plan, batch=_BATCH)
     axes = axes_of(subject, Arguments((), inputs))
     if any(role_of(axis.dim) is AxisKind.Time and axis.size == 1 for axis in axes):
         with suppress(ValueError):  # NeMo's decoders offer a single step unless they are asked for more.
-            return examples_for(subject.call, sizes={"T": _STEPS}, batch=_BATCH)
+            return examples_for(subject.call, subject.plan, sizes={"T": _STEPS}, batch=_BATCH)
     return inputs
 
 
@@ -161,14 +202,6 @@ def _traceable(subject: Subject, arguments: Arguments) -> Arguments:
 
 @contextmanager
 def _rnns_of_any_length() -> Iterator[None]:
-    """torch unrolls an LSTM or GRU to find its shapes, which fixes the length. Newer releases can loop."""
-    with ExitStack() as stack:
-        with suppress(ImportError):
-            from torch.export._patches import (
-                register_gru_while_loop_decomposition,
-                register_lstm_while_loop_decomposition,
-            )
-
-            stack.enter_context(register_gru_while_loop_decomposition())
-            stack.enter_context(register_lstm_while_loop_decomposition())
+    """Left to itself, torch unrolls an LSTM or GRU to find its shapes, which fixes the length."""
+    with _patches.register_gru_while_loop_decomposition(), _patches.register_lstm_while_loop_decomposition():
         yield

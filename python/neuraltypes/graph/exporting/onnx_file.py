@@ -10,29 +10,59 @@ from torch import Tensor
 
 from neuraltypes.checking.plan import Plan
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.exporting.capture import capturing, is_fixed
-from neuraltypes.graph.exporting.symbols import Axis
+from neuraltypes.graph.exporting.capture import capturing
+from neuraltypes.graph.exporting.symbols import Axis, is_fixed
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Path, map_tensors
-from neuraltypes.running.subject import output_leaves
+from neuraltypes.running.subject import Types, output_leaves
 
 
 def export_onnx(
     model: Callable[..., Any],
     path: str | os.PathLike[str] | None = None,
     inputs: Any = None,
+    *,
+    input_types: Types | None = None,
+    external_data: bool = False,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
-    """Export as `export` does, convert to ONNX, and save the result at `path` if that is given.
+    """Export a model as `export` does, and convert it to ONNX.
 
-    Inputs, outputs and dynamic axes have their declared names. `options` go to `torch.onnx.export`.
+    The inputs, the outputs and the dynamic axes get their declared names. This needs the `onnx` extra.
+
+    Args:
+        model: A module, a bound method or a function.
+        path: Where to save the result, if anywhere.
+        inputs: As for `export`.
+        input_types: As for `export`.
+        external_data: Save the weights in a second file beside `path`. A model over 2 GB always has one.
+        export_params: Whether the file holds the weights.
+        keep_initializers_as_inputs: Whether the file lists the weights as inputs, so that a caller can
+            supply them.
+        **options: Passed to `torch.onnx.export`, such as `opset_version`.
+
+    Returns:
+        torch's `ONNXProgram`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from neuraltypes import export_onnx, spec
+        >>> program = export_onnx(nn.Linear(8, 2), "linear.onnx", input_types={"input": spec("B D")})
+        >>> print(program.model.graph.inputs[0].shape)
+        [B,8]
     """
     with from_extra("onnx"):
         import onnxscript  # noqa: F401
     if {"input_names", "output_names", "dynamic_axes", "dynamic_shapes"} & options.keys():
         raise TypeError("export_onnx takes names and dynamic axes from the types, and not as options")
     file = None if path is None else os.fspath(path)
-    with capturing(model, inputs) as capture:
+    if file is None and (external_data or keep_initializers_as_inputs or not export_params):
+        raise TypeError(
+            "external_data, export_params and keep_initializers_as_inputs describe a file: give a path"
+        )
+    with capturing(model, inputs, input_types) as capture:
         given = capture.subject.leaves_of(capture.example)
         returned: list[Path] = []
 
@@ -53,7 +83,12 @@ def export_onnx(
     _name_ports(graph, dict(zip((*graph.inputs, *graph.outputs), names, strict=True)))
     _name_axes(graph, _axis_names(capture.axes))
     if file is not None:
-        converted.save(file)
+        converted.save(
+            file,
+            include_initializers=export_params,
+            keep_initializers_as_inputs=keep_initializers_as_inputs,
+            external_data=external_data,
+        )
     return converted
 
 

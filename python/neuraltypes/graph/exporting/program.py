@@ -9,21 +9,39 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from neuraltypes.graph.exporting.capture import capturing
 from neuraltypes.running.arguments import Arguments
+from neuraltypes.running.subject import Types, leaves_in
+
+_RETURNABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str)
 
 
-def export(model: Callable[..., Any], inputs: Any = None) -> ExportedProgram:
-    """Return the program of a module, method or function in evaluation mode, for any sizes that it declares.
+def export(
+    model: Callable[..., Any], inputs: Any = None, *, input_types: Types | None = None
+) -> ExportedProgram:
+    """Export a model in evaluation mode with `torch.export`, for any size of its free axes.
 
-    Axes of one name share a symbol. Fixed sizes, and those that the weights fix, stay static. `inputs` is
-    a tuple of arguments, a dict of keywords or one argument; by default it is `example_inputs(model)`.
-    The model is left as it was.
+    Axes of one name share a symbol. Declared numbers, and sizes that the weights fix, stay static. If the
+    model fixes a batch or time axis, there is a warning. The model is left as it was.
+
+    Args:
+        model: A module, a bound method or a function.
+        inputs: A tuple of arguments, a dict of keywords, or one argument. By default they are generated.
+        input_types: Types by argument name, in the place of those that the model declares.
+
+    Returns:
+        The program. Its `module()` takes arguments by position or by name.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import export, spec
+        >>> program = export(torch.nn.Linear(8, 2), input_types={"input": spec("B D")})
+        >>> program.module()(torch.ones(100, 8)).shape
+        torch.Size([100, 2])
     """
-    with capturing(model, inputs) as capture:
+    with capturing(model, inputs, input_types) as capture:
         example = capture.example
         _register_dataclasses(example)
         ports, count = list(capture.subject.named(example)), len(example.args)
@@ -35,7 +53,7 @@ def export(model: Callable[..., Any], inputs: Any = None) -> ExportedProgram:
         def forward(*args: Any, **kwargs: Any) -> Any:
             result = capture.call(Arguments(args, {keywords[name]: kwargs[name] for name in kwargs}))
             _register_dataclasses(result)
-            return result
+            return _opened(result)
 
         given = Arguments(example.args, {name: example.kwargs[port] for name, port in keywords.items()})
         program = capture.trace(forward, names, given)
@@ -67,12 +85,19 @@ def _register_dataclasses(value: Any) -> None:
             if cls not in pytree.SUPPORTED_NODES:
                 name = f"{cls.__module__}.{cls.__qualname__}"
                 torch.export.register_dataclass(cls, serialized_type_name=name)
-                register_pytree_flatten_spec(cls, _fields)  # torch 2.6 forgets this half.
             _register_dataclasses(leaf)
 
 
-def _fields(record: Any, _: Any) -> list[Any]:
-    return pytree.SUPPORTED_NODES[type(record)].flatten_fn(record)[0]
+def _opened(result: Any) -> Any:
+    """An object that torch cannot look into, such as a cache, becomes a dict of its tensors by path."""
+
+    def is_closed(leaf: Any) -> bool:
+        return hasattr(leaf, "__dict__") and not isinstance(leaf, _RETURNABLE)
+
+    def tensors(leaf: Any) -> dict[str, torch.Tensor]:
+        return {".".join(map(str, path)): tensor for path, tensor, _ in leaves_in(None, leaf, ())}
+
+    return pytree.tree_map_only(is_closed, tensors, result) if pytree.tree_any(is_closed, result) else result
 
 
 def _as_traced(names: dict[str, str], count: int, _: nn.Module, args: Any, kwargs: Any) -> Any:

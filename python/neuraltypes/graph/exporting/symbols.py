@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Path
@@ -18,6 +19,9 @@ from neuraltypes.running.subject import Subject
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, evaluate
 from neuraltypes.types.shapes import Dim
+
+_MAX_OPERATIONS = 24
+"""The most arithmetic in one condition on undeclared sizes. Strides and pooling need less."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +80,37 @@ def _equations(subject: Subject, arguments: Arguments) -> Iterator[tuple[Any, An
             with suppress(KeyError):  # Only an output binds one of its names.
                 wanted = evaluate(axis.dim.formula, value_of)
         yield axis.size, wanted
+
+
+def is_fixed(size: Any) -> bool:
+    """Tell whether a size of a finished trace is a constant."""
+    return isinstance(size, int) or size.node.expr.is_number
+
+
+class TooIntricate(BaseException):
+    """Ends a trace, with the axes at fault as its arguments. A model's `except Exception` lets it through."""
+
+
+class IntricacyLimit(TorchFunctionMode):
+    """Raises `TooIntricate` once the tracer's conditions on the sizes of these axes grow long.
+
+    Cutting an image into padded windows, as Swin does, makes conditions that take minutes to simplify, and
+    that most other sizes then fail. A size that nobody asked to be free is not worth that.
+    """
+
+    def __init__(self, sizes: dict[tuple[Path, int], Any]) -> None:
+        super().__init__()
+        nodes = {axis: size.node for axis, size in sizes.items() if not is_fixed(size)}
+        self._symbols = {axis: node.expr for axis, node in nodes.items()}
+        self._guards = next((node.shape_env.guards for node in nodes.values()), [])
+        self._seen = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # `torch.cond` compiles its branches, and any mode with them.
+        if not torch.compiler.is_dynamo_compiling():
+            for guard in self._guards[self._seen :]:
+                axes = [axis for axis, symbol in self._symbols.items() if guard.expr.has(symbol)]
+                if axes and guard.expr.count_ops() > _MAX_OPERATIONS:
+                    raise TooIntricate(*axes)
+            self._seen = len(self._guards)
+        return func(*args, **kwargs or {})
