@@ -3,7 +3,7 @@ from typing import Annotated
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from ranks import on_two_ranks
@@ -40,7 +40,7 @@ class Regressor(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(model, *callbacks, **options):
+def fit(model, *callbacks, data=None, **options):
     """Trains for two steps, and returns the warnings about the model."""
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
@@ -48,7 +48,7 @@ def fit(model, *callbacks, **options):
     trainer = Trainer(accelerator="cpu", max_steps=2, callbacks=list(callbacks), **quiet, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer.fit(model, DataLoader(torch.arange(64.0).view(16, 4).sin(), 4))
+        trainer.fit(model, data or DataLoader(torch.arange(64.0).view(16, 4).sin(), 4))
     return [
         str(warning.message) for warning in caught if str(warning.message).startswith(("the model", "could"))
     ]
@@ -95,6 +95,55 @@ def test_the_example_goes_through_transfer_batch_to_device(callback):
     model = Transferring(axis=0)
     model.example_input_array = {"rows": [[1.0, 2, 3, 4], [4, 3, 2, 0]]}
     assert len(fit(model, callback())) == 1
+
+
+class Preparing:
+    """Turns batches of shape (B, 2) into the model's (B, 4), in two steps that must come in order."""
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return {"halves": [batch, batch]}
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return torch.cat(batch["halves"], dim=1)
+
+
+@pytest.mark.parametrize("owner", ["module", "data module"])
+@pytest.mark.parametrize("callback", CALLBACKS)
+def test_the_example_goes_through_the_hooks_before_and_after_the_transfer(callback, owner):
+    class Model(Preparing, Regressor): ...
+
+    class Data(Preparing, LightningDataModule):
+        def train_dataloader(self):
+            return batches
+
+    batches = DataLoader(torch.arange(32.0).view(16, 2).sin(), 4)
+    model, data = (Model(axis=0), batches) if owner == "module" else (Regressor(axis=0), Data())
+    model.example_input_array = torch.zeros(3, 2)
+    (message,) = fit(model, callback(), data=data)
+    assert message.startswith("the model")
+
+
+@pytest.mark.parametrize("example", [True, False], ids=["example_input_array", "generated"])
+@pytest.mark.parametrize("callback", CALLBACKS)
+def test_a_model_that_cannot_be_called_ends_the_run_only_if_failures_are_errors(callback, example):
+    class NoForward(Regressor):
+        forward = LightningModule.forward
+
+        def training_step(self, batch):
+            self.steps += 1
+            return self.net(batch).square().mean()
+
+    model = NoForward(example=example)
+    (message,) = fit(model, callback())
+    assert message.startswith("could not verify the model") and model.steps == 2
+    with pytest.raises((NotImplementedError, ValueError)):
+        fit(NoForward(example=example), callback(error=True))
+
+
+@pytest.mark.parametrize("options", [{"checks": "no_such_check"}, {"imput_types": {}}], ids=str)
+def test_a_misspelt_option_is_refused_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=r"no_such_check|imput_types"):
+        VerificationCallback(**options)
 
 
 def test_an_example_with_one_sample_is_repeated():

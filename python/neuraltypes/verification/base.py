@@ -37,17 +37,23 @@ class VerificationBase(ABC):
 
 
 def input_array_copy(model: nn.Module, input_array: Any = None) -> Any:
-    """Return a deep copy of `input_array`, which goes through `transfer_batch_to_device` if the model has it.
+    """Return a deep copy of `input_array`, on the model's device.
 
     The default is the model's `example_input_array`, or else inputs that are generated from its types.
+    In a `LightningModule`, the example goes through all three hooks that a batch does, its data module's too.
     """
     is_example = input_array is None
     if is_example and (input_array := getattr(model, "example_input_array", None)) is None:
         return generated_inputs(model)
-    (moved,), _ = arguments_for(model, Arguments((input_array,), {}))
-    batch = copy.deepcopy(moved)
-    if transfer := getattr(model, "transfer_batch_to_device", None):
-        batch = transfer(batch, model.device, 0)
+    hooks: Any = model
+    if is_example and hasattr(model, "on_before_batch_transfer"):
+        batch = copy.deepcopy(map_tensors(lambda _, tensor: tensor.detach(), input_array))
+        batch = hooks._apply_batch_transfer_handler(hooks._on_before_batch_transfer(batch))
+    else:
+        (moved,), _ = arguments_for(model, Arguments((input_array,), {}))
+        batch = copy.deepcopy(moved)
+        if hasattr(model, "transfer_batch_to_device"):
+            batch = hooks.transfer_batch_to_device(batch, model.device, 0)
     if not is_example:
         return batch
     # Lightning unpacks a list too, and gives batches the precision that it gave the model.

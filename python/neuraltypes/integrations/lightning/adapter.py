@@ -18,6 +18,22 @@ class ModelDescAdapter(LightningModule):
 
     A batch is a list or tuple of the inputs in their order, a dict of them by name, or the only one. The
     cost is logged as `train_cost`, and as `val_cost` or `test_cost` if evaluation returns it too.
+
+    Args:
+        model: The `ModelDesc` to train.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import ModelDesc, spec
+        >>> from neuraltypes.integrations.lightning import ModelDescAdapter
+        >>> class Mean(ModelDesc):
+        ...     def inputs(self):
+        ...         return {"x": spec("B")}
+        ...     def build_graph(self, x):
+        ...         return x.mean()
+        >>> module = ModelDescAdapter(Mean())  # For Trainer.fit.
+        >>> module(torch.ones(4))
+        tensor(1.)
     """
 
     def __init__(self, model: ModelDesc) -> None:
