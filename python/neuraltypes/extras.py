@@ -6,7 +6,7 @@ from typing import Literal
 
 
 @contextmanager
-def from_extra(extra: Literal["graph", "hub", "lightning", "onnx"]) -> Iterator[None]:
+def from_extra(extra: Literal["graph", "hub", "lightning", "onnx", "transformers"]) -> Iterator[None]:
     """Put this around the imports of what an extra installs."""
     try:
         yield

@@ -97,7 +97,7 @@ def test_an_archive_imports_its_package_only_if_that_is_trusted(run, run_python)
     ("arguments", "message"),
     [
         ([], "required: target; see `neuraltypes check --help`"),
-        (["lab.nets"], "is no YAML file, .nemo archive or factory"),
+        (["lab.nets"], "is no YAML file, archive, hf:NAME or factory"),
         (["absent:Net"], "No module named 'absent'"),
         (["absent.py:Net"], "absent.py: No such file or directory"),
         (["absent.yaml"], "absent.yaml: No such file or directory"),
@@ -170,3 +170,14 @@ def test_the_picture_in_the_manual_is_what_its_command_draws(run):
         for path in ("flow.svg", PROJECT / "docs/flow.svg")
     )
     assert drawn == kept
+
+
+def test_a_transformers_model_needs_only_its_name(run):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    ran = run("check", "hf:tiny", "--causal", "--json")
+    assert ran.status == 0
+    assert "passed" in str(ran.json["verification"])

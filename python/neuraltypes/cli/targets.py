@@ -10,24 +10,29 @@ from torch import nn
 
 from neuraltypes.cli.importing import import_named
 from neuraltypes.cli.outcomes import UsageError
+from neuraltypes.extras import from_extra
 from neuraltypes.models.errors import UntrustedError
 from neuraltypes.models.neural_module import NeuralModule
 from neuraltypes.signatures import signature_of
+
+_HUB = "hf:"
 
 
 def load(target: str, trusted: Sequence[str]) -> tuple[nn.Module, Any]:
     """Return the model, and the inputs that came with it or `None`."""
     path = Path(target)
     module, _, name = target.rpartition(":")
-    if path.suffix.lower() in (".yaml", ".yml"):
+    if target.startswith(_HUB):
+        made = _pretrained(target.removeprefix(_HUB))
+    elif path.suffix.lower() in (".yaml", ".yml"):
         made = NeuralModule.from_config_file(path)
-    elif path.suffix.lower() == ".nemo" or (path.exists() and path.suffix != ".py"):
+    elif path.suffix.lower() in (".nemo", ".safetensors") or (path.exists() and path.suffix != ".py"):
         made = _restored(path, trusted)
     elif module and name:
         made = _from_factory(module, name)
     else:
         raise UsageError(
-            f"{target!r} is no YAML file, .nemo archive or factory such as package.module:make_model"
+            f"{target!r} is no YAML file, archive, hf:NAME or factory such as package.module:make_model"
         )
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
@@ -55,6 +60,21 @@ def _from_factory(module_name: str, name: str) -> Any:
             f"{name} is {error}: name a function that builds the model, or a YAML config"
         ) from None
     return factory()
+
+
+def _pretrained(name: str) -> Any:
+    """Load a transformers model from the hub or a folder, with its head, and run none of its own code."""
+    with from_extra("transformers"):
+        import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    classes = (getattr(transformers, each, None) for each in config.architectures or ())
+    heads = (
+        cls for cls in classes if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
+    )
+    cls: Any = next(heads, transformers.AutoModel)
+    # Half precision would hide a small leak in its rounding.
+    return cls.from_pretrained(name, dtype="float32", trust_remote_code=False)
 
 
 def _restored(path: Path, trusted: Sequence[str]) -> Any:
