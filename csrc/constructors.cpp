@@ -1,14 +1,11 @@
 #include "constructors.h"
 
-#include <cstring>
-
-#include "memo.h"
+#include "keys.h"
 
 namespace neuraltypes {
 namespace {
 
 constexpr size_t kMaxRemembered = 8192;
-constexpr size_t kMaxAtoms = 64;
 
 // Never destroyed: static destructors run after the interpreter has gone.
 auto& built = *new Memo<py::object>(kMaxRemembered);
@@ -16,47 +13,26 @@ auto& immutable_classes = *new std::vector<py::object>();
 
 PyObject* construct(PyObject* cls, PyObject* const* values, size_t count, PyObject* names);
 
-bool is_immutable(PyObject* value) {
-  if (Py_TYPE(value)->tp_vectorcall == construct || value == Py_None || PyBool_Check(value)) return true;
-  if (PyType_Check(value)) return as_type(value)->tp_vectorcall == construct;
-  return std::any_of(immutable_classes.begin(), immutable_classes.end(),
-                     [value](const py::object& cls) { return PyObject_TypeCheck(value, as_type(cls)); });
-}
+bool is_remembered(PyTypeObject* cls) { return cls->tp_vectorcall == construct; }
 
-// Returns false for a value that cannot be part of a key.
-bool flatten(PyObject* value, Key& key) {
-  if (PyUnicode_CheckExact(value)) {
-    key.push_back(Atom::of_text(value));
-  } else if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
-    const Py_ssize_t length = PySequence_Fast_GET_SIZE(value);
-    key.push_back(Atom::of_length(PyTuple_CheckExact(value) ? Atom::tuple : Atom::list, length));
-    for (Py_ssize_t index = 0; index < length; ++index) {
-      if (key.size() > kMaxAtoms || !flatten(PySequence_Fast_GET_ITEM(value, index), key)) return false;
-    }
-  } else if (PyLong_CheckExact(value)) {
-    int overflow = 0;
-    key.push_back({Atom::integer, static_cast<uint64_t>(PyLong_AsLongLongAndOverflow(value, &overflow))});
-    return !overflow;
-  } else if (PyFloat_CheckExact(value)) {
-    const double real = PyFloat_AS_DOUBLE(value);
-    uint64_t bits;
-    std::memcpy(&bits, &real, sizeof bits);
-    key.push_back({Atom::real, bits});
-  } else {
-    key.push_back(Atom::of_identity(value));
-    return is_immutable(value);
-  }
-  return true;
+// A class goes in with its version, so that its calls are forgotten when it is patched.
+bool flatten_argument(PyObject* argument, Key& key) {
+  return flatten(argument, key, [&key](PyObject* value) {
+    if (!PyType_Check(value)) return is_immutable(value);
+    const unsigned version = assigned_class_version(as_type(value));
+    key.push_back({Atom::integer, version});
+    return version != 0 && is_remembered(as_type(value));
+  });
 }
 
 bool flatten_call(PyObject* cls, const Arguments& arguments, Key& key) {
-  key.push_back(Atom::of_identity(cls));
+  if (!flatten_argument(cls, key)) return false;
   for (Py_ssize_t index = 0; index < arguments.positional + arguments.keywords(); ++index) {
-    if (!flatten(arguments.values[index], key)) return false;
+    if (!flatten_argument(arguments.values[index], key)) return false;
   }
   if (arguments.names == nullptr) return true;
   key.push_back(Atom::of_length(Atom::dict, arguments.keywords()));
-  return flatten(arguments.names, key);
+  return flatten_argument(arguments.names, key);
 }
 
 py::object build(PyObject* cls, const Arguments& arguments) {
@@ -66,7 +42,7 @@ py::object build(PyObject* cls, const Arguments& arguments) {
 py::object build_and_remember(PyObject* cls, const Arguments& arguments, const Key& key) {
   const StoredKey before(key);
   py::object result = build(cls, arguments);
-  Key after;  // A list among the arguments may have changed meanwhile.
+  Key after;  // A list among the arguments, or the class itself, may have changed meanwhile.
   if (flatten_call(cls, arguments, after) && before == after) built.store(after, result);
   return result;
 }
@@ -83,11 +59,20 @@ PyObject* construct(PyObject* cls, PyObject* const* values, size_t count, PyObje
 
 }  // namespace
 
+bool is_immutable(PyObject* value) {
+  if (is_remembered(Py_TYPE(value)) || value == Py_None || value == Py_Ellipsis || PyBool_Check(value))
+    return true;
+  return std::any_of(immutable_classes.begin(), immutable_classes.end(),
+                     [value](const py::object& cls) { return PyObject_TypeCheck(value, as_type(cls)); });
+}
+
 void set_immutable_classes(const py::tuple& classes) {
   for (py::handle cls : classes) immutable_classes.push_back(cls.cast<py::type>());
 }
 
 // `tp_vectorcall` is what calling the class itself runs. Subclasses do not inherit it.
-void memoize_constructor(const py::type& cls) { as_type(cls)->tp_vectorcall = construct; }
+void memoize_constructor(const py::type& cls, bool on) {
+  as_type(cls)->tp_vectorcall = on ? construct : nullptr;
+}
 
 }  // namespace neuraltypes

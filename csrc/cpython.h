@@ -2,7 +2,6 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <structmember.h>
 
 namespace neuraltypes {
 
@@ -46,11 +45,7 @@ inline bool same_text(PyObject* first, PyObject* second) {
 // Returns the attribute, or a null object if there is none.
 inline py::object optional_attribute(PyObject* object, PyObject* name) {
   PyObject* found = nullptr;
-#if PY_VERSION_HEX >= 0x030D0000
   checked(PyObject_GetOptionalAttr(object, name, &found));
-#else
-  checked(_PyObject_LookupAttr(object, name, &found));  // The same function, before it was made public.
-#endif
   return py::reinterpret_steal<py::object>(found);
 }
 
@@ -61,6 +56,19 @@ inline PyObject* class_attribute(PyTypeObject* cls, PyObject* name) { return _Py
 // Returns a number that changes whenever the class or one of its bases does, or 0 if there is none yet.
 // The interpreter's own caches rest on it.
 inline unsigned class_version(PyTypeObject* cls) { return cls->tp_version_tag; }
+
+// The same, but 0 only for a class that has changed so often that the interpreter has stopped counting.
+inline unsigned assigned_class_version(PyTypeObject* cls) {
+  if (class_version(cls) == 0) PyUnstable_Type_AssignVersionTag(cls);
+  return class_version(cls);
+}
+
+// Does what `object.__getattribute__` does, but returns a null object where that would raise AttributeError.
+inline py::object ordinary_attribute(PyObject* object, PyObject* name) {
+  PyObject* found = _PyObject_GenericGetAttrWithDict(object, name, nullptr, /*suppress=*/1);
+  if (found == nullptr && PyErr_Occurred()) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(found);
+}
 
 // Borrows `object.__dict__`, or returns null. The documented getter would create the dict, which costs
 // more than all the rest of checking an untagged tensor.
@@ -75,9 +83,8 @@ inline PyObject* existing_dict(PyObject* object) {
 class DictPlace {
  public:
   PyObject* of(PyObject* instance) {
-#ifdef Py_TPFLAGS_INLINE_VALUES  // From Python 3.14, even such a class can.
+    // Even such a class can keep them inline.
     if (PyType_HasFeature(Py_TYPE(instance), Py_TPFLAGS_INLINE_VALUES)) return existing_dict(instance);
-#endif
     char* start = reinterpret_cast<char*>(instance);
     if (offset_ == 0) offset_ = reinterpret_cast<char*>(_PyObject_GetDictPtr(instance)) - start;
     return *reinterpret_cast<PyObject**>(start + offset_);

@@ -1,6 +1,7 @@
 // The bindings of `neuraltypes._native`. `_native.pyi` says what each is for.
 #include <pybind11/stl.h>
 
+#include "attributes.h"
 #include "constructors.h"
 #include "entry.h"
 #include "pending.h"
@@ -43,7 +44,9 @@ PYBIND11_MODULE(_native, module) {
   make_pending_class();
 
   module.def("set_immutable_classes", set_immutable_classes, "classes"_a);
-  module.def("memoize_constructor", memoize_constructor, "cls"_a);
+  module.def("memoize_constructor", memoize_constructor, "cls"_a, "on"_a);
+  module.def("attribute_path", attribute_path, "names"_a);
+  module.def("use_module_getattr", use_module_getattr, "function"_a);
   module.def("use_torch", use_torch, "tensor"_a, "parameter"_a, "slow_stamp"_a);
   module.def("use_shim", use_shim, "found"_a);
   module.def("direct_sizes", direct_sizes, "tensor"_a);

@@ -1,155 +1,140 @@
 #include "plans.h"
 
+#include "constructors.h"
+#include "keys.h"
 #include "runtime.h"
 
 namespace neuraltypes {
 namespace {
 
-bool is_getter(PyObject* value) { return Py_IS_TYPE(value, as_type(runtime->getter)); }
+std::array<py::object, 2> pair_of(const py::tuple& pair) { return {pair[0], pair[1]}; }
 
-// Tells whether what `getter` proves about `function` still holds.
-[[gnu::always_inline]] inline bool is_current(PyObject* getter, PyObject* function) {
-  if (runtime->getter_code.of(getter) != PyFunction_GET_CODE(function)) return false;
-  PyObject* globals = runtime->getter_globals.of(getter);
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(globals); ++index) {
-    PyObject* pair = PyTuple_GET_ITEM(globals, index);
-    PyObject* now = PyDict_GetItemWithError(PyFunction_GET_GLOBALS(function), PyTuple_GET_ITEM(pair, 0));
-    if (now != PyTuple_GET_ITEM(pair, 1)) return false;
-  }
-  return true;
-}
-
-py::object property_function(PyObject* instance, PyObject* name) {
-  PyObject* descriptor = class_attribute(Py_TYPE(instance), name);
-  if (descriptor == nullptr || !Py_IS_TYPE(descriptor, &PyProperty_Type)) return {};
-  PyObject* function = runtime->property_function.of(descriptor);
-  return function && PyFunction_Check(function) ? held(function) : py::object();
-}
-
-// Returns the `Getter` of `checking/declarations/properties.py` if the property is constant, or else a null object.
-py::object constant_getter(PyObject* function, PyObject* instance) {
-  PyObject* attributes = existing_dict(function);
-  py::object getter =
-      held(attributes ? PyDict_GetItemWithError(attributes, runtime->getter_key.ptr()) : nullptr);
-  if (!getter || !is_getter(getter.ptr()) || !is_current(getter.ptr(), function)) {
-    getter = runtime->examine(held(function), held(instance));
-  }
-  return runtime->getter_constant.of(getter) == Py_True ? getter : py::object();
-}
-
-// Tells whether only the site, its `Side` and the reader hold this dict, and only the dict its lists, as when
-// it was written out in the decorator. Nothing can then change it.
-bool is_out_of_reach(PyObject* types) {
-  if (!PyDict_CheckExact(types) || Py_REFCNT(types) > 3) return false;
-  Py_ssize_t position = 0;
-  for (PyObject* type = nullptr; PyDict_Next(types, &position, nullptr, &type);) {
-    for (; PyList_Check(type) || PyTuple_Check(type); type = PySequence_Fast_GET_ITEM(type, 0)) {
-      if (Py_SIZE(type) != 1 || Py_REFCNT(type) > 1) return false;
-    }
-  }
-  return true;
-}
-
-// Whatever is not a valid declaration goes in by identity: no plan is built for it, so none is found.
-bool flatten(PyObject* types, Key& key) {
-  if (!PyDict_CheckExact(types)) {
-    key.push_back(Atom::of_identity(types));
-    return true;
-  }
-  key.push_back(Atom::of_length(Atom::dict, PyDict_GET_SIZE(types)));
-  Py_ssize_t position = 0;
-  for (Py_ssize_t left = PyDict_GET_SIZE(types); left > 0; --left) {
-    PyObject *name, *type;
-    PyDict_Next(types, &position, &name, &type);
-    key.push_back(PyUnicode_CheckExact(name) ? Atom::of_text(name) : Atom::of_identity(name));
-    for (int depth = 0; PyList_Check(type) || PyTuple_Check(type); ++depth) {
-      if (Py_SIZE(type) != 1 || depth == runtime->max_depth) return false;
-      key.push_back(Atom::of_length(Atom::list, 1));
-      type = PySequence_Fast_GET_ITEM(type, 0);
-    }
-    key.push_back(Atom::of_identity(type));
-  }
-  return true;
-}
+bool declares_nothing(const py::object& side) { return side.is_none() || side.ptr() == Py_Ellipsis; }
 
 }  // namespace
 
-Plans::Plans(py::handle site) : site_(site) {
-  const auto [reads_inputs, reads_outputs] = site.attr("reads").cast<std::pair<bool, bool>>();
-  inputs_ = {reads_inputs ? py::handle(runtime->input_types) : py::handle(), site.attr("input_types")};
-  outputs_ = {reads_outputs ? py::handle(runtime->output_types) : py::handle(), site.attr("output_types")};
+Plans::Plans(py::handle site) : cache_(site.attr("plans")), given_(pair_of(cache_.attr("given"))) {
+  const Sides reads = pair_of(cache_.attr("reads"));
+  reads_ = {reads[0].cast<bool>(), reads[1].cast<bool>()};
+  asks_instance_ = reads_[0] || reads_[1];
 }
 
-bool Plans::Declared::still_holds() const { return !function || is_current(types.ptr(), function.ptr()); }
-
-HeldPlan Plans::find(const Arguments& arguments) {
-  const bool has_a_say = (inputs_.attribute || outputs_.attribute) && arguments.positional;
-  PyObject* first = has_a_say ? arguments.values[0] : site_.ptr();
-  const unsigned version = class_version(Py_TYPE(first));
-  const Settled& known = by_class_[version % by_class_.size()];
-  const bool same_class = known.cls == Py_TYPE(first) && known.version == version;
-  return same_class && known.inputs.still_holds() && known.outputs.still_holds() ? known.plan
-                                                                                 : read_declarations(first);
+HeldPlan Plans::recall(PyObject* instance) {
+  const unsigned version = instance ? assigned_class_version(Py_TYPE(instance)) : kNoInstance;
+  const auto found = by_version_.find(version);
+  for (auto path = found == by_version_.end() ? nullptr : found->second; path; path = path->next) {
+    Guards& guards = path->guards;
+    Guards::Values values;
+    Key key;
+    if (!guards.hold() || !guards.read(instance ? instance : Py_None, values) ||
+        !guards.make_key(values, key))
+      continue;
+    const Row* row = path->rows.find(key);
+    if (row == nullptr) continue;
+    if (row->plan.plan == nullptr) return complete(row->sides, instance);
+    HeldPlan plan = row->plan;
+    if (!guards.has_steps() && guards.is_tested()) set_latest(plan, version);
+    return plan;
+  }
+  return evaluate(instance, version);
 }
 
-HeldPlan Plans::read_declarations(PyObject* first) {
-  PyTypeObject* cls = Py_TYPE(first);
-  const unsigned version = class_version(cls);
-  PyObject* instance = PyType_IsSubtype(cls, as_type(runtime->typing)) ? first : nullptr;
-  Declared inputs = read(inputs_, instance), outputs = read(outputs_, instance);
-  HeldPlan plan = look_up(inputs.types, outputs.types);
-  if (inputs.settled && outputs.settled && version != 0) {
-    Settled settled{cls, version, std::move(inputs), std::move(outputs), plan};
-    std::swap(by_class_[version % by_class_.size()], settled);  // The old one dies once this one is whole.
+HeldPlan Plans::complete(Sides sides, PyObject* instance) {
+  static const auto& names = *new Sides{interned("input_types"), interned("output_types")};
+  const bool declares = instance && PyType_IsSubtype(Py_TYPE(instance), as_type(runtime->typing));
+  for (size_t side = 0; side < sides.size(); ++side) {
+    if (sides[side]) continue;
+    sides[side] =
+        declares && reads_[side] ? owned(PyObject_GetAttr(instance, names[side].ptr())) : given_[side];
+  }
+  return look_up(std::move(sides));
+}
+
+HeldPlan Plans::evaluate(PyObject* instance, unsigned version) {
+  if (instance == nullptr && declares_nothing(given_[0]) && declares_nothing(given_[1])) {
+    HeldPlan plan = look_up(given_);
+    set_latest(plan, version);
+    return plan;
+  }
+  if (version == 0) return complete({}, instance);
+  const py::handle first = instance ? instance : Py_None;
+  const py::tuple declared = cache_.attr("evaluate")(first);
+  bool was_known = false;
+  HeldPlan plan = look_up(pair_of(declared), &was_known);
+  if (was_known) {
+    const py::object lesson = cache_.attr("learn")(first, declared);
+    // A lesson about a class that has changed meanwhile goes under a version that no call will have.
+    if (!lesson.is_none()) keep(lesson, version);
   }
   return plan;
 }
 
-Plans::Declared Plans::read(const Side& side, PyObject* instance) {
-  py::object types = side.given;
-  if (instance && side.attribute) {
-    py::object function = property_function(instance, side.attribute.ptr());
-    py::object getter = function ? constant_getter(function.ptr(), instance) : py::object();
-    if (getter) return {std::move(getter), std::move(function), true};
-    types = owned(PyObject_GetAttr(instance, side.attribute.ptr()));
-  } else if (types.is(runtime->unset) || types.is_none() || is_out_of_reach(types.ptr())) {
-    return {std::move(types), {}, true};
+void Plans::keep(const py::tuple& lesson, unsigned version) {
+  Row row{{}, pair_of(lesson[2])};
+  for (py::object& side : row.sides) {
+    if (side.is(runtime->absent)) side = {};
   }
-  // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.
-  if (!PyDict_CheckExact(types.ptr()) && !types.is_none() && runtime->mapping.has(types.ptr())) {
-    types = py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(types);
+  if (row.sides[0] && row.sides[1]) row.plan = look_up(row.sides);
+
+  auto path = std::make_shared<Path>(Path{Guards(lesson[0]), nullptr});
+  Guards::Values values;
+  for (py::handle value : py::list(lesson[1])) values.push_back(held(value.ptr()));
+  Key key;
+  if (!path->guards.make_key(values, key)) return;
+
+  decltype(by_version_) dropped;  // They die last, as that can run Python code.
+  if (by_version_.size() >= kMaxVersions) dropped.swap(by_version_);
+  std::shared_ptr<Path>& first = by_version_[version];
+  std::shared_ptr<Path> same = first;
+  while (same && !same->guards.source.is(path->guards.source)) same = same->next;
+  if (!same) {
+    path->next = std::move(first);
+    same = first = path;
   }
-  return {std::move(types), {}, false};
+  same->rows.store(key, std::move(row));
 }
 
-HeldPlan Plans::look_up(const py::object& inputs, const py::object& outputs) {
+HeldPlan Plans::look_up(Sides sides, bool* was_known) {
+  for (py::object& side : sides) {
+    // Another mapping, such as an OrderedDict, has its own idea of what it holds and in which order.
+    if (!PyDict_CheckExact(side.ptr()) && !declares_nothing(side) && runtime->mapping.has(side.ptr())) {
+      side = py::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(side);
+    }
+  }
   Key key;
   const auto make_key = [&] {
     key.truncate(0);
-    return flatten(inputs.ptr(), key) && flatten(outputs.ptr(), key);
+    return flatten(sides[0].ptr(), key, is_immutable) && flatten(sides[1].ptr(), key, is_immutable);
   };
-  if (!make_key()) return build(inputs, outputs);
-  if (const HeldPlan* found = by_declaration_.find(key)) return *found;
+  const bool has_key = make_key();
+  if (const HeldPlan* found = has_key ? by_declaration_.find(key) : nullptr) {
+    if (was_known) *was_known = true;
+    return *found;
+  }
   const StoredKey before(key);
-  HeldPlan built = build(inputs, outputs);
+  const py::object owner = runtime->native_plan(cache_, sides[0], sides[1]);
+  HeldPlan built{owner, owner.cast<const Plan*>()};
   // Another thread may have changed a dict meanwhile.
-  if (make_key() && before == key) by_declaration_.store(key, built);
+  if (has_key && make_key() && before == key) by_declaration_.store(key, built);
   return built;
 }
 
-HeldPlan Plans::build(const py::object& inputs, const py::object& outputs) const {
-  const py::object owner = runtime->native_plan(site_, inputs, outputs);
-  return {owner, owner.cast<const Plan*>()};
+void Plans::set_latest(HeldPlan plan, unsigned version) {
+  latest_version_ = version;
+  latest_epoch_ = epoch;
+  std::swap(latest_, plan);  // The old one dies once this one is whole.
 }
 
 int Plans::traverse(visitproc visit, void* arg) const {
-  Py_VISIT(inputs_.given.ptr());
-  Py_VISIT(outputs_.given.ptr());
-  for (const Settled& settled : by_class_) {
-    Py_VISIT(settled.plan.owner.ptr());
-    for (const Declared* side : {&settled.inputs, &settled.outputs}) {
-      Py_VISIT(side->types.ptr());
-      Py_VISIT(side->function.ptr());
+  for (const py::object* object : {&cache_, &given_[0], &given_[1], &latest_.owner}) Py_VISIT(object->ptr());
+  for (const auto& [version, first] : by_version_) {
+    for (const Path* path = first.get(); path; path = path->next.get()) {
+      Py_VISIT(path->guards.source.ptr());
+      for (const auto& [hash, row] : path->rows.rows()) {
+        Py_VISIT(row.value.plan.owner.ptr());
+        for (const py::object& side : row.value.sides) Py_VISIT(side.ptr());
+        for (const py::object& object : row.key.objects()) Py_VISIT(object.ptr());
+      }
     }
   }
   for (const auto& [hash, row] : by_declaration_.rows()) {

@@ -1,9 +1,12 @@
-// Finds the plan for a call: reads what the instance declares, and remembers the plan that it gave.
+// Finds the plan for a call. It remembers what `checking/plan_cache.py` has found and learnt.
 #pragma once
 
 #include <array>
+#include <limits>
+#include <memory>
+#include <unordered_map>
 
-#include "memo.h"
+#include "guards.h"
 #include "plan.h"
 
 namespace neuraltypes {
@@ -18,44 +21,51 @@ class Plans {
  public:
   explicit Plans(py::handle site);
 
-  HeldPlan find(const Arguments& arguments);
+  [[gnu::always_inline]] HeldPlan find(const Arguments& arguments) {
+    PyObject* instance = asks_instance_ && arguments.positional ? arguments.values[0] : nullptr;
+    const unsigned version = instance ? class_version(Py_TYPE(instance)) : kNoInstance;
+    return version == latest_version_ && epoch == latest_epoch_ ? latest_ : recall(instance);
+  }
 
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  static constexpr size_t kMaxPlans = 2048;
+  static constexpr unsigned kNoInstance = std::numeric_limits<unsigned>::max();
+  static constexpr size_t kMaxPlans = 2048, kMaxRows = 4096, kMaxVersions = 8192;
 
-  // Where the inputs or the outputs are declared.
-  struct Side {
-    py::handle attribute;  // Of a `Typing` instance, if that has a say.
-    py::object given;      // The decorator's argument.
+  // What the inputs and the outputs declare: each a dict, `None` or `...`.
+  using Sides = std::array<py::object, 2>;
+
+  struct Row {
+    HeldPlan plan;  // Null if one of `sides` is null, and so has to be evaluated.
+    Sides sides;
   };
 
-  // What one side declares for one call.
-  struct Declared {
-    py::object types;     // A dict, a `Getter`, `None` or `UNSET`.
-    py::object function;  // The property's, if `types` is a `Getter`.
-    bool settled = true;  // Whether it is the same for as long as the class and that function are.
-
-    bool still_holds() const;
+  // One path through the declarations of a class. Python code that runs during a search can only add paths
+  // in front, or drop the whole list, so whoever holds one path can go on to the next.
+  struct Path {
+    Guards guards;
+    std::shared_ptr<Path> next;
+    Memo<Row> rows{kMaxRows};
   };
 
-  // A plan that serves all instances of a class, without asking them.
-  struct Settled {
-    PyTypeObject* cls = nullptr;  // Only ever compared.
-    unsigned version = 0;
-    Declared inputs, outputs;
-    HeldPlan plan;
-  };
+  [[gnu::noinline]] HeldPlan recall(PyObject* instance);
+  [[gnu::noinline]] HeldPlan complete(Sides sides, PyObject* instance);
+  [[gnu::noinline, gnu::cold]] HeldPlan evaluate(PyObject* instance, unsigned version);
+  void keep(const py::tuple& lesson, unsigned version);
+  HeldPlan look_up(Sides sides, bool* was_known = nullptr);
+  void set_latest(HeldPlan plan, unsigned version);
 
-  [[gnu::noinline]] HeldPlan read_declarations(PyObject* first);
-  static Declared read(const Side& side, PyObject* instance);
-  HeldPlan look_up(const py::object& inputs, const py::object& outputs);
-  HeldPlan build(const py::object& inputs, const py::object& outputs) const;
+  // All that most calls read: a plan that serves every instance of a class for as long as the epoch lasts.
+  bool asks_instance_;
+  unsigned latest_version_ = 0;
+  uint64_t latest_epoch_ = 0;
+  HeldPlan latest_;
 
-  py::handle site_;
-  Side inputs_, outputs_;
-  std::array<Settled, 8> by_class_;
+  py::object cache_;
+  Sides given_;
+  std::array<bool, 2> reads_;
+  std::unordered_map<unsigned, std::shared_ptr<Path>> by_version_;
   Memo<HeldPlan> by_declaration_{kMaxPlans};
 };
 

@@ -12,20 +12,12 @@ struct Runtime {
   const py::kwargs given;
 
   const py::object typing = given["Typing"];
-  const py::object unset = given["unset"];
+  const py::object absent = given["absent"];
   const py::object entry_of = given["entry_of"];
   const py::object native_plan = given["native_plan"];
   const py::object python_call = given["python_call"];
   const py::object python_begin = given["python_begin"];
   const py::object resume = given["resume"];
-
-  const py::object getter = given["Getter"];
-  const py::object getter_key = interned(given["getter_key"].cast<std::string>().c_str());
-  const py::object examine = given["examine"];
-  const Slot getter_code{getter, "code"};
-  const Slot getter_constant{getter, "constant"};
-  const Slot getter_globals{getter, "globals"};
-  const Slot property_function{reinterpret_cast<PyObject*>(&PyProperty_Type), "fget"};
 
   const py::object tag = given["Tag"];
   const py::object tag_key = interned(given["tag_key"].cast<std::string>().c_str());
@@ -44,8 +36,6 @@ struct Runtime {
   const int max_depth = given["max_depth"].cast<int>();
   const Py_ssize_t max_values = given["max_values"].cast<Py_ssize_t>();
 
-  const py::object input_types = interned("input_types");
-  const py::object output_types = interned("output_types");
   const py::object class_name = interned("__class__");
   const py::object function_name = interned("function");
   const py::object dataclass_fields = interned("__dataclass_fields__");

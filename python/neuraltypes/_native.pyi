@@ -28,8 +28,14 @@ class Plan(metaclass=_Pybind11Type):
 def set_immutable_classes(classes: tuple[type, ...]) -> None:
     """Let remembered constructors compare arguments of these classes by identity."""
 
-def memoize_constructor(cls: type) -> None:
-    """Have calls of `cls` remembered. Equal arguments must always build the same immutable object."""
+def memoize_constructor(cls: type, on: bool) -> None:
+    """Have calls of `cls` remembered, or not. If so, equal arguments must build the same immutable object."""
+
+def attribute_path(names: tuple[str, ...]) -> Callable[[Any], Any]:
+    """Like `operator.attrgetter`, but it finds a submodule without running `nn.Module.__getattr__`."""
+
+def use_module_getattr(function: Callable[..., Any]) -> None:
+    """Name `nn.Module.__getattr__`."""
 
 def use_torch(tensor: type, parameter: type, slow_stamp: Callable[[torch.Tensor], int]) -> None:
     """Name torch's classes, and the function that stamps a tensor which cannot be read directly."""

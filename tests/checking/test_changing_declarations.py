@@ -32,8 +32,13 @@ def declaring(input_types):
 
 
 def assert_rank(module, rank):
-    for candidate in (1, 2, 3):
+    for candidate in (1, 2, 3, rank):  # Enough calls for the declaration to be learnt, and then reused.
         assert_verdict(candidate == rank, module, zeros([2] * candidate))
+
+
+def repeat(module, x):
+    for _ in range(4):
+        module(x)
 
 
 def ports(axes):
@@ -90,7 +95,7 @@ def test_a_property_follows_its_closure():
 def test_a_property_follows_a_rebound_class(monkeypatch):
     module = declaring(property(lambda self: {"x": NeuralType("B", Element())}))
     logits = tagged(NeuralType("B", LogitsType()))
-    assert_verdict(PASS, module, logits)
+    repeat(module, logits)
     monkeypatch.setattr(sys.modules[__name__], "Element", LogprobsType)
     assert_verdict(FAIL, module, logits)
 
@@ -103,7 +108,7 @@ class Configured(AudioSignal):
 def test_a_property_follows_an_element_that_reads_shared_state(monkeypatch):
     module = declaring(property(lambda self: {"x": NeuralType("B", Configured())}))
     audio = tagged(NeuralType("B", Configured()))
-    assert_verdict(PASS, module, audio)
+    repeat(module, audio)
     monkeypatch.setitem(SETTINGS, "rate", 16000)
     assert_verdict(FAIL, module, audio)
 
@@ -115,7 +120,7 @@ def test_many_instances_of_a_class_keep_their_own_types():
             return {"audio": NeuralType("B", AudioSignal(self.rate))}
 
     modules = [Source() for _ in range(100)]
-    for rate, module in [*enumerate(modules)] * 2:
+    for rate, module in [*enumerate(modules)] * 4:
         module.rate = rate
         assert tag_of(module(None)) == NeuralType("B", AudioSignal(rate))
 
@@ -143,7 +148,7 @@ def test_a_property_may_change_the_dict_that_super_gives_it():
             types["x"] = NeuralType("BT")
             return types
 
-    for module, rank in [(Parent(), 1), (Child(), 2)] * 2:
+    for module, rank in [(Parent(), 1), (Child(), 2)] * 3:
         assert_rank(module, rank)
 
 
@@ -184,7 +189,7 @@ def test_either_of_two_constant_properties_may_change(side, change):
             return x
 
     module, matrix = Identity(), property(lambda self: {"x": NeuralType("BT")})
-    module(zeros(2))
+    repeat(module, zeros(2))
     if change == "code":  # As a reloading tool does it.
         getattr(Identity, side).fget.__code__ = matrix.fget.__code__
     else:
@@ -194,7 +199,7 @@ def test_either_of_two_constant_properties_may_change(side, change):
 
 def test_types_may_appear_on_an_instance_and_go_again():
     module = Base()
-    assert_verdict(PASS, module, zeros(2))
+    repeat(module, zeros(2))
     module.input_types = ports("BT")
     assert_rank(module, 2)
     module.input_types = None
@@ -203,7 +208,7 @@ def test_types_may_appear_on_an_instance_and_go_again():
 
 def test_a_nest_in_a_declaration_may_change():
     module = declaring({"x": [NeuralType("B")]})
-    assert_verdict(PASS, module, [zeros(2)])
+    repeat(module, [zeros(2)])
     module.input_types["x"][0] = NeuralType("BT")
     assert_verdict(FAIL, module, [zeros(2)])
     module.input_types["x"][0] = [NeuralType("B")]
@@ -212,7 +217,7 @@ def test_a_nest_in_a_declaration_may_change():
 
 def test_a_port_may_be_renamed():
     module = declaring(ports("B"))
-    assert_verdict(PASS, module, zeros(2))
+    repeat(module, zeros(2))
     module.input_types["other"] = module.input_types.pop("x")
     assert_verdict(FAIL, module, zeros(2))
 

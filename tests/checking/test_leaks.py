@@ -71,8 +71,12 @@ def test_a_million_calls_leave_memory_and_reference_counts_flat():
                 with pytest.raises(NeuralTypeError):
                     module.forward(x, y=y)
 
-    module.forward(good, y=result)
+    for _ in range(3):  # The declarations are learnt at the second call.
+        module.forward(good, y=result)
+    with pytest.raises(NeuralTypeError):
+        module.forward([wrong], y=result)
     watched = [module, good, good[0], wrong, result, good[0].neural_type, result.neural_type, Resampler]
+    gc.collect()
     counts = [sys.getrefcount(value) for value in watched]
     blocks, resident = growth(run)
     assert blocks < 200

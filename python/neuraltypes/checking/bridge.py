@@ -8,7 +8,7 @@ import torch
 
 from neuraltypes import extension
 from neuraltypes.checking import arrays, calls, plan, site, switches, tags
-from neuraltypes.checking.declarations import properties
+from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
@@ -21,23 +21,20 @@ def entry_of(checked: site.Site) -> Any:
 
 
 @never_compiled
-def _native_plan(checked: site.Site, inputs: Any, outputs: Any) -> Any:
-    sides = (... if side is site.UNSET else side for side in (inputs, outputs))
-    return extension.native.Plan(checked.plans.plan_from(*sides))
+def _native_plan(plans: PlanCache, inputs: Any, outputs: Any) -> Any:
+    return extension.native.Plan(plans.plan_from(inputs, outputs))
 
 
 if extension.LOADED:
+    extension.native.use_module_getattr(torch.nn.Module.__getattr__)
     extension.native.configure(
         Typing=Typing,
-        unset=site.UNSET,
+        absent=plan.ABSENT,
         entry_of=entry_of,
         native_plan=_native_plan,
         python_call=calls.python_call,
         python_begin=calls.python_begin,
         resume=calls.resume,
-        Getter=properties.Getter,
-        getter_key=properties.GETTER,
-        examine=properties.examine,
         Tag=tags.Tag,
         tag_key=tags.KEY,
         clock=tags.clock,

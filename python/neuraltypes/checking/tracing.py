@@ -6,13 +6,12 @@ call. Inside a trace a tag sits on the fake tensor, whose version moves as the r
 
 import uuid
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from neuraltypes.checking import switches, tags
-from neuraltypes.checking.declarations.properties import Getter, read_declaration
+from neuraltypes.checking.declarations.properties import Attribute
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
 from neuraltypes.checking.plan import ABSENT, Leaf, Plan, Port, Undeclared, Unresolved, leaves
@@ -77,7 +76,7 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
     positional = tracer.unpack(args)
     instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
-        plan = call.site.plans.find(instance, partial(_read_declaration, tracer))
+        plan = _plan(tracer, call.site, instance)
     except NeuralTypeError as error:
         raise TracedTypeError(*error.args) from None
     looked_up = _looked_up(plan)
@@ -128,14 +127,15 @@ def _leave(tracer: Tracer, token: Any, result: Any) -> None:
             _export_tag(tracer, variable, fake)
 
 
-def _read_declaration(tracer: Tracer, cls: type, name: str, instance: Any) -> Any:
-    """Trace the property, so that what it reads is guarded, unless it reads nothing."""
+def _plan(tracer: Tracer, site: Site, instance: Any) -> Plan:
+    """Trace each declaration, so that what it reads is guarded."""
 
-    def traced(_: Any, name: str) -> Any:
-        return tracer.constant(tracer.call(getattr, instance, name))
+    def read(source: Any) -> Any:
+        if type(source) is not Attribute:
+            return source
+        return tracer.constant(tracer.call(getattr, instance, source.value))
 
-    types = read_declaration(cls, name, instance, traced)
-    return traced(instance, name) if type(types) is Getter and types.globals else types
+    return site.plans.plan_from(*map(read, site.plans.sources(instance.__class__)))
 
 
 def _raise(call: _Call, fault: Fault | None, side: Side) -> None:

@@ -1,9 +1,6 @@
 """The base of every type object: immutable, compared by value, and built once per value."""
 
-import builtins
-import dis
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from enum import Enum
@@ -17,7 +14,6 @@ from neuraltypes.torch_internals.dynamo_frames import constant_at_trace_time, ne
 
 # Weak, so it holds only the values that something else is using.
 _table: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_prepared: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Interned:
@@ -84,35 +80,19 @@ def restore(cls: type[Interned], state: dict[str, Any]) -> Any:
     return _intern(draft)
 
 
-def is_pure(cls: type) -> bool:
-    """Tell whether the code of `cls` proves that equal arguments always build equal objects."""
-    return all(
-        _reads_only_arguments(inspect.unwrap(getattr(base, method)))
-        for base in cls.__mro__[:-1]
-        for method in ("__new__", "__init__")
-        if method in vars(base) and not base.__module__.startswith("neuraltypes.")
-    )
+def is_ours(function: Any) -> bool:
+    """Tell whether this package defines the function. Our constructors depend on their arguments alone."""
+    return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith("neuraltypes."))
 
 
-def _reads_only_arguments(function: Callable[..., Any]) -> bool:
-    if not inspect.isfunction(function) or set(function.__code__.co_freevars) - {"__class__"}:
-        return False
-    for step in dis.get_instructions(function):
-        if step.opname == "LOAD_GLOBAL":
-            if step.argval in function.__globals__ or not inspect.isclass(vars(builtins).get(step.argval)):
-                return False
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            if step.argval not in ("__init__", "_params"):
-                return False
-        elif step.opname in ("IMPORT_NAME", "MAKE_FUNCTION"):
-            return False
-    return True
+def own_init(function: Any) -> Any:
+    """Return an `__init__` as its class wrote it, without the wrapper that `_once` has put around it."""
+    return function.__wrapped__ if getattr(function, "__code__", None) is _ONCE else function
 
 
 @never_compiled
 def _construct(cls: type[Interned], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if cls not in _prepared:
-        _prepare(cls)
+    _prepare(cls)
     draft = object.__new__(cls)
     cls.__init__(draft, *args, **kwargs)
     return _intern(draft)
@@ -123,15 +103,15 @@ def _construct_traced(tracer: Any, *variables: Any) -> Any:
 
 
 def _prepare(cls: type[Interned]) -> None:
-    """Set a class up at its first use, when decorators such as `dataclass` have finished with it."""
-    if extension.LOADED and is_pure(cls):
-        extension.native.memoize_constructor(cls)
+    """Set a class up when it is used, since decorators such as `dataclass`, and patches, change it later."""
+    init = own_init(cls.__init__)
     if cls.__hash__ is None:  # Defining `__eq__` does that, as `dataclass` does.
         cls.__hash__ = Interned.__hash__
-    if not hasattr(cls.__init__, "_runs_once"):
+    if init is cls.__init__:
         owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
-        (owner if issubclass(owner, Interned) else cls).__init__ = _once(cls.__init__)  # type: ignore[method-assign]
-    _prepared.add(cls)
+        (owner if issubclass(owner, Interned) else cls).__init__ = _once(init)  # type: ignore[method-assign]
+    if extension.LOADED:
+        extension.native.memoize_constructor(cls, is_ours(init) and is_ours(cls.__new__))
 
 
 def _once(init: Callable[..., None]) -> Callable[..., None]:
@@ -142,8 +122,10 @@ def _once(init: Callable[..., None]) -> Callable[..., None]:
         if not is_dynamo_compiling() and "_key" not in vars(self):
             init(self, *args, **kwargs)
 
-    guarded._runs_once = True  # type: ignore[attr-defined]
     return guarded
+
+
+_ONCE = _once(Interned.__init__).__code__
 
 
 def _intern(draft: Interned) -> Any:
