@@ -13,7 +13,7 @@ WALK_TESTS := $(CHECKER_TESTS) tests/runtime/test_modes.py tests/runtime/test_fu
 CORE := CMakeLists.txt $(wildcard csrc/*)
 EXTRAS := --all-extras
 
-.PHONY: demo test test-peers test-install test-sanitized test-version lint format bench clean
+.PHONY: demo test test-peers test-install test-sanitized test-version lint format docs bench clean
 .SECONDARY:
 
 demo: $(DEMO)/.built
@@ -55,6 +55,10 @@ format: $(VENV)/.built
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/clang-format -i csrc/*
 
+# A broken link or a malformed docstring fails the build. Open build/docs/index.html.
+docs: $(VENV)/.built
+	$(VENV)/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+
 # ONLY='nests|reference' measures the cases whose names match.
 bench: $(PEERS)/.built
 	$(PEERS)/bin/python -m benchmarks '$(ONLY)'
@@ -62,7 +66,7 @@ bench: $(PEERS)/.built
 clean:
 	rm -rf .venv* build dist
 
-$(VENV)/.requirements: GROUPS = --group test --group lint
+$(VENV)/.requirements: GROUPS = --group test --group lint --group docs
 $(PEERS)/.requirements: GROUPS = --group peers
 # NeMo 3.0 needs TorchScript, which torch 2.16 has dropped.
 $(PEERS)/.requirements: TORCH = 2.15.0

@@ -20,7 +20,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SPHINX_ONLY = ("api.md", "changelog.md", "index.md")
+PAGES = [ROOT / "README.md", *sorted(page for page in ROOT.glob("docs/*.md") if page.name not in SPHINX_ONLY)]
 
 
 def needs_nemo(page):

@@ -241,7 +241,10 @@ def test_the_layers_of_torch_run_at_other_sizes_in_both_exports(name, tmp_path):
 def test_onnx_has_the_names_of_the_ports_and_axes_and_runs_at_other_sizes(tmp_path):
     model, path = Encoder().eval(), tmp_path / "encoder.onnx"
     export_onnx(model, path)
-    ports = {port.name: port.shape for port in pytest.importorskip("onnxruntime").InferenceSession(path).get_inputs()}
+    ports = {
+        port.name: port.shape
+        for port in pytest.importorskip("onnxruntime").InferenceSession(path).get_inputs()
+    }
     assert ports == {"signal": ["B", 80, "T"], "length": ["B"]}
     for sizes in {"B": 1, "T": 3}, {"B": 7, "T": 101}:
         inputs = example_inputs(model, sizes)

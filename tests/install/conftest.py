@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import subprocess
+import sys
 
 import pytest
 from install.environments import Environment
@@ -20,7 +21,8 @@ def new_environment(tmp_path_factory):
     """Makes an environment that holds only torch, which is installed once, in the release that runs here."""
     shared = Environment.create(tmp_path_factory.mktemp("torch"))
     release = importlib.metadata.version("torch").partition("+")[0]
-    shared.install(f"torch=={release}", "--no-compile")
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", shared.path("scripts") / "python"]
+    subprocess.run([*uv, f"torch=={release}"], cwd=ROOT, check=True)  # uv links it from its cache.
     return lambda: Environment.create(tmp_path_factory.mktemp("environment"), sharing=shared)
 
 
