@@ -83,6 +83,7 @@ _LAZY = {
     "verify": "verification.verifying",
     "VerificationBase": "verification.base",
     "BatchGradientVerification": "verification.batch_gradient",
+    "watch": "watching",
     "patch_nemo": "integrations.nemo.patching",
 }
 """The module of each name that is imported only when it is first used."""
@@ -100,6 +101,7 @@ if TYPE_CHECKING:
     from neuraltypes.verification.base import VerificationBase
     from neuraltypes.verification.batch_gradient import BatchGradientVerification
     from neuraltypes.verification.verifying import verify
+    from neuraltypes.watching import watch
 else:
 
     def __getattr__(name: str) -> object:
@@ -188,4 +190,5 @@ __all__ = [
     "trace",
     "typecheck",
     "verify",
+    "watch",
 ]

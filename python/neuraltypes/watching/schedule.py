@@ -1,0 +1,103 @@
+"""Decides which steps are watched, and how much of each."""
+
+import weakref
+from collections import Counter
+
+from torch import nn
+from torch.optim import Optimizer
+
+FIRST_STEPS = 3
+"""Each optimizer is watched for this many steps at first. After that come steps 8, 16, 32 and so on."""
+
+_MOST_NEWCOMERS = 8
+"""Only this many optimizers get first steps of their own, as a program may make one for every step."""
+
+_LONGEST_RUN = 12
+"""The most steps that are watched in a row, while waiting for an optimizer that steps rarely."""
+
+_MOST_PASSES = 16
+_OPERATIONS = {True: 1_000_000, False: 50_000}
+
+
+class Schedule:
+    """Follows the optimizers' steps, and says whether the next one is to be watched."""
+
+    def __init__(self) -> None:
+        self.due = 0
+        """Until this step nothing is to be watched, unless an optimizer is new or has grown."""
+        self.groups: dict[int, int] = {}
+        """The number of parameter groups of each optimizer that has stepped, by its `id`."""
+        self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
+        self._owed: dict[int, int] = {}
+        self._newcomers = self._run = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an optimizer is owed a watched step."""
+        return bool(self._owed)
+
+    def is_new(self, optimizer: Optimizer) -> bool:
+        return self.groups.get(id(optimizer)) != len(optimizer.param_groups)
+
+    def stepped(self, optimizer: Optimizer, step: int, watched: bool, worked: bool) -> bool:
+        """Take note of a step, and tell whether to watch the next.
+
+        `worked` is false for a step that follows another at once, as with an optimizer for each parameter.
+        """
+        key = id(optimizer)
+        if self.is_new(optimizer):
+            self._meet(optimizer)
+        if watched and key in self._owed:
+            self._owed[key] -= 1
+        self._owed = {each: steps for each, steps in [*self._owed.items()] if steps > 0}
+        self._run += worked
+        if self._run >= _LONGEST_RUN:
+            self._owed.clear()
+        if step >= self.due > 0:
+            self._owed.setdefault(key, 1)  # Until this optimizer steps again, so the others are seen too.
+        if step >= self.due:
+            self.due = max(8, 1 << (step + 1).bit_length()) - 1
+        if not self._owed:
+            self._run = 0
+        return bool(self._owed)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        key = id(optimizer)
+
+        def forget(_: object) -> None:
+            for table in self.groups, self._optimizers, self._owed:
+                table.pop(key, None)
+
+        self.groups[key], self._optimizers[key] = len(optimizer.param_groups), weakref.ref(optimizer, forget)
+        self._newcomers += 1
+        if self._newcomers <= _MOST_NEWCOMERS:
+            self._owed[key] = FIRST_STEPS
+
+
+class Budget:
+    """Bounds one stretch of watching, since no optimizer step may ever come to end it."""
+
+    def __init__(self, training: bool) -> None:
+        self.training = training
+        self.operations = _OPERATIONS[training]
+        self._passes = Counter[int]()
+        self._evaluated: set[int] = set()
+        self._backward_passes = 0
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.operations == _OPERATIONS[self.training]
+
+    def allows_pass(self, model: nn.Module) -> bool:
+        """Count one more pass of `model`."""
+        if not model.training:
+            self._evaluated.add(id(model))
+        self._passes[id(model)] += 1
+        return self._passes[id(model)] <= _MOST_PASSES
+
+    def allows_backward(self) -> bool:
+        self._backward_passes += 1
+        return self._backward_passes < _MOST_PASSES
+
+    def has_evaluated(self, model: nn.Module) -> bool:
+        return id(model) in self._evaluated

@@ -1,0 +1,58 @@
+"""Parameters that a rule suspects, and the findings that gather them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from torch import Tensor
+
+from neuraltypes.graph.flow.findings import Finding
+from neuraltypes.running.text import counted, listing
+from neuraltypes.watching.called_modules import Owner
+from neuraltypes.watching.ignoring import Ignored
+
+
+class Cause(NamedTuple):
+    why: str
+    hint: str
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """A parameter in words alone, as the model may be gone by the time of the verdict."""
+
+    path: str
+    """Its name in its model, or `""` if it is in none."""
+    label: str
+    location: str | None
+    cause: Cause
+
+
+def label_of(parameter: Tensor, owner: Owner | None) -> str:
+    return f"{owner.model}.{owner.name}" if owner else f"a tensor of shape {tuple(parameter.shape)}"
+
+
+def suspect(parameter: Tensor, owner: Owner | None, location: str | None, cause: Cause) -> Suspect:
+    return Suspect(owner.name if owner else "", label_of(parameter, owner), location, cause)
+
+
+def gathered(rule: str, problem: str, suspects: Iterable[Suspect], ignored: Ignored) -> Iterator[Finding]:
+    """Yield a finding for each place. `problem` has a `{}` for the number of parameters."""
+    places = defaultdict[str | None, list[Suspect]](list)
+    for each in suspects:
+        if not ignored.covers(rule, each.location, each.path):
+            places[each.location].append(each)
+    for location, group in places.items():
+        causes = [*dict.fromkeys(each.cause for each in group)]
+        evidence = (
+            ("which", listing([each.label for each in group])),
+            ("why", "; ".join(cause.why for cause in causes)),
+        )
+        hint = "; ".join(dict.fromkeys(cause.hint for cause in causes))
+        levels = zip(*(each.path.split(".")[:-1] for each in group), strict=False)
+        module = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+        yield Finding(
+            rule, problem.format(counted(len(group), "parameter")), evidence, hint, location, module
+        )

@@ -1,0 +1,150 @@
+"""The rule "no gradient": a parameter in an optimizer that no step reaches."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from neuraltypes.watching.called_modules import Owner
+from neuraltypes.watching.measuring import parameters_of
+from neuraltypes.watching.step_record import StepRecord
+from neuraltypes.watching.suspects import Cause, Suspect, suspect
+
+_NO_BACKWARD = Cause("no backward pass ran before the step", "call loss.backward() before optimizer.step()")
+_CLEARED = Cause(
+    "the gradients were cleared between backward() and step()",
+    "move zero_grad() to before backward(), or to after step()",
+)
+_ELSEWHERE = Cause(
+    "the model that runs does not hold them",
+    "build the optimizer after the model has been copied, wrapped or given new layers",
+)
+_NEVER_CALLED = Cause("their module is never called", "call the module, or remove it")
+_UNUSED = Cause(
+    "their module runs, but the loss does not depend on them",
+    "look for an unused result or for no_grad(); if they are meant to be frozen, set requires_grad=False",
+)
+
+
+@dataclass(slots=True)
+class _Case:
+    parameter: weakref.ref[Tensor]
+    suspect: Suspect
+    family: str | None
+    """If its module was never called, its name without numbers, which it shares with the other experts."""
+    is_zero: bool
+    """Whether it has a gradient of zeros, and not none."""
+    steps: int
+
+
+class UnreachedParameters:
+    """Keeps the parameters that no watched step has reached, and acquits one at any step that does."""
+
+    def __init__(self) -> None:
+        self.cases: dict[int, _Case] = {}
+        self._reached: set[int] = set()
+        self._families: set[str] = set()
+        """The families of the parameters that were reached."""
+        self._is_selective = False
+        """Whether the model has shown that it picks which of its parts to run."""
+
+    def applying(
+        self,
+        optimizer: Optimizer,
+        sizes: Mapping[int, float],
+        step: StepRecord,
+        owners: Mapping[int, Owner],
+        location: str | None,
+    ) -> None:
+        """Look at the gradients that `optimizer` is about to apply."""
+        if (
+            not step.backward_passes
+            and not sizes
+            and not type(optimizer).__module__.startswith("torch.optim")
+        ):
+            return  # It may need no gradients.
+        parameters = [each for each in parameters_of(optimizer) if each.requires_grad and each.numel()]
+        had_some = any(id(each) in step.nonzero for each in parameters)
+        cleared = (
+            had_some and not any(sizes.values()) and all(id(each) in sizes for each in _having(parameters))
+        )
+        self._is_selective |= step.routed
+        for parameter in parameters:
+            key, owner = id(parameter), owners.get(id(parameter))
+            is_flat = key in step.flattened and sizes.get(key) == 0
+            if not cleared and not is_flat and (key in step.reached or parameter.grad is not None):
+                self._acquit(key, owner)
+            elif key in self._reached:
+                self._is_selective |= step.backward_passes > 0
+            else:
+                cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
+                family = _family(owner) if owner and cause is _NEVER_CALLED else None
+                accused = suspect(parameter, owner, place or location, cause)
+                self._accuse(parameter, accused, family)
+
+    def glance(self) -> None:
+        """Acquit those that have a gradient now. It runs at every step while there are cases."""
+        for key, case in [*self.cases.items()]:
+            if (
+                not case.is_zero
+                and (parameter := case.parameter()) is not None
+                and parameter.grad is not None
+            ):
+                self._acquit(key, None)
+
+    def _accuse(self, parameter: Tensor, accused: Suspect, family: str | None) -> None:
+        before = self.cases.get(id(parameter))
+        steps = before.steps if before and before.parameter() is parameter else 0
+        is_zero = parameter.grad is not None
+        self.cases[id(parameter)] = _Case(weakref.ref(parameter), accused, family, is_zero, steps + 1)
+
+    def _acquit(self, key: int, owner: Owner | None) -> None:
+        if key not in self._reached:
+            self._reached.add(key)
+            self._is_selective |= self.cases.pop(key, None) is not None
+            if owner:
+                self._families.add(_family(owner))
+
+    def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
+        """Yield those that stand. In a short run, an expert or a dropped layer may not have had its turn."""
+        for case in self.cases.values():
+            awaits_turn = self._is_selective and case.family in self._families and not is_long_run
+            if case.steps >= 2 and not awaits_turn:
+                yield case.suspect
+
+    def is_reached(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._reached
+
+    @property
+    def nothing_trains(self) -> bool:
+        return bool(self.cases) and not self._reached
+
+
+def _having(parameters: list[Tensor]) -> Iterator[Tensor]:
+    return (each for each in parameters if each.grad is not None)
+
+
+def _family(owner: Owner) -> str:
+    """Return what a parameter has in common with its like in the other experts, heads or layers."""
+    return f"{owner.model} {type(owner.module).__name__} {re.sub(r'[^.]+(?=\.)', '*', owner.name)}"
+
+
+def _cause(parameter: Tensor, owner: Owner | None, step: StepRecord) -> tuple[Cause, str | None]:
+    """Return why no gradient came, and the line to blame if there is one."""
+    key = id(parameter)
+    if key in step.flattened:
+        operation, place = step.flattened[key]
+        hint = f"use a straight-through estimator, such as x + (x.{operation}() - x).detach()"
+        return Cause(f"the loss depends on them only through {operation}, whose derivative is 0", hint), place
+    if key in step.cuts:
+        operation, place = step.cuts[key]
+        hint = "keep the result in the graph; if they are meant to be frozen, set requires_grad=False"
+        return Cause(f"their result leaves the graph at {operation}", hint), place
+    if not step.backward_passes:
+        return _NO_BACKWARD, None
+    if owner is None:
+        return _ELSEWHERE, None
+    return _UNUSED if step.modules.call_of(owner.module) else _NEVER_CALLED, None

@@ -1,0 +1,172 @@
+"""Connects a program's events to the schedule, the engine and the rules of the loop."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from neuraltypes.running.text import is_users
+from neuraltypes.torch_internals.autograd_engine import is_in_backward
+from neuraltypes.torch_internals.call_events import Subscription, on_lines
+from neuraltypes.torch_internals.compiled_regions import is_inside_compiled_call
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.watching.evaluations import Evaluations
+from neuraltypes.watching.loop_rules import LoopRules
+from neuraltypes.watching.schedule import FIRST_STEPS, Schedule
+from neuraltypes.watching.watch_report import WatchReport
+from neuraltypes.watching.window import Window
+
+
+class Watcher:
+    """Opens and closes the windows in which a program is watched. Between them, it only counts steps."""
+
+    def __init__(self, report: WatchReport, compiled: bool) -> None:
+        self.report, self.thread = report, threading.get_ident()
+        self._compiled = compiled
+        self._schedule, self._rules = Schedule(), LoopRules(report)
+        self._evaluations = Evaluations(report, self._rules.unoptimised.held, self._evaluating)
+        self._attached = ExitStack()
+        self._window: Window | None = None
+        self._waiting: Subscription | None = None
+        self._is_stepping = False
+        self._quiet_until = 0
+        """Steps before this one need no more than counting."""
+
+    def attach(self) -> None:
+        self._attached.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._attached.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self._attached.enter_context(self._evaluations.awaited())
+        self._attached.callback(self._close)
+        if not self.report.steps:
+            self._open(training=False)
+
+    def detach(self) -> None:
+        self._attached.close()
+
+    def conclude(self) -> None:
+        """Give the verdicts that had to wait for the end of the block."""
+        self._rules.overflows.conclude()
+        self._rules.judge(is_final=True)
+
+    def settle(self) -> None:
+        if self._window:
+            self._window.engine.settle()
+
+    def abandon(self) -> None:
+        """Detach in a forked child, which reports nothing."""
+        self.report.add = lambda finding, warn=True: None  # type: ignore[method-assign]
+        self.detach()
+
+    @never_compiled
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return None
+        self._is_stepping = True
+        if self._window and self._is_in_reach():
+            return self._window.stepping(optimizer, args, kwargs)
+        return None
+
+    @never_compiled
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """All that an unwatched step runs. If one optimizer's step calls another's, that counts once."""
+        if is_dynamo_compiling() or not self._is_stepping:
+            return
+        self._is_stepping = False
+        steps = self.report.steps = self.report.steps + 1
+        if steps >= self._quiet_until or self._schedule.groups.get(id(optimizer)) != len(
+            optimizer.param_groups
+        ):
+            self._plan_next(optimizer, steps)
+
+    def _plan_next(self, optimizer: Optimizer, steps: int) -> None:
+        rules, schedule, window = self._rules, self._schedule, self._window
+        rules.unreached.glance()
+        if is_new := schedule.is_new(optimizer):
+            rules.unoptimised.hold(optimizer)
+        watched = window is not None and window.covers_step
+        if watched:
+            self.report.watched_steps.append(steps)
+        if watched or is_new or schedule.is_waiting or steps >= schedule.due:
+            worked = window is None or not window.budget.is_untouched
+            goes_on = schedule.stepped(optimizer, steps, watched, worked)
+        else:
+            goes_on = False
+        if goes_on or window:
+            self._change(self._open_for_step if goes_on else self._close)
+        if goes_on and self._window and self._is_in_reach():
+            rules.applied(optimizer)
+        self._quiet_until = 0 if goes_on or rules.unreached.cases else schedule.due
+        if watched and steps >= FIRST_STEPS:
+            rules.judge()
+
+    def _evaluating(self) -> bool:
+        """Open a window for an evaluation, and tell whether that was needed."""
+        if self._window or self._waiting or threading.get_ident() != self.thread:
+            return False
+        self._change(lambda: self._open(training=False, covers_step=False))
+        return True
+
+    def _open_for_step(self) -> None:
+        self._open(training=True)
+
+    def _open(self, training: bool, covers_step: bool = True) -> None:
+        self._quiet_until = 0
+        if self._window:
+            self._window.renew(training)
+        elif not is_inside_compiled_call(sys._getframe()) and not _is_capturing():
+            window = Window(self._rules, self._evaluations, self.report.ignored, self._compiled, self._cut)
+            window.covers_step, self._window = covers_step, window
+            window.open(training)
+
+    def _close(self) -> None:
+        self._stop_waiting()
+        window, self._window = self._window, None
+        if window:
+            window.close()
+
+    def _cut(self) -> None:
+        if self._waiting is None:
+            self._change(self._close)
+
+    def _is_in_reach(self) -> bool:
+        return threading.get_ident() == self.thread and not is_in_backward()
+
+    def _change(self, change: Callable[[], None]) -> None:
+        """Open or close a window, as soon as torch would not undo that.
+
+        It restores the stack of modes after a backward pass and after a mode's handler.
+        """
+
+        def is_possible(frame: FrameType) -> bool:
+            names = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
+            return self._is_in_reach() and "__torch_function__" not in names
+
+        def attempt(frame: FrameType) -> None:
+            if is_users(frame) and is_possible(frame):
+                self._stop_waiting()
+                change()
+
+        self._stop_waiting()
+        if is_possible(sys._getframe()):
+            change()
+        elif threading.get_ident() == self.thread or is_in_backward():
+            self._waiting = on_lines(attempt)
+        elif self._window:  # The loop runs on another thread, and ours may be waiting for it.
+            self._window.release_compiler()
+
+    def _stop_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting.remove()
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,205 @@
+"""One stretch of a program in which every operation, module call and backward pass is seen."""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from neuraltypes.graph.flow.engine import Engine
+from neuraltypes.torch_internals.autograd_engine import BACKWARD_PASS, is_in_backward, roots_of, unobserved
+from neuraltypes.torch_internals.call_events import Callback, on_calls
+from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, ForcedEager
+from neuraltypes.watching.called_modules import outermost_caller
+from neuraltypes.watching.evaluations import Evaluations
+from neuraltypes.watching.ignoring import Ignored
+from neuraltypes.watching.loop_rules import LoopRules
+from neuraltypes.watching.schedule import Budget
+
+_MOST_SKIPS = 64
+"""A scaler that skips every step gets this many to find a scale, however long they are."""
+
+
+class Window:
+    """Feeds the rules from `open` to `close`. It calls `cut` when it has used up its budget."""
+
+    def __init__(
+        self,
+        rules: LoopRules,
+        evaluations: Evaluations,
+        ignored: Ignored,
+        compiled: bool,
+        cut: Callable[[], None],
+    ) -> None:
+        self._rules, self._evaluations, self._compiled, self._cut = rules, evaluations, compiled, cut
+        self.engine = Engine(rules.found, ignores=ignored)
+        self.engine.on_operation = self._operation
+        self.budget = Budget(training=False)
+        self.covers_step = True
+        """Whether it has been open since the last step."""
+        self._thread = threading.get_ident()
+        self._opened, self._eager = ExitStack(), ExitStack()
+        self._caller: nn.Module | None = None
+        self._backward_frames: list[int] = []
+        self._compiled_depth = self._skips = 0
+        self._is_open = self._is_evaluating = self._is_in_step = False
+
+    def open(self, training: bool) -> None:
+        self._is_open = True
+        self._opened.callback(self._rules.rest)
+        self._opened.callback(self.engine.stop)
+        self._opened.enter_context(self._eager)
+        if self._compiled:
+            self._eager.callback(ForcedEager().release)
+        else:
+            self._follow(COMPILED_CALL, self._compiled_call_starts, self._compiled_call_ends)
+        self._follow(nn.Module._call_impl, self._module_starts, self._module_ends)
+        self._follow(Optimizer.zero_grad, self._clearing)
+        self._follow(GradScaler.scale, self._scaling)
+        self._follow(GradScaler.update, self._scaler_updates)
+        self._follow(torch.cuda.CUDAGraph.capture_begin, lambda _: self._cut())  # Nothing may be read in it.
+        self._opened.callback(on_calls(BACKWARD_PASS, self._backward_starts, self._backward_ends).remove)
+        self.budget = Budget(training)
+        self.engine.start()
+
+    def renew(self, training: bool) -> None:
+        """Go on into the next step."""
+        self.budget, self.covers_step, self._is_evaluating = Budget(training), True, False
+        self._resume()
+
+    def close(self) -> None:
+        self._is_open, self._caller = False, None
+        self._opened.close()
+
+    def release_compiler(self) -> None:
+        self._eager.close()
+
+    def _follow(self, function: Any, started: Callback, ended: Callback | None = None) -> None:
+        """Subscribe to the calls that our thread makes outside a backward pass, which may repeat them."""
+
+        def ours(callback: Callback) -> Callback:
+            return lambda frame: threading.get_ident() != self._thread or is_in_backward() or callback(frame)
+
+        code = getattr(inspect.unwrap(function), "__code__", function)
+        self._opened.callback(on_calls(code, ours(started), ended and ours(ended)).remove)
+
+    def _operation(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.budget.operations -= 1
+        if self.budget.operations < 0:
+            self._cut()
+        else:
+            self._rules.operation(function, args)
+
+    def _module_starts(self, frame: FrameType) -> None:
+        module, running = frame.f_locals["self"], self._rules.running
+        if not running:
+            if not self._allows_pass(module):
+                self._cut()
+                return
+            self._caller = outermost_caller()
+        running.append(id(module))
+        self._rules.step.modules.add(module, None if self._caller is module else self._caller)
+
+    def _module_ends(self, frame: FrameType) -> None:
+        if running := self._rules.running:  # The window may have opened inside the call.
+            running.pop()
+        if not running:
+            self._caller = None
+
+    def _allows_pass(self, model: nn.Module) -> bool:
+        self._is_evaluating |= self._evaluations.is_first(model)
+        if self.budget.training and (model.training or not self._is_evaluating):
+            return True
+        has_left_evaluation = not self.covers_step and model.training and self.budget.has_evaluated(model)
+        return not has_left_evaluation and self.budget.allows_pass(model)
+
+    def _backward_starts(self, frame: FrameType) -> None:
+        """A reentrant checkpoint starts a pass inside a pass, which on a GPU is on autograd's thread."""
+        is_nested = is_in_backward()
+        is_ours = bool(self._backward_frames) if is_nested else threading.get_ident() == self._thread
+        if is_ours and (roots := roots_of(frame)) is not None:
+            if not is_nested:
+                self.engine.settle()
+            self._rules.backward_starts(roots, is_outermost=not is_nested)
+            self._backward_frames.append(id(frame))
+
+    def _backward_ends(self, frame: FrameType) -> None:
+        if self._backward_frames[-1:] == [id(frame)]:
+            self._backward_frames.pop()
+            self._rules.backward_ends(is_outermost=not self._backward_frames)
+            if not self._backward_frames and not self.budget.training and not self.budget.allows_backward():
+                self._cut()
+
+    def _clearing(self, frame: FrameType) -> None:
+        self._rules.clearing(frame.f_locals["self"])
+
+    def _scaling(self, frame: FrameType) -> None:
+        self._rules.overflows.is_scaled |= frame.f_locals["self"].is_enabled()
+
+    def _scaler_updates(self, frame: FrameType) -> None:
+        scaler = frame.f_locals["self"]
+        if scaler.is_enabled():
+            self.engine.settle()
+            with unobserved():
+                self._rules.overflows.scaler_updates(scaler.get_scale)
+            self._skips += 1
+            if self._skips <= _MOST_SKIPS:
+                self.budget = Budget(self.budget.training)
+
+    def _compiled_call_starts(self, frame: FrameType) -> None:
+        self._compiled_depth += 1
+        self.engine.stop()
+
+    def _compiled_call_ends(self, frame: FrameType) -> None:
+        self._compiled_depth = max(self._compiled_depth - 1, 0)
+        if not self._compiled_depth and not self._is_in_step:
+            self.engine.start()
+
+    def stepping(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """Judge a step that is starting, and leave the optimizer's own arithmetic alone.
+
+        With a closure, the gradients are ready only after its first call. This returns the step's
+        arguments with a closure that watches that call.
+        """
+        self.engine.stop()
+        self._is_in_step = True
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure) or isinstance(closure, nn.Module):
+            self._applying(optimizer)
+            return None
+        is_first = True
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_first
+            if not is_first or not self._is_open:
+                return closure(*args, **kwargs)
+            is_first = False
+            self._resume()
+            loss = closure(*args, **kwargs)
+            if self._is_open:
+                self.engine.stop()
+                self._is_in_step = True
+                self._applying(optimizer)
+            return loss
+
+        return (
+            ((args[0], watched, *args[2:]), kwargs)
+            if len(args) > 1
+            else (args, {**kwargs, "closure": watched})
+        )
+
+    def _resume(self) -> None:
+        self._is_in_step = False
+        if not self._compiled_depth:
+            self.engine.start()
+
+    def _applying(self, optimizer: Optimizer) -> None:
+        # A scaler lets a fused optimizer skip the step by itself.
+        if self.covers_step and not getattr(optimizer, "found_inf", False):
+            self._rules.applying(optimizer)
