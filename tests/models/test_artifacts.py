@@ -113,7 +113,7 @@ def test_text_that_equals_a_path_is_left_alone(vocabulary, path):
     config = {"width": 2, "vocabulary": str(vocabulary), "words": [str(vocabulary)], "image": "nemo:24.01"}
     Net(config).save_to(path)
     again = Net.restore_from(path).cfg
-    assert (again.words, again.image) == (config["words"], "nemo:24.01")
+    assert (again["words"], again["image"]) == (config["words"], "nemo:24.01")
 
 
 def test_a_file_that_nothing_registers_is_saved_again(path):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from neuraltypes.archives.layout import CONFIG, FORMAT_VERSION, MANIFEST, WEIGHTS
 from neuraltypes.archives.members import Member, list_members
@@ -25,10 +26,12 @@ class Manifest:
     artifacts: Mapping[str, str] = field(default_factory=dict)
     """The member for each `register_artifact` call, by a digest of its arguments, or of its key alone."""
     version: int = FORMAT_VERSION
+    arguments: Mapping[str, Any] | None = None
+    """What gives the config's values their types back."""
 
     def to_bytes(self) -> bytes:
         fields = {"format_version": self.version, "class": self.model_class, "artifacts": self.artifacts}
-        return json.dumps(fields, indent=2).encode()
+        return json.dumps(fields | {"arguments": self.arguments}, indent=2).encode()
 
     @classmethod
     def parse(cls, data: bytes, source: str) -> Manifest:
@@ -43,7 +46,7 @@ class Manifest:
                     "upgrade neuraltypes"
                 )
             case {"format_version": int(version), "class": str(name), "artifacts": dict(artifacts)}:
-                return cls(name, {key: str(member) for key, member in artifacts.items()}, version)
+                return cls(name, {key: str(member) for key, member in artifacts.items()}, version, fields.get("arguments"))
         raise ArchiveError(f"{source}: {MANIFEST} is damaged")
 
 

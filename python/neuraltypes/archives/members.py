@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
 from neuraltypes.archives.layout import CONFIG, MANIFEST, MAX_MEMBERS
-from neuraltypes.configs.limits import MAX_CONFIG_BYTES
+from neuraltypes.configs.values import MAX_CONFIG_BYTES
 from neuraltypes.models.errors import ArchiveError, UntrustedError
 
 _LOOKALIKES = {

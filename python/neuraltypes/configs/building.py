@@ -1,18 +1,43 @@
-"""Builds the objects that a config describes."""
+"""Builds the objects that a config describes, as Hydra does."""
 
-from collections.abc import Callable
+import copy
+import json
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from neuraltypes.configs import containers
-from neuraltypes.configs.constructors import accepts, takes
+from neuraltypes.configs import containers, origins
+from neuraltypes.configs.constructors import (
+    Configurable,
+    accepts,
+    has_own,
+    keyword_parameters,
+    positional_parameters,
+    takes,
+)
+from neuraltypes.configs.notes import TYPES, check_note
+from neuraltypes.configs.rebuilding import Given, Rebuilder
 from neuraltypes.configs.trust import IN_FORCE, is_dotted_name, locate, name_of
-from neuraltypes.configs.values import Config, Place, dotted
+from neuraltypes.configs.values import (
+    Config,
+    EscapedMissing,
+    Place,
+    Structured,
+    dotted,
+    is_container,
+    is_missing,
+    map_entries,
+    map_texts,
+    put,
+    steps,
+)
 from neuraltypes.models.errors import ConfigError
-from neuraltypes.models.serialization import Serialization
 
 _DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 _CONVERSIONS = ("none", "partial", "object", "all")
+_STORED_DEFAULTS: ContextVar[Mapping[str, Any] | None] = ContextVar("stored defaults", default=None)
+"""By class, the defaults that the parts of the model that is being restored had when it was saved."""
 
 
 def build(caller: type, config: Config, trainer: object) -> Any:
@@ -45,9 +70,9 @@ def most_specific(caller: type, named: Callable[..., Any]) -> Callable[..., Any]
 
 def modernized(node: Any) -> Any:
     """The values with each `cls`, and each `target` that has `params`, rewritten in Hydra's form."""
-    if isinstance(node, list):
+    if type(node) is list:
         return [modernized(item) for item in node]
-    if not isinstance(node, dict) or ("_target_" in node and not node.get("_recursive_", True)):
+    if type(node) is not dict or TYPES in node or ("_target_" in node and not node.get("_recursive_", True)):
         return node
     has_params = isinstance(node.get("params", 0), dict | None)
     for key in ("cls", "target") if has_params else ("cls",):
@@ -61,68 +86,202 @@ def _renamed(config: Config, key: str) -> Config:
     return {"_target_" if name == key else name: value for name, value in config.items()}
 
 
-def construct(target: Callable[..., Any], config: Config, trainer: object) -> Any:
+def restore(
+    target: Any, config: Config, trainer: object = None, given: Mapping[str, Any] | None = None
+) -> Any:
+    """Build a saved object, through its class's own `from_config_dict` if it has one.
+
+    `config` has its note under `_types_`. `given` has arguments to pass in place of the stored ones.
+    """
+    note = check_note(config.get(TYPES))
+    is_own = has_own(target, "from_config_dict")
+    defaults = {**(_STORED_DEFAULTS.get() or {}), **note.get("parts", {})}
+    if is_own:  # it may hand the config on to ours, which then has no note
+        defaults[name_of(target)] = note.get("defaults", {})
+    token = _STORED_DEFAULTS.set(defaults)
+    try:
+        if not is_own:
+            return construct(target, config, trainer, given)
+        call = _Call(target, config, given or {})
+        return target.from_config_dict(containers.dict_config(call.values() | call.extra), trainer=trainer)
+    finally:
+        _STORED_DEFAULTS.reset(token)
+
+
+def construct(target: Any, config: Config, trainer: object, given: Mapping[str, Any] | None = None) -> Any:
     """Call `target`, whatever the config names, with the config as its `cfg` or else as its keywords."""
     if isinstance(target, type) and target.__module__.startswith("neuraltypes.models."):
         raise ConfigError(
             f"the config does not say which {target.__name__} to build: name a class in a `_target_` key, "
             "or call this method on that class"
         )
-    extra = {"trainer": trainer} if takes(target, "trainer") else {}
-    if "_target_" not in config and takes(target, "cfg"):
-        return _remembering(_call(target, [], {"cfg": containers.dict_config(config), **extra}, ()), config)
-    if trainer is None and "trainer" in config:
-        extra = {}
-    if "_target_" not in config and named_by(config) and not takes(target, "target"):
-        config = _renamed(config, "target")
-    return _instantiate(target, config, (), "none", extra)
+    is_cfg = "_target_" not in config and takes(target, "cfg")
+    call = _Call(target, config, given or {}, is_cfg=is_cfg)
+    if takes(target, "trainer") and (trainer is not None or is_cfg or "trainer" not in config):
+        call.extra.setdefault("trainer", trainer)
+    if is_cfg:
+        return call.run([], {} if "cfg" in call.extra else {"cfg": call.cfg()})
+    node = call.values()
+    if "_target_" not in node and named_by(node) and not takes(target, "target"):
+        node = _renamed(node, "target")
+    return _instantiate(call, node, "none")
 
 
-def _instantiate(target: Callable[..., Any], node: Config, place: Place, convert: str, extra: Config) -> Any:
-    convert = node.get("_convert_", convert)
-    if convert not in _CONVERSIONS:
-        raise ConfigError(f"{dotted((*place, '_convert_'))} is {convert!r}, not one of {_CONVERSIONS}")
-    if not isinstance(node.get("_args_", []), list):
-        raise ConfigError(f"{dotted((*place, '_args_'))} must be a list")
+class _Call:
+    """One call of a class or a function, with the values of a config."""
+
+    def __init__(
+        self, target: Any, config: Config, given: Mapping[str, Any], place: Place = (), is_cfg: bool = False
+    ) -> None:
+        self.target, self.note = target, check_note(config.get(TYPES))
+        self.place = tuple(self.note.get("place", place))
+        self.extra: Config = {}
+        """Keywords that come from the caller, not from the config."""
+        self._rebuilder = Rebuilder(target, self.note, restore)
+        self._config = map_texts(lambda text: text, config) if given else copy.copy(config)
+        self._config.pop(TYPES, None)
+        for key, value in given.items():
+            self._supply(key, value, is_cfg)
+        if self.note.get("type") == "unstored" and not self._config and not given:
+            why = f"the config could not be stored, since {self.note['why']}"
+            raise ConfigError(f"{why}. Pass the constructor's arguments to restore_from, in `arguments`")
+
+    def _supply(self, key: str, value: object, is_cfg: bool) -> None:
+        """A key is the name of a parameter, or a place in the config such as `encoder.activation`."""
+        place: Place = tuple(steps(key))
+        positional = self._positional(len(self._config.get("_args_", ())))
+        if key in positional:
+            place = "_args_", positional.index(key)
+        elif is_cfg and len(place) > 1 and place[0] == "cfg":
+            place = place[1:]
+        elif len(place) == 1 and key != "_args_" and (takes(self.target, key) or not is_cfg):
+            self.extra[key] = value
+            if not is_cfg:
+                self._config.pop(key, None)
+            return
+        try:
+            put(self._config, place, Given(value))
+        except LookupError, TypeError, ValueError, AttributeError:
+            raise ConfigError(f"the config has no place for the argument {key!r}") from None
+
+    def values(self) -> Config:
+        """The config, with the types that its values were saved with."""
+        return self._rebuilder.items(self._config, self.note, self.place)  # type: ignore[no-any-return]
+
+    def cfg(self) -> object:
+        """The config as the type that the constructor was given, or else as a `DictConfig`."""
+        place = self.place or ("cfg",)
+        config = {"target": self.note["target"]} | self._config if "target" in self.note else self._config
+        if self.note.get("type", "config") in ("call", "config", "unstored"):
+            return containers.dict_config(self._rebuilder.items(config, self.note, place))
+        return self._rebuilder.typed(config, self.note, place)
+
+    def run(self, args: list[Any], keywords: Config, config: Config | None = None) -> Any:
+        """What is built keeps `config` as its origin, or else its arguments."""
+        target, keywords = self.target, keywords | self.extra
+        if not (isinstance(target, type) and issubclass(target, Configurable)):
+            built = self._invoke(args, keywords, {})
+            if isinstance(built, Configurable) and config is not None:
+                origins.revise(built, origins.of_config(type(built), config), {})
+            return built
+        origin = None if config is None else origins.of_config(target, config)
+        old = self._changed_defaults({*keywords, *self._positional(len(args))})
+        defaults = {name: self._rebuilder.embedded(flat, (*self.place, name)) for name, flat in old.items()}
+        built = self._invoke(args, keywords, defaults)
+        origins.revise(built, origin, {name: old[name] for name in defaults})
+        return built
+
+    def _positional(self, count: int) -> list[str]:
+        return [parameter.name for parameter in positional_parameters(self.target)[:count]] if count else []
+
+    def _changed_defaults(self, passed: set[str]) -> Config:
+        """The stored defaults that the constructor still takes, and no longer has."""
+        stored = self.note.get("defaults") or (_STORED_DEFAULTS.get() or {}).get(name_of(self.target), {})
+        now = origins.current_defaults(self.target)
+        return {
+            name: flat
+            for name, flat in stored.items()
+            if name not in passed
+            and json.dumps(flat) != json.dumps(now.get(name))  # as text, since 1 == True and nan != nan
+            and name in keyword_parameters(self.target)
+        }
+
+    def _invoke(self, args: list[Any], keywords: Config, defaults: Config) -> Any:
+        try:
+            return self.target(*args, **keywords, **defaults)
+        except TypeError as error:
+            # A base's default plays no part where the subclass passes that argument by position.
+            for name in defaults:
+                if "multiple values" in str(error) and str(error).endswith(repr(name)):
+                    del defaults[name]
+                    return self._invoke(args, keywords, defaults)
+            if accepts(self.target, args, keywords | defaults):
+                raise
+            where = f"the config's {dotted(self.place)}" if self.place else "the config"
+            problem = f"{where} does not fit {getattr(self.target, '__name__', self.target)}: {error}"
+            if IN_FORCE.get() and "missing" in str(error):
+                problem += ". Pass what it lacks to restore_from, in `arguments`"
+            raise ConfigError(problem) from None
+
+
+def _instantiate(call: _Call, node: Config, convert: str) -> Any:
+    convert, is_recursive, is_partial = _directives(node, call.place, convert)
+    # The note of a recorded call has given each argument its type, so there is nothing to convert.
+    is_recorded = call.note.get("type") == "call"
+    is_recorded &= not is_recursive or not any(type(value) in (dict, list) for value in node.values())
 
     def passed(value: Any, *keys: object) -> Any:
-        # In an archive it is a value that the constructor was given, such as an unknown word's label.
-        if value == "???" and ((trust := IN_FORCE.get()) is None or value in trust.vouched):
-            raise ConfigError(f"{dotted((*place, *keys))} is ???: it needs a value")
-        is_recursive = node.get("_recursive_", True)
-        built = _nested(value, (*place, *keys), convert) if is_recursive else value
+        if is_recorded and not isinstance(value, str):
+            return value
+        built = _nested(value, (*call.place, *keys), convert, is_recursive, is_needed=True)
         is_object = is_recursive and isinstance(value, dict) and "_target_" in value
-        is_container = isinstance(value, dict | list) and not is_object
-        return containers.container(built) if is_container and convert == "none" else built
+        is_converted = convert == "none" and type(value) in (dict, list, Structured) and not is_object
+        return containers.container(built) if is_converted else built
 
     args = [passed(value, "_args_", index) for index, value in enumerate(node.get("_args_", []))]
-    keywords = {key: passed(node[key], key) for key in node if key not in _DIRECTIVES and key not in extra}
-    if node.get("_partial_", False):
-        return partial(target, *args, **keywords, **extra)
-    return _remembering(_call(target, args, keywords | extra, place), node)
+    keywords = {
+        key: passed(value, key)
+        for key, value in node.items()
+        if key not in _DIRECTIVES and key not in call.extra and not (is_partial and is_missing(value))
+    }
+    if is_partial:
+        return partial(call.target, *args, **keywords, **call.extra)
+    given = {key: value for key, value in call.extra.items() if key != "trainer"}
+    return call.run(args, keywords, None if is_recorded else node | given)
 
 
-def _nested(node: Any, place: Place, convert: str) -> Any:
-    if isinstance(node, list):
-        return [_nested(item, (*place, index), convert) for index, item in enumerate(node)]
-    if not isinstance(node, dict):
-        return node
-    if "_target_" in node:
-        return _instantiate(locate(node["_target_"], IN_FORCE.get()), node, place, convert, {})
-    return {key: _nested(item, (*place, key), convert) for key, item in node.items()}
+def _directives(node: Config, place: Place, convert: str) -> tuple[str, bool, bool]:
+    convert = node.get("_convert_", convert)
+    convert = getattr(convert, "value", convert)  # Hydra has an enum for it
+    if convert not in _CONVERSIONS:
+        raise ConfigError(f"{dotted((*place, '_convert_'))} is {convert!r}, not one of {_CONVERSIONS}")
+    if not isinstance(node.get("_args_", []), list | tuple):
+        raise ConfigError(f"{dotted((*place, '_args_'))} must be a list")
+    for key in "_recursive_", "_partial_":
+        if not isinstance(node.get(key, False), bool):
+            raise ConfigError(f"{dotted((*place, key))} must be true or false")
+    return convert, node.get("_recursive_", True), node.get("_partial_", False)
 
 
-def _call(target: Callable[..., Any], args: list[Any], keywords: Config, place: Place) -> Any:
-    try:
-        return target(*args, **keywords)
-    except TypeError as error:
-        if accepts(target, args, keywords):
-            raise
-        where = f"the config's {dotted(place)}" if place else "the config"
-        raise ConfigError(f"{where} does not fit {getattr(target, '__name__', target)}: {error}") from None
-
-
-def _remembering(built: Any, config: Config) -> Any:
-    if isinstance(built, Serialization):
-        vars(built)["_origin"] = config
-    return built
+def _nested(node: Any, place: Place, convert: str, is_recursive: bool, *, is_needed: bool) -> Any:
+    """The value with its targets built. If it `is_needed`, no container will report that it is missing."""
+    trust = IN_FORCE.get()
+    # In an archive it is a value that the constructor was given, such as an unknown word's label.
+    if is_needed and is_missing(node) and (trust is None or node in trust.vouched):
+        raise ConfigError(f"{dotted(place)} is ???: it needs a value")
+    if not is_container(node):
+        return str(node) if type(node) is EscapedMissing and (is_needed or convert == "all") else node
+    if is_recursive and isinstance(node, dict) and "_target_" in node:
+        call = _Call(locate(node["_target_"], trust), node, {}, place)
+        return _instantiate(call, call.values() if call.note else node, convert)
+    is_needed = is_recursive and convert != "none"
+    built = map_entries(
+        lambda key, item: _nested(item, (*place, key), convert, is_recursive, is_needed=is_needed), node
+    )
+    if type(built) is not Structured or convert == "none":
+        return built
+    if convert != "object":
+        return dict(built) if convert == "all" else containers.container(built)
+    if trust and not trust.may_pass(built.schema):
+        raise trust.refusal(f"call {name_of(built.schema)}, for {dotted(place)}", name_of(built.schema))
+    return containers.instance(built)

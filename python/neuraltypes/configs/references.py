@@ -6,13 +6,23 @@ omegaconf is not given untrusted interpolations: it would run resolvers, and exp
 import re
 from typing import Any
 
-from neuraltypes.configs.containers import OPENING
-from neuraltypes.configs.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_REFERENCES
-from neuraltypes.configs.values import Config, Place, dotted, steps, texts
+from neuraltypes.configs.containers import OPENING, unescape_missing
+from neuraltypes.configs.values import (
+    MAX_CONFIG_BYTES,
+    MAX_CONFIG_DEPTH,
+    MAX_CONFIG_VALUES,
+    Config,
+    Place,
+    calls_resolver,
+    dotted,
+    steps,
+    texts,
+)
 from neuraltypes.models.errors import ConfigError, UntrustedError
 
+MAX_REFERENCES = 100_000
+
 _REFERENCE = re.compile(r"\s*(\.*)([^\s{}:$]+)\s*\}")
-_PUNCTUATION = re.compile(r"\$\{|[}:]")
 
 
 def resolve(config: Config, source: str) -> Config:
@@ -26,20 +36,11 @@ def resolve(config: Config, source: str) -> Config:
 def refuse_resolvers(config: Config, source: str) -> None:
     """Even an escaped one is refused: it would run in a constructor that copies its config."""
     for place, text in texts(config):
-        if "${" in text and _calls_resolver(text):
+        if calls_resolver(text):
             raise UntrustedError(
                 f"{source}: {dotted(place)} is {text[:80]!r}, but an archive's config may not call a "
                 "resolver. Put the value itself there"
             )
-
-
-def _calls_resolver(text: str) -> bool:
-    depth = 0
-    for mark in _PUNCTUATION.findall(text):
-        if mark == ":" and depth:
-            return True
-        depth = max(0, depth + (mark == "${") - (mark == "}"))
-    return False
 
 
 class _Resolver:
@@ -58,7 +59,9 @@ class _Resolver:
             return {key: self.value(item, (*place, key), depth + 1) for key, item in node.items()}
         if isinstance(node, list):
             return [self.value(item, (*place, index), depth + 1) for index, item in enumerate(node)]
-        return self._text(node, place, depth) if isinstance(node, str) and "${" in node else node
+        if not isinstance(node, str):
+            return node
+        return self._text(node, place, depth) if "${" in node else unescape_missing(node)
 
     def _text(self, text: str, place: Place, depth: int) -> Any:
         parts, position = [], 0
@@ -82,6 +85,8 @@ class _Resolver:
         if self._references > MAX_REFERENCES:
             raise self._error(place, f"the config follows more than {MAX_REFERENCES:,} references")
         dots, key = reference.groups()
+        if len(dots) > len(place):
+            raise self._error(place, f"it refers to {dots}{key}, which is above the top of the config")
         target = (*(place[: -len(dots)] if dots else ()), *steps(key))
         node: Any = self._root
         is_resolved = False
@@ -89,10 +94,17 @@ class _Resolver:
             if isinstance(node, str) and not is_resolved:  # the way leads through another reference
                 node, is_resolved = self.value(node, target[:index], depth + 1), True
             try:
-                node = node[int(step) if isinstance(node, list) else step]
+                node = node[_key(node, step)]
             except LookupError, TypeError, ValueError:
                 raise self._error(place, f"it refers to {dotted(target)}, which is not there") from None
         return node if is_resolved else self.value(node, target, depth + 1)
 
     def _error(self, place: Place, problem: str) -> ConfigError:
         return ConfigError(f"{self._source}: {dotted(place)}: {problem}")
+
+
+def _key(container: object, step: str) -> str | int:
+    """A step is an index in a list. In a mapping it is text, or else an integer."""
+    if not isinstance(container, dict | list):
+        raise TypeError
+    return step if isinstance(container, dict) and step in container else int(step)

@@ -1,21 +1,40 @@
 """Finds what a dotted name stands for, within what an archive is allowed to import and to build."""
 
+import enum
 import importlib
 import importlib.util
 import inspect
+import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
+from neuraltypes.configs.constructors import Configurable
+from neuraltypes.configs.values import Trusted
 from neuraltypes.models.errors import ConfigError, UntrustedError
-from neuraltypes.models.serialization import Serialization, Trusted
 
 _ABSENT = object()
+_LOCAL_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+"""The classes that arguments have had, and that no import leads to, such as those defined in a function."""
+
+_HARMLESS = (
+    *(bool, int, float, complex, str, list, tuple, dict, set, frozenset, abs, min, max, sum, len, round),
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul, operator.neg),
+)
+_NUMERIC_MODULES = (
+    "math",
+    "torch.nn.functional",
+    "torch.nn.init",
+    "torch._C._nn",
+    "torch._C._special",
+)
 
 
 @dataclass(frozen=True)
@@ -28,28 +47,44 @@ class Trust:
     objects: tuple[object, ...]
     vouched: frozenset[str]
     """The texts that the user wrote, in an override. A name among them may be anything."""
+    enclosing: tuple[type, ...] = ()
+    """The calling classes of the restores that this one is a part of."""
+    is_packed: Callable[[str], object] = lambda path: False
+    """Whether a file came out of the archive, and so is as untrusted as its config."""
 
     @classmethod
     def of(cls, source: str, caller: type, trusted: Trusted, vouched: frozenset[str] = frozenset()) -> Trust:
         entries: list[Any] = (
-            list(trusted) if isinstance(trusted, Iterable) and not isinstance(trusted, str) else [trusted]
+            list(trusted)
+            if isinstance(trusted, Iterable) and not isinstance(trusted, str | type)
+            else [trusted]
         )
         if outer := IN_FORCE.get():  # a constructor is restoring one of its parts
             entries += [*outer.packages, *outer.objects]
         names = [entry.__name__ if isinstance(entry, ModuleType) else entry for entry in entries]
         packages = tuple(name for name in names if isinstance(name, str))
-        return cls(source, caller, packages, (caller, *filter(callable, entries)), vouched)
+        enclosing = (outer.caller, *outer.enclosing) if outer else ()
+        return cls(source, caller, packages, tuple(filter(callable, entries)), vouched, enclosing)
+
+    def lists(self, found: object) -> bool:
+        """Whether `trusted` has this class or function, or its package."""
+        return any(found is known for known in self.objects) or _within(name_of(found), *self.packages)
+
+    def owns(self, name: str) -> bool:
+        """Whether a name is in the calling class's package."""
+        return _within(name, self.caller.__module__.partition(".")[0])
 
     def may_import(self, module: str) -> bool:
         # Importing a package's __main__ runs a program.
-        own = self.caller.__module__.partition(".")[0]
-        leads_to_trusted = any(_within(package, module) for package in self.packages)
-        return not module.endswith(".__main__") and (leads_to_trusted or _within(module, own, *self.packages))
+        is_listed = _within(module, *self.packages) or any(_within(name, module) for name in self.packages)
+        return not module.endswith(".__main__") and (is_listed or self.owns(module))
 
     def may_build(self, found: object) -> bool:
-        if isinstance(found, type) and issubclass(found, nn.Module | Serialization):
-            return True
-        return any(found is known for known in self.objects) or _within(name_of(found), *self.packages)
+        return (isinstance(found, type) and issubclass(found, nn.Module | Configurable)) or self.lists(found)
+
+    def may_pass(self, found: object) -> bool:
+        """Whether a constructor may be given this class or function. It may call it with anything."""
+        return self.may_build(found) or _only_computes(found)
 
     def refusal(self, request: str, name: str) -> UntrustedError:
         error = UntrustedError(
@@ -64,16 +99,85 @@ IN_FORCE: ContextVar[Trust | None] = ContextVar("trust", default=None)
 """Set while a model is being restored, so that it also binds the configs that constructors build."""
 
 
+def _only_computes(found: Any) -> bool:
+    """Whether calling this gives a value, and can reach no file, no network and no other code."""
+    module, name = getattr(found, "__module__", None), getattr(found, "__name__", "_")
+    if any(found is known for known in _HARMLESS):
+        return True
+    if isinstance(found, type):
+        training = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
+        is_training = issubclass(found, training) and _within(name_of(found), "torch.optim")
+        is_number = module == "numpy" and any(base.__name__ in ("number", "bool") for base in found.__mro__)
+        return is_training or is_number or issubclass(found, enum.Enum) or _only_assigns(found)
+    is_operator = module == "torch" and inspect.isbuiltin(found) and hasattr(torch.Tensor, name)
+    return (
+        inspect.isroutine(found) and not name.startswith("_") and (is_operator or module in _NUMERIC_MODULES)
+    )
+
+
+def _only_assigns(cls: Any) -> bool:
+    """Whether this is a dataclass with no code of its own in its constructor."""
+    is_generated = getattr(getattr(cls.__init__, "__code__", None), "co_filename", None) == "<string>"
+    has_code = hasattr(cls, "__post_init__") or cls.__new__ is not object.__new__ or acts_by_itself(cls)
+    return is_dataclass(cls) and is_generated and not has_code
+
+
+def acts_by_itself(cls: type) -> bool:
+    """Whether an instance is a function in disguise, or runs code when it is dropped."""
+    return any("__call__" in vars(base) or "__del__" in vars(base) for base in cls.__mro__)
+
+
 def name_of(target: Any) -> str:
     """The dotted name of where a class or function was defined."""
-    return f"{getattr(target, '__module__', None)}.{getattr(target, '__qualname__', '')}"
+    name = "__name__" if inspect.isbuiltin(target) else "__qualname__"  # torch's are in a class that it hides
+    return f"{getattr(target, '__module__', None)}.{getattr(target, name, '')}"
 
 
-def locate(name: object, trust: Trust | None) -> Callable[..., Any]:
-    """The class or function with this dotted name. Without a `trust`, it may be anything."""
-    for known in trust.objects if trust else ():
+def already_imported(name: object) -> object:
+    """What a dotted name stands for among the modules that are imported, or None. This runs no code."""
+    if not isinstance(name, str):
+        return None
+    parts = name.split(".")
+    for count in range(len(parts) - 1, 0, -1):
+        found: object = sys.modules.get(".".join(parts[:count]))
+        for part in parts[count:] if found is not None else ():
+            found = _static_member(found, part, None)
+        if found is not None:
+            return found
+    return None
+
+
+def importable_name(value: object) -> str | None:
+    """The name under which this class or function can be imported, if it has one."""
+    if not callable(value):
+        return None
+    # A function that another one has made, such as `F.max_pool2d`, is not where its `__qualname__` says.
+    for name in name_of(value), f"{getattr(value, '__module__', None)}.{getattr(value, '__name__', '')}":
+        found = already_imported(name)
+        if found is value or (inspect.ismethod(value) and found == value):
+            return name
+    return None
+
+
+def remember(cls: type) -> str:
+    """The class's name. This process will find the class by it, even if it cannot be imported."""
+    if name := importable_name(cls):
+        return name
+    _LOCAL_CLASSES[name_of(cls)] = cls
+    return name_of(cls)
+
+
+def is_local(name: str) -> bool:
+    return name in _LOCAL_CLASSES
+
+
+def find(name: object, trust: Trust | None) -> Callable[..., Any]:
+    """The class or function with this dotted name. A `trust` limits only what is imported on the way."""
+    for known in (*trust.objects, trust.caller, *trust.enclosing) if trust else ():
         if name_of(known) == name:  # this also finds a class that was defined inside a function
             return known  # type: ignore[return-value]
+    if isinstance(name, str) and is_local(name) and already_imported(name) is None:
+        return _LOCAL_CLASSES[name]
     if not isinstance(name, str) or not is_dotted_name(name):
         raise ConfigError(f"{name!r} is not the name of a class that can be imported, like torch.nn.Linear")
     if trust and name in trust.vouched:
@@ -84,9 +188,23 @@ def locate(name: object, trust: Trust | None) -> Callable[..., Any]:
         found = _member(found, part, name, trust)
     if not callable(found):
         raise ConfigError(f"{name} is a {type(found).__name__}, not a class or a function")
-    if trust and not trust.may_build(found):
-        raise trust.refusal(f"call {name}, which is no nn.Module or Serialization class", name_of(found))
     return found  # type: ignore[no-any-return]
+
+
+def locate(target: object, trust: Trust | None) -> Callable[..., Any]:
+    """What a `_target_` asks to call. Without a `trust`, it may be anything."""
+    found, name = (target, name_of(target)) if callable(target) else (find(target, trust), target)
+    if trust and name not in trust.vouched and not trust.may_build(found):
+        raise trust.refusal(f"call {name}, which is no nn.Module or Serialization class", name_of(found))
+    return found
+
+
+def _static_member(owner: object, part: str, default: object) -> object:
+    if type(owner) is ModuleType:
+        return vars(owner).get(part, default)
+    found = inspect.getattr_static(owner, part, default)
+    is_method = isinstance(found, classmethod | staticmethod) and isinstance(owner, type)
+    return getattr(owner, part) if is_method else found
 
 
 def is_dotted_name(value: object) -> bool:
@@ -98,9 +216,7 @@ def _member(owner: object, part: str, name: str, trust: Trust | None) -> object:
     is_open = trust is None or (
         isinstance(owner, ModuleType) and trust.may_import(f"{owner.__name__}.{part}")
     )
-    found = getattr(owner, part, _ABSENT) if is_open else inspect.getattr_static(owner, part, _ABSENT)
-    if isinstance(found, classmethod | staticmethod) and isinstance(owner, type):
-        return getattr(owner, part)
+    found = getattr(owner, part, _ABSENT) if is_open else _static_member(owner, part, _ABSENT)
     if found is not _ABSENT:
         return found
     if isinstance(owner, ModuleType):

@@ -1,78 +1,99 @@
 """Plain values: what YAML holds, with every interpolation resolved. Configs travel in this form."""
 
-import dataclasses
-import enum
-import numbers
-import os
-from collections import ChainMap, UserDict
-from collections.abc import Callable, Iterable, Iterator
-from types import MappingProxyType
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from os import PathLike
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from neuraltypes.configs.limits import MAX_CONFIG_DEPTH
-from neuraltypes.models.errors import ConfigError
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 type Config = dict[Any, Any]
 type Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
+type Override = str | PathLike[str] | Mapping[str, Any] | DictConfig | None
+"""A config to use in place of an archive's, or its YAML file."""
+type Trusted = Iterable[str | ModuleType | Callable[..., Any]]
+"""Packages, modules, classes and functions, or their dotted names."""
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_MAPPINGS = dict, MappingProxyType, ChainMap, UserDict
-"""Any other `Mapping` may be a data set or a file, which reading would load."""
-_NUMPY_SCALARS: dict[type, type] = {numbers.Integral: int, numbers.Real: float, str: str}
+MAX_CONFIG_BYTES = 64 * 2**20
+MAX_CONFIG_VALUES = 2_000_000
+MAX_CONFIG_DEPTH = 64
+
+SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+MISSING = "???"
+"""What omegaconf takes for a value that has not been given yet."""
+QUESTION_MARKS = re.compile(r"\\*\?\?\?")
+"""The texts that omegaconf 2.4 escapes with one more backslash."""
+
+_STEP = re.compile(r"(?:\\[.\[\]]|[^.\[\]])+")
+_ESCAPED_IN_STEP = re.compile(r"\\([\\.\[\]=])")
+_PUNCTUATION = re.compile(r"\$\{|[}:]")
+
+
+class EscapedMissing(str):
+    """The text ??? where it is known to be a value, and not the mark of a missing one."""
+
+
+class Structured(dict[Any, Any]):
+    """The values of a structured config, with the dataclass or attrs class that is its schema."""
+
+    def __init__(self, schema: type, items: Any) -> None:
+        super().__init__(items)
+        self.schema = schema
+
+
+def is_missing(value: object) -> bool:
+    return type(value) is str and value == MISSING
 
 
 def is_omegaconf(value: object) -> bool:
-    """Whether this is a `DictConfig` or a `ListConfig`, without importing omegaconf to find out."""
-    return type(value).__module__.startswith("omegaconf.")
+    """Whether this is one of omegaconf's containers, without importing omegaconf to find out."""
+    return type(value).__module__.startswith("omegaconf.") and hasattr(type(value), "__getitem__")
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """A deep copy made of dicts, lists and scalars. Raises `ConfigError` for what has no such form."""
-    if type(value) in _SCALARS:
-        return value
-    if depth > MAX_CONFIG_DEPTH:
-        raise ConfigError(f"a config cannot nest more than {MAX_CONFIG_DEPTH} levels deep")
-    if is_omegaconf(value):
-        from neuraltypes.configs.containers import resolved
-
-        return plain(resolved(value), depth)
-    if isinstance(value, _MAPPINGS) and _is_flat(value):
-        items = value.items()
-        return dict(items) if _is_flat(value.values()) else {k: plain(item, depth + 1) for k, item in items}
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):  # a list would lose the names
-        return list(value) if _is_flat(value) else [plain(item, depth + 1) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):
-        return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not isinstance(value, enum.Enum):
-        for kind, convert in _NUMPY_SCALARS.items():
-            if isinstance(value, kind):
-                return convert(value)
-    raise ConfigError(f"a config cannot hold a value of type {type(value).__name__}")
+def is_container(value: object) -> bool:
+    """Whether a config's value holds others. A subclass, such as a named tuple, counts as an object."""
+    return type(value) in (dict, list, tuple, Structured)
 
 
-def _is_flat(values: Iterable[object]) -> bool:
-    return _SCALARS.issuperset(map(type, values))
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def map_entries(change: Callable[[Any, Any], Any], container: Any) -> Any:
+    """A container of the same kind, with `change(key, item)` in place of each item."""
+    if not isinstance(container, dict):
+        return type(container)([change(index, item) for index, item in enumerate(container)])
+    items = {key: change(key, item) for key, item in container.items()}
+    return Structured(container.schema, items) if isinstance(container, Structured) else items
 
 
 def texts(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
     """Each string among the values, with its place."""
     if isinstance(value, str):
         yield place, value
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    elif is_container(value):
+        for key, item in entries(value):
             yield from texts(item, (*place, key))
 
 
-def map_texts(change: Callable[[str], str], value: Any) -> Any:
+def map_texts(change: Callable[[str], Any], value: Any) -> Any:
     """A copy in which `change` has replaced each string among the values."""
-    if isinstance(value, dict):
-        return {key: map_texts(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
+    if is_container(value):
+        return map_entries(lambda _, item: map_texts(change, item), value)
+    return change(value) if type(value) in (str, EscapedMissing) else value
+
+
+def calls_resolver(text: str) -> bool:
+    """Whether omegaconf could find a call such as `${oc.env:HOME}` here, were its escapes removed."""
+    depth = 0
+    for mark in _PUNCTUATION.findall(text) if "${" in text else ():
+        if mark == ":" and depth:
+            return True
+        depth = max(0, depth + (mark == "${") - (mark == "}"))
+    return False
 
 
 def dotted(place: Place) -> str:
@@ -80,8 +101,8 @@ def dotted(place: Place) -> str:
 
 
 def steps(key: str) -> list[str]:
-    """The parts of a key such as `layers[0].path` or `layers.0.path`."""
-    return key.replace("[", ".").replace("]", "").split(".")
+    """The parts of a key such as `layers[0].path` or `layers.0.path`. A backslash escapes a dot."""
+    return [_ESCAPED_IN_STEP.sub(r"\1", step) for step in _STEP.findall(key)] or [key]
 
 
 def put(config: Any, place: Place, value: object) -> None:

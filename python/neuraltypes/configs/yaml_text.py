@@ -1,4 +1,4 @@
-"""Reads and writes YAML in omegaconf's dialect, on libyaml, which is several times faster."""
+"""Reads and writes YAML in omegaconf's dialect."""
 
 import re
 from collections.abc import Iterator
@@ -8,16 +8,20 @@ from typing import Any
 import yaml
 
 from neuraltypes.configs.containers import escaped
-from neuraltypes.configs.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES
-from neuraltypes.configs.values import Config, plain
+from neuraltypes.configs.values import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, SCALARS, Config
 from neuraltypes.models.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
 _NO_BREAK_SPACE = "\xa0"
 _PASTED_INDENT = re.compile(rf"{_NO_BREAK_SPACE}[\s-]*\w")
+_RARE_LINE_BREAK = re.compile("[\x85\u2028\u2029]")
+
+# libyaml is several times faster, but PyYAML can be built without it.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
-class _Loader(yaml.CSafeLoader):
+class _Loader(_SafeLoader):  # type: ignore[misc]
     def __init__(self, stream: bytes) -> None:
         super().__init__(stream)
         self._seen: set[yaml.Node] = set()
@@ -42,8 +46,11 @@ class _Loader(yaml.CSafeLoader):
         return "/".join(self.construct_sequence(node)).replace("//", "/", 1)
 
 
-class _Dumper(yaml.CSafeDumper):
-    pass
+class _Dumper(_SafeDumper):  # type: ignore[misc]
+    def represent_text(self, text: str) -> Any:
+        # PyYAML's own emitter would leave these line breaks bare, and they would be read as spaces.
+        style = '"' if _RARE_LINE_BREAK.search(text) else None
+        return self.represent_scalar(f"{_TAG}str", text, style)
 
 
 # YAML 1.1 takes 1e-3 for text, and 2024-01-31 and = for types that a config cannot hold.
@@ -51,6 +58,7 @@ for _dialect in _Loader, _Dumper:
     _dialect.add_implicit_resolver(
         f"{_TAG}float", re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
     )
+_Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_implicit_resolver("!quote-it", _PASTED_INDENT, [_NO_BREAK_SPACE])
 for _name in "timestamp", "value":
     _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
@@ -61,7 +69,7 @@ def parse(data: bytes, source: str) -> Config:
     """The mapping in a YAML file, its interpolations unresolved. Errors name `source` and the line."""
     check_limits(data, source)
     with _explaining(data, source):
-        values = plain(yaml.load(data, _Loader))
+        values = _plain(yaml.load(data, _Loader))
     if not isinstance(values, dict):
         found = "nothing" if values is None else f"a {type(values).__name__}"
         raise ConfigError(f"{source}, line 1: a config holds `key: value` lines, but this holds {found}")
@@ -81,6 +89,19 @@ def render(config: Config) -> bytes:
         return yaml.dump(escaped(config), Dumper=_Dumper, allow_unicode=True, sort_keys=False).encode()
     except UnicodeEncodeError as error:
         raise ConfigError(f"a config cannot hold {error.object[:80]!a}, which is no Unicode text") from None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy in which aliases share nothing. They can also nest deeper than the text does."""
+    if depth > MAX_CONFIG_DEPTH:
+        raise ConfigError(f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if type(value) not in SCALARS:
+        raise ConfigError(f"a config cannot hold a value of type {type(value).__name__}")
+    return value
 
 
 def _measure(data: bytes) -> None:

@@ -1,5 +1,6 @@
 """Saves and restores models. Subclass it to change how."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig
@@ -11,13 +12,13 @@ from neuraltypes.archives.loading import Loading
 from neuraltypes.archives.writing import write_archive
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
-from neuraltypes.configs.constructors import class_of, config_to_save, takes
-from neuraltypes.configs.trust import Trust, is_dotted_name, name_of
-from neuraltypes.configs.values import Config
+from neuraltypes.configs.constructors import class_of
+from neuraltypes.configs.stored_configs import config_to_store
+from neuraltypes.configs.trust import Trust, name_of
+from neuraltypes.configs.values import Config, Override, Trusted
 from neuraltypes.models import artifacts, overrides, ranks, restoring
 from neuraltypes.models.errors import WeightsMismatchError
-from neuraltypes.models.file_io import Device, Override
-from neuraltypes.models.serialization import Trusted
+from neuraltypes.models.file_io import Device
 from neuraltypes.models.unpacking import Unpacker
 
 
@@ -30,9 +31,11 @@ class SaveRestoreConnector:
 
         def write(state: dict[str, Any]) -> None:
             cls = class_of(model)
-            config = _for_class(config_to_save(model), cls)
-            files, table = artifacts.pack(model, config)
-            write_archive(save_path, Manifest(name_of(cls), table), config, files, state)
+            stored = config_to_store(model)
+            files, table = artifacts.pack(model, stored.config)
+            manifest = Manifest(name_of(cls), table, arguments=stored.arguments)
+            write_archive(save_path, manifest, stored.config, files, state)
+            stored.warn(save_path)
 
         ranks.save_once(model, save_path, write)
 
@@ -47,9 +50,10 @@ class SaveRestoreConnector:
         trainer: object = None,
         *,
         trusted: Trusted = (),
+        arguments: Mapping[str, Any] | None = None,
     ) -> Any:
         with open_archive(restore_path) as archive:
-            choice = overrides.choose(archive, override_config_path)
+            choice = overrides.choose(archive, override_config_path, arguments)
             if return_config:
                 return containers.dict_config(choice.config)
             checkpoint = Checkpoint(archive)
@@ -57,8 +61,9 @@ class SaveRestoreConnector:
             target = restoring.chosen_class(archive, choice.config, trust)
             unpacker = Unpacker(archive, choice.vouched)
             config = unpacker.localized(choice.config)
+            tensors, nbytes = len(Checkpoint(archive).outline()), archive.weights().size
             with restoring.in_force(trust, unpacker), Loading(checkpoint) as loading:
-                model = restoring.build_model(target, config, trainer, archive.source)
+                model = restoring.build_model(target, config, trainer, choice, tensors=tensors, nbytes=nbytes)
                 load_weights(self, SaveRestoreConnector, model, config, loading, strict)
             unpacker.hand_over(model, choice.stored)
         return model if map_location is None else model.to(map_location)
@@ -87,15 +92,3 @@ def load_weights(
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise
         raise WeightsMismatchError(f"{loading.source} does not fit the model. {error}") from None
-
-
-def _for_class(config: Config, cls: type) -> Config:
-    """The config as it is stored for a model of this class, even if it names one of the class's bases."""
-    key = "_target_" if "_target_" in config else "target"
-    name = config[key].rpartition(".")[2] if is_dotted_name(config.get(key)) else None
-    if name not in {base.__name__ for base in cls.__mro__}:
-        return config
-    if key == "_target_":
-        return config if name == cls.__name__ else config | {key: name_of(cls)}
-    # NeMo refuses a `target` from outside NeMo, even the calling class. The manifest names it instead.
-    return {other: config[other] for other in config if other != key} if takes(cls, "cfg") else config

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from neuraltypes.atomic_files import StrPath
-from neuraltypes.models.serialization import Trusted
+from neuraltypes.configs.values import Override, Trusted
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
     from neuraltypes.models.connector import SaveRestoreConnector
 
-type Override = "StrPath | Mapping[str, Any] | DictConfig | None"
 type Device = torch.device | str | int | None
 
 
@@ -44,6 +41,7 @@ class FileIO:
         save_restore_connector: SaveRestoreConnector | None = None,
         *,
         trusted: Trusted = (),
+        arguments: Mapping[str, Any] | None = None,
     ) -> Any:
         """The model in an archive or an unpacked directory or, if `return_config`, only its config.
 
@@ -61,6 +59,7 @@ class FileIO:
             return_config,
             trainer,
             trusted=trusted,
+            **({"arguments": arguments} if arguments else {}),  # an overriding connector may not take it
         )
         if save_restore_connector is not None and isinstance(model, FileIO):
             model._save_restore_connector = save_restore_connector
@@ -75,10 +74,9 @@ class FileIO:
 
     def to_config_file(self, path2yaml_file: StrPath) -> None:
         """Write this object's config as YAML."""
-        from neuraltypes.configs import constructors
         from neuraltypes.models import config_files
 
-        config_files.write(constructors.config_to_save(self), path2yaml_file)
+        config_files.write(self, path2yaml_file)
 
     @overload
     def register_artifact(self, config_key: str, path: StrPath) -> str: ...

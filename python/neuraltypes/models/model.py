@@ -4,10 +4,11 @@ import difflib
 from typing import TYPE_CHECKING, Any
 
 from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.configs.values import Override, Trusted
 from neuraltypes.models.errors import UnknownModelError
-from neuraltypes.models.file_io import Device, FileIO, Override
+from neuraltypes.models.file_io import Device, FileIO
 from neuraltypes.models.pretrained import PretrainedModelInfo
-from neuraltypes.models.serialization import Serialization, Trusted
+from neuraltypes.models.serialization import Serialization
 
 if TYPE_CHECKING:
     from neuraltypes.models.connector import SaveRestoreConnector

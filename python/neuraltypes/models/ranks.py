@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from neuraltypes.atomic_files import StrPath
-from neuraltypes.configs.constructors import config_to_save
+from neuraltypes.configs.stored_configs import config_to_store
 from neuraltypes.models.artifacts import pack
 from neuraltypes.models.errors import ArchiveError
 
@@ -60,7 +60,7 @@ def _marks(model: nn.Module) -> dict[str, Any]:
     with suppress(RuntimeError):  # not every backend counts them
         collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()  # type: ignore[attr-defined]
     with suppress(Exception):  # rank 0 meets it again as it writes, and tells the others
-        config = config_to_save(model)
+        config = config_to_store(model).config
         rest = list(pack(model, config)[0]), config
     weights = _checksum(model.parameters())
     return {

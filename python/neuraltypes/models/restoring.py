@@ -1,24 +1,28 @@
 """The steps of a restore: which class, and the rules in force while it is built."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from neuraltypes.archives.archive import Archive
-from neuraltypes.configs import building, containers
-from neuraltypes.configs.constructors import has_own
+from neuraltypes.configs import building
+from neuraltypes.configs.budget import Budget
+from neuraltypes.configs.notes import TYPES
 from neuraltypes.configs.trust import IN_FORCE, Trust, locate, name_of
 from neuraltypes.configs.values import Config
 from neuraltypes.models.artifacts import UNPACKER
-from neuraltypes.models.errors import ArchiveError, ConfigError
+from neuraltypes.models.errors import ArchiveError, ConfigError, UntrustedError
+from neuraltypes.models.overrides import Choice
 from neuraltypes.models.unpacking import Unpacker
 
 
 @contextmanager
 def in_force(trust: Trust, unpacker: Unpacker) -> Iterator[None]:
     """Applies to each `from_config_dict` and `register_artifact` inside the block."""
+    trust = replace(trust, is_packed=unpacker.unpacked_at)
     trust_token, unpacker_token = IN_FORCE.set(trust), UNPACKER.set(unpacker)
     try:
         yield
@@ -47,16 +51,25 @@ def chosen_class(archive: Archive, config: Config, trust: Trust) -> Callable[...
         ) from None
 
 
-def build_model(target: Callable[..., Any], config: Config, trainer: object, source: str) -> nn.Module:
-    if "_target_" in config:
-        config = config | {"_target_": name_of(target)}
+def build_model(
+    target: Callable[..., Any], config: Config, trainer: object, choice: Choice, *, tensors: int, nbytes: int
+) -> nn.Module:
+    """Call this inside `in_force`. The archive holds `tensors` tensors in `nbytes` bytes."""
+    trust = IN_FORCE.get()
+    assert trust is not None
+
+    def refusal(built: str) -> UntrustedError:
+        held = f"{tensors:,} tensors in {nbytes:,} bytes"
+        return trust.refusal(f"build {built}, though it holds only {held}", name_of(target))
+
+    config = config | ({"_target_": name_of(target)} if "_target_" in config else {})
+    config |= {TYPES: choice.note} if choice.note else {}
     try:
-        if has_own(target, "from_config_dict"):
-            model = target.from_config_dict(containers.dict_config(config), trainer=trainer)  # type: ignore[attr-defined]
-        else:
-            model = building.construct(target, config, trainer)
+        with nullcontext() if trust.lists(target) else Budget(tensors, nbytes, refusal):
+            model = building.restore(target, config, trainer, choice.arguments)
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from None
+        raise ConfigError(f"{trust.source}: {error}") from None
     if not isinstance(model, nn.Module):
-        raise ArchiveError(f"{source}: its config builds a {type(model).__name__}, which is no nn.Module")
+        built = type(model).__name__
+        raise ArchiveError(f"{trust.source}: its config builds a {built}, which is no nn.Module")
     return model

@@ -13,11 +13,11 @@ from neuraltypes.archives.checkpoint import Checkpoint
 from neuraltypes.archives.loading import Loading
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
-from neuraltypes.configs.values import Config, dotted, texts
+from neuraltypes.configs.values import Config, Override, dotted, texts
 from neuraltypes.models import overrides
 from neuraltypes.models.connector import load_weights
 from neuraltypes.models.errors import UntrustedError
-from neuraltypes.models.file_io import Device, Override
+from neuraltypes.models.file_io import Device
 from neuraltypes.models.unpacking import Unpacker
 
 

@@ -1,5 +1,6 @@
 import codecs
 from pathlib import Path
+from pprint import pformat
 
 import pytest
 from hypothesis import given, settings
@@ -59,7 +60,8 @@ def test_an_archives_config_reads_as_omegaconf_reads_it(text, path):
     text = f"width: 2\n{text}"
     ours = Net.restore_from(handmade(path, text), return_config=True)
     expected = OmegaConf.to_container(OmegaConf.create(text), resolve=True)
-    assert repr(OmegaConf.to_container(ours, resolve=True)) == repr(expected)
+    # omegaconf's releases order the keys of a merge differently.
+    assert pformat(OmegaConf.to_container(ours, resolve=True)) == pformat(expected)
 
 
 def test_a_path_that_omegaconf_wrote_is_text(file):

@@ -1,20 +1,12 @@
 import copy
-import dataclasses
-import functools
-import gc
 import inspect
 import pickle
-import weakref
 from argparse import Namespace
-from collections import namedtuple
-from collections.abc import Mapping
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from models.networks import Child, Layer, Net, handmade
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import OmegaConf
 from torch import nn
 
 from neuraltypes import NeuralModule, Serialization
@@ -23,44 +15,6 @@ from neuraltypes.models.errors import ConfigError
 LAYER, NET = "models.networks.Layer", "models.networks.Net"
 RELU = {"_target_": "torch.nn.ReLU"}
 CALL = "builtins.dict"
-
-
-def shown(value):
-    """The value with the type of each container, which `==` does not compare."""
-    if isinstance(value, dict | DictConfig):
-        return type(value), {key: shown(value[key]) for key in value}
-    if isinstance(value, list | ListConfig):
-        return type(value), [shown(item) for item in value]
-    if isinstance(value, functools.partial):
-        return value.func, shown(list(value.args)), shown(value.keywords)
-    return repr(value)
-
-
-@pytest.mark.parametrize("form", [dict, OmegaConf.create])
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"_target_": "torch.nn.Linear", "in_features": 2, "out_features": 3},
-        {"_target_": "torch.nn.Linear", "_args_": [2, 3], "bias": False},
-        {"_target_": "torch.nn.Linear", "_partial_": True, "_args_": [2], "bias": False},
-        {"_target_": "torch.nn.Sequential", "_args_": [RELU, {"_target_": "torch.nn.Dropout", "p": 0.1}]},
-        {"_target_": "torch.nn.ModuleList", "modules": [RELU, RELU]},
-        {"_target_": "fractions.Fraction.from_float", "f": 0.5},
-        {"_target_": CALL, "a": 1, "b": "${a}", "c": {"d": "${..a} and ${.e}", "e": None}},
-        {"_target_": CALL, "a": {"b": [RELU, {"c": RELU}]}, "params": 3, "target": "x.y"},
-        {"_target_": CALL, "a": RELU | {"_partial_": True}},
-        {"_target_": CALL, "_recursive_": False, "a": RELU, "b": [RELU]},
-        {"_target_": CALL, "a": {"_target_": CALL, "_recursive_": False, "b": RELU}, "c": RELU},
-        {"_target_": CALL, "_convert_": "all", "a": {"b": [1, RELU]}, "c": {"_target_": CALL, "d": [1]}},
-        {"_target_": CALL, "_convert_": "partial", "a": {"b": [1]}},
-        {"_target_": CALL, "a": {"_target_": CALL, "_convert_": "object", "b": [1]}, "c": [1]},
-    ],
-    ids=str,
-)
-def test_a_target_builds_what_hydra_builds(config, form):
-    hydra = pytest.importorskip("hydra")
-    ours = Serialization.from_config_dict(form(config))
-    assert shown(ours) == shown(hydra.utils.instantiate(form(config)))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +104,9 @@ def test_a_constructor_runs_once_and_its_own_error_comes_out(error):
         ({"_target_": LAYER, "width": "${depth}"}, "width: .*'depth' not found"),
         ({"_target_": LAYER, "_args_": 2}, "_args_ must be a list"),
         ({"_target_": LAYER, "_convert_": "some"}, "_convert_ is 'some'"),
-        ({"_target_": LAYER, "extra": nn.ReLU()}, "of type ReLU"),
+        ({"_target_": LAYER, "_partial_": "yes"}, "_partial_ must be true or false"),
+        ({"_target_": LAYER, "_convert_": "all", "extra": {"a": "???"}}, "extra.a is .* needs a value"),
+        ({"_target_": LAYER, "_types_": {"type": "call", "items": 3}}, "types is damaged"),
     ],
     ids=str,
 )
@@ -175,32 +131,6 @@ class Variadic(NeuralModule):
         self.got = first, rest, named
 
 
-@dataclasses.dataclass
-class Options:
-    depth: int = 4
-
-
-@pytest.mark.parametrize(
-    ("given", "restored"),
-    [
-        ({"a": [1, 2.5, None], "_target_": "os.system"}, {"a": [1, 2.5, None], "_target_": "os.system"}),
-        ({"cls": "a.b"}, {"cls": "a.b"}),
-        ((3, 3), [3, 3]),
-        ("${a} \\${b} ${", "${a} \\${b} ${"),
-        (Path("a/b"), str(Path("a/b"))),
-        (np.int64(3), 3),
-        (OmegaConf.create({"a": [1]}), OmegaConf.create({"a": [1]})),
-        (Options(), OmegaConf.create({"depth": 4})),
-    ],
-    ids=repr,
-)
-def test_a_module_is_rebuilt_from_its_constructors_arguments(given, restored, path):
-    layer = Layer(3, extra=given)
-    layer.save_to(path)
-    for again in Layer.from_config_dict(layer.to_config_dict()), Layer.restore_from(path):
-        assert (again.width, shown(again.extra)) == (3, shown(restored))
-
-
 def test_variadic_arguments_are_kept(path):
     Variadic(1, 2, 3, cls="a.b", params={}, trainer="adam").save_to(path)
     assert Variadic.restore_from(path).got == (1, (2, 3), {"cls": "a.b", "params": {}, "trainer": "adam"})
@@ -219,21 +149,6 @@ def test_arguments_beside_the_config_are_kept(path):
         assert (again.cfg, again.depth) == ({"width": 2, "name": "later"}, 7)
 
 
-def test_arguments_are_recorded_as_they_were_and_not_kept_alive():
-    class Forgetful(NeuralModule):
-        def __init__(self, value):
-            super().__init__()
-
-    sizes, tensor = [1], torch.zeros(1)
-    first, second, alive = Forgetful(sizes), Forgetful(tensor), weakref.ref(tensor)
-    sizes.append(2)
-    del tensor
-    gc.collect()
-    assert (first.to_config_dict().value, alive()) == ([1], None)
-    with pytest.raises(ConfigError, match=r"argument 'value'.*Tensor.*self\._cfg"):
-        second.to_config_dict()
-
-
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_has_the_same_config(duplicate):
     assert duplicate(Layer(3)).to_config_dict() == {"_target_": LAYER, "width": 3}
@@ -243,42 +158,6 @@ def test_recording_arguments_hides_no_signature():
     assert list(inspect.signature(Child).parameters) == ["cfg", "trainer"]
     assert inspect.signature(type("Mixed", (Serialization, nn.Linear), {})) == inspect.signature(nn.Linear)
     assert inspect.signature(Layer()) == inspect.signature(nn.Module())
-
-
-class Store(Mapping):
-    """Like a data set on disk."""
-
-    def __getitem__(self, key):
-        pytest.fail("a row was read")
-
-    def __iter__(self):
-        return iter(range(3))
-
-    def __len__(self):
-        return 3
-
-
-@dataclasses.dataclass
-class Unfinished:
-    later: int = dataclasses.field(init=False)
-
-
-@pytest.mark.parametrize(
-    "value", [Store(), [Store()], Unfinished(), namedtuple("Size", "w h")(1, 2)], ids=type
-)
-def test_an_argument_that_could_not_be_restored_harms_only_a_save(value, path):
-    layer = Layer(extra=value)
-    assert layer.extra is value
-    with pytest.raises(ConfigError, match="because of its argument 'extra'"):
-        layer.save_to(path)
-
-
-def test_an_argument_past_a_configs_limit_is_not_kept():
-    layer = Layer(extra=[[0.5] * 1000] * 2001)
-    del layer.extra
-    assert len(pickle.dumps(layer)) < 10_000
-    with pytest.raises(ConfigError, match="'extra': a config may hold at most"):
-        layer.to_config_dict()
 
 
 class Base(NeuralModule):

@@ -1,0 +1,103 @@
+"""Stops an untrusted config that builds far more than its archive holds, such as `layers: 100000000`.
+
+The config cannot be judged beforehand, since only the constructor knows what its numbers mean. So this
+counts modules and tensors while the constructor makes them.
+"""
+
+import inspect
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from neuraltypes.torch_internals.call_events import on_calls
+
+# Correct models also make what they do not save: masks, tables of positions, activations, tied weights.
+SPARE_BYTES, BYTES_PER_STORED_BYTE = 2**30, 8
+SPARE_PARTS, PARTS_PER_STORED_TENSOR = 20_000, 50
+
+_FACTORIES = {
+    *("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full", "eye"),
+    *("rand", "randn", "randint", "randperm", "normal", "arange", "linspace", "logspace"),
+}
+"""What these would allocate is checked before they run. Any other result is counted once it exists."""
+
+
+class Budget(TorchFunctionMode):
+    """Inside this, the step that goes past the limit raises `refusal(what it has built)`."""
+
+    def __init__(self, tensors: int, nbytes: int, refusal: Callable[[str], Exception]) -> None:
+        """The archive holds `tensors` tensors in `nbytes` bytes."""
+        super().__init__()
+        self._max_parts = SPARE_PARTS + PARTS_PER_STORED_TENSOR * tensors
+        self._max_bytes = SPARE_BYTES + BYTES_PER_STORED_BYTE * nbytes
+        self._refusal, self._thread = refusal, threading.get_ident()
+        self._parts = self._bytes = 0
+        self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def __enter__(self) -> Self:
+        # A list of activations makes no tensor and registers nothing, so no hook of torch's would see it.
+        methods = nn.Module.__init__, nn.Module.__setstate__, nn.Module.add_module
+        self._subscriptions = [on_calls(inspect.unwrap(each).__code__, self._add_part) for each in methods]
+        return super().__enter__()  # type: ignore[no-any-return,no-untyped-call]
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        for subscription in self._subscriptions:
+            subscription.remove()
+        self._alive.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if elements := _elements(getattr(func, "__name__", ""), args, kwargs):
+            self._check(elements * getattr(kwargs.get("dtype"), "itemsize", 4))
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and torch._C._has_storage(result):
+            with torch._C.DisableTorchFunction():  # other modes must not take this for a use of the tensor
+                self._count(result.untyped_storage())
+        return result
+
+    def _add_part(self, frame: FrameType) -> None:
+        if threading.get_ident() == self._thread:
+            self._parts += 1
+            self._check(0)
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), 0 if storage.device.type == "meta" else storage.nbytes()
+        if key not in self._alive:
+            self._alive[key] = weakref.ref(storage, lambda _: self._release(key, size))
+            self._bytes += size
+            self._check(0)
+
+    def _release(self, key: int, size: int) -> None:
+        self._alive.pop(key, None)
+        self._bytes -= size
+
+    def _check(self, more_bytes: float) -> None:
+        if self._bytes + more_bytes > self._max_bytes:
+            raise self._refusal(f"more than {self._max_bytes / 2**30:.1f} GiB of tensors")
+        if self._parts + len(self._alive) > self._max_parts:
+            raise self._refusal(f"more than {self._max_parts:,} modules and tensors")
+
+
+def _elements(name: str, args: Any, kwargs: dict[str, Any]) -> float:
+    """How many elements a call is about to allocate, if it is one that takes its size as numbers."""
+    if name not in _FACTORIES or str(kwargs.get("device") or torch.get_default_device()) == "meta":
+        return 0
+    numbers: list[float] = [value for value in args if type(value) in (int, float)]
+    shape = kwargs.get("size", next((value for value in args if isinstance(value, list | tuple)), numbers))
+    if name == "arange":
+        named = dict(zip(["start", "end", "step"], numbers, strict=False)) | kwargs
+        start, end = (named.get("start", 0), named["end"]) if "end" in named else (0, named.get("start", 0))
+        shape = [(end - start) / (named.get("step") or 1)]
+    elif name in ("linspace", "logspace"):
+        shape = [kwargs["steps"]] if "steps" in kwargs else numbers[2:3]
+    elif name == "eye":
+        shape = (numbers * 2)[:2]
+    return math.prod(length for length in shape if type(length) in (int, float))  # type: ignore[no-any-return]

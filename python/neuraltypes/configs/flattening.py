@@ -1,0 +1,320 @@
+"""Splits a value into its plain form and its note. The result is a copy, which keeps no object alive."""
+
+import enum
+import functools
+import inspect
+import os
+import sys
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import chain
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+
+from neuraltypes.configs import trust
+from neuraltypes.configs.constructors import Configurable, keyword_parameters, unsaved_names
+from neuraltypes.configs.notes import (
+    BUILTINS,
+    LEAVES,
+    Flat,
+    Note,
+    is_pydantic,
+    is_record,
+    notes_in,
+    slots_of,
+    unstored,
+    without,
+)
+from neuraltypes.configs.values import (
+    MAX_CONFIG_BYTES,
+    MAX_CONFIG_DEPTH,
+    MAX_CONFIG_VALUES,
+    MISSING,
+    SCALARS,
+    Config,
+    EscapedMissing,
+    Structured,
+    is_omegaconf,
+    steps,
+)
+from neuraltypes.models.errors import ConfigError
+
+MAX_ARRAY_ELEMENTS = 16_384
+TOO_LARGE = f"a config may hold at most {MAX_CONFIG_VALUES:,} values and {MAX_CONFIG_BYTES // 2**20} MiB"
+TOO_DEEP = f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep"
+
+_LEAF_NAMES = {leaf.cls: name for name, leaf in LEAVES.items()}
+_BUILTIN_NAMES = {base: name for name, base in BUILTINS.items()}
+_KEYS = SCALARS - {type(None)}
+
+
+class _TooLargeError(Exception):
+    """Unlike other faults, this gives up a whole argument, and not only the value where it was found."""
+
+
+def flatten_arguments(arguments: Mapping[Any, Any]) -> tuple[Config, dict[str, Note]]:
+    """The plain form of each argument, and the notes of those that need one. It never raises."""
+    values, notes, flattener = {}, {}, _Flattener(SCALARS)
+    for name, value in arguments.items():
+        values[name], note = flattener.whole(value)
+        if note:
+            notes[str(name)] = note
+    return values, notes
+
+
+def flatten(value: object) -> Flat:
+    """It never raises: the note of a value that cannot be stored says why."""
+    return _Flattener(SCALARS).whole(value)
+
+
+def flatten_for_json(value: object) -> Flat:
+    """For a value that is kept inside a note, where there are no bytes and all keys are text."""
+    return _Flattener(SCALARS - {bytes}).whole(value)
+
+
+class _Flattener:
+    def __init__(self, scalars: frozenset[type]) -> None:
+        self._scalars = scalars
+        self._keys = _KEYS if bytes in scalars else frozenset({str})
+        self._values = self._characters = 0
+        self._enclosing: set[int] = set()
+        self._shared: dict[int, tuple[object, Any, Note]] = {}
+
+    def whole(self, value: object) -> Flat:
+        try:
+            self._charge([value])
+            return self._flat(value)
+        except _TooLargeError:
+            return unstored(TOO_LARGE)
+        finally:
+            self._values = self._characters = 0
+
+    def _flat(self, value: Any) -> Flat:
+        if type(value) in self._scalars:
+            return value, None
+        if id(value) in self._enclosing:
+            return unstored("it holds itself")
+        if len(self._enclosing) > MAX_CONFIG_DEPTH:
+            return unstored(TOO_DEEP)
+        self._enclosing.add(id(value))
+        try:
+            return self._by_type(value)
+        except _TooLargeError:
+            raise
+        except Exception as error:  # noqa: BLE001  (whatever it is, it matters only to a save)
+            return unstored(str(error) or type(error).__name__)
+        finally:
+            self._enclosing.remove(id(value))
+
+    def _by_type(self, value: Any) -> Flat:
+        cls = type(value)
+        if cls in _BUILTIN_NAMES:
+            return self._builtin(value, cls)
+        if name := _LEAF_NAMES.get(cls):
+            return self._flat(LEAVES[name].flatten(value))[0], {"type": name}
+        if cls is ConfigError:  # from an interpolation
+            raise value
+        if cls is EscapedMissing:
+            return MISSING, {"type": "text", "value": MISSING}
+        if cls is Structured:
+            return self._mapping(value, {"type": "structured", "class": trust.remember(value.schema)})
+        if cls is slice:
+            return self._sequence([value.start, value.stop, value.step], {"type": "slice"})
+        if cls is functools.partial:
+            parts = {"function": value.func, "args": list(value.args), "keywords": value.keywords}
+            return self._mapping(parts, {"type": "partial"})
+        if isinstance(value, enum.Enum):
+            return _member_name(value), {"type": "enum", "class": trust.remember(cls)}
+        if isinstance(value, Configurable | nn.Module | torch.Tensor):
+            return self._shareable(value)
+        if is_omegaconf(value):
+            return self._omegaconf(value)
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.generic | numpy.ndarray | numpy.dtype):
+            return self._numpy(value, numpy)
+        if base := next(filter(_BUILTIN_NAMES.__contains__, cls.__mro__), None):
+            return self._subclass(value, base)
+        if is_record(cls):
+            return self._record(value)
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value), {"type": "path"}
+        if name := trust.remember(value) if isinstance(value, type) else trust.importable_name(value):
+            return name, {"type": "callable"}
+        if inspect.isroutine(value):
+            raise ConfigError(f"the function {value.__qualname__} cannot be imported by its name")
+        raise ConfigError(f"a config cannot hold a value of type {cls.__name__}")
+
+    def _charge(self, items: Collection[object]) -> bool:
+        """Count the items towards the limits. Returns whether they are all scalars."""
+        self._values += len(items)
+        if self._values <= MAX_CONFIG_VALUES:
+            types = set(map(type, items))
+            if str in types or bytes in types:
+                self._characters += sum(len(item) for item in items if type(item) in (str, bytes))  # type: ignore[arg-type,misc]
+            if self._characters <= MAX_CONFIG_BYTES:
+                return types <= self._scalars
+        raise _TooLargeError
+
+    def _sequence(self, items: Collection[object], note: Note) -> tuple[list[Any], Note]:
+        if self._charge(items):
+            return list(items), note
+        flats = list(map(self._flat, items))
+        notes = {str(index): inner for index, (_, inner) in enumerate(flats) if inner}
+        return [value for value, _ in flats], note | {"items": notes} if notes else note
+
+    def _mapping(self, items: Mapping[Any, Any], note: Note) -> tuple[Any, Note]:
+        is_flat, kinds = self._charge(items.values()), set(map(type, items))
+        if not kinds <= self._keys or (len(kinds) > 1 and len(set(map(str, items))) < len(items)):
+            return self._sequence([list(pair) for pair in items.items()], note | {"pairs": True})
+        values, notes = dict(items), {}
+        for key, item in () if is_flat else items.items():
+            values[key], inner = self._flat(item)
+            if inner:
+                notes[str(key)] = inner
+        flat: Any = values, note | {"items": notes} if notes else note
+        if isinstance(target := trust.already_imported(values.get("_target_")), type):
+            for name in unsaved_names(target):
+                flat = without(flat, steps(name))
+        return flat  # type: ignore[no-any-return]
+
+    def _builtin(self, value: Any, base: type) -> Flat:
+        note: Note = {"type": _BUILTIN_NAMES[base]}
+        if isinstance(value, defaultdict):
+            note["factory"] = _embedded(value.default_factory)
+        elif isinstance(value, deque):
+            note["maxlen"] = value.maxlen
+        elif isinstance(value, set | frozenset) and len(value) <= MAX_CONFIG_VALUES:
+            value = sorted(value, key=repr)  # so that every process stores the same
+        is_mapping = isinstance(value, dict | MappingProxyType)
+        values, note = self._mapping(value, note) if is_mapping else self._sequence(value, note)
+        return values, None if note in ({"type": "dict"}, {"type": "list"}) else note
+
+    def _subclass(self, value: Any, base: Any) -> Flat:
+        """A named tuple, an attribute dict or any other subclass of a builtin."""
+        cls = type(value)
+        if hasattr(cls, "n_sequence_fields"):  # a tuple that is written in C, such as `torch.max` gives
+            raise ConfigError(f"a config cannot hold a value of type {cls.__name__}")
+        if base in (str, int, float):
+            values, inner = (str.__str__ if base is str else base)(value), None
+        else:
+            values, inner = self._builtin(value, base)
+        note = {"type": _BUILTIN_NAMES[base], **(inner or {}), "class": trust.remember(cls)}
+        if isinstance(value, dict) and getattr(value, "__dict__", None) is value:
+            note["attributes"] = "itself"
+        elif isinstance(value, dict) and value and _attributes(value).keys() == value.keys():
+            note["attributes"] = "items"
+        elif state := _attributes(value):
+            note["state"] = _embedded(state)
+        return values, note
+
+    def _record(self, value: Any) -> Flat:
+        note: Note = {"type": "object", "class": trust.remember(type(value))}
+        attributes = _attributes(value)
+        if is_pydantic(type(value)):
+            note["fields_set"] = sorted(attributes.pop("__pydantic_fields_set__"))
+            note["private"] = _embedded(attributes.pop("__pydantic_private__", None))
+            attributes |= attributes.pop("__pydantic_extra__", None) or {}
+        return self._mapping(attributes, note)
+
+    def _omegaconf(self, value: Any) -> Flat:
+        from neuraltypes.configs import containers
+
+        values, note = self._flat(containers.salvaged(value))
+        note = note or {"type": type(values).__name__}
+        return values, note | {"omegaconf": containers.flags_of(value)}
+
+    def _numpy(self, value: Any, numpy: Any) -> Flat:
+        if isinstance(value, numpy.dtype) and value.kind in "biufc":
+            return value.name, {"type": "numpy_dtype"}
+        if type(value) is numpy.str_:
+            return str(value), {"type": "numpy", "dtype": "str"}
+        is_ordinary = type(value) is numpy.ndarray or isinstance(value, numpy.generic)
+        if not is_ordinary or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
+            raise ConfigError(f"a config cannot hold a {type(value).__name__} of this kind")
+        note = {"type": "numpy", "dtype": value.dtype.name}
+        if type(value) is numpy.ndarray:
+            note["shape"] = list(value.shape)
+        return self._numbers(value, value.size, value.dtype.kind == "c"), note
+
+    def _numbers(self, array: Any, count: int, is_complex: bool) -> Any:
+        if count > MAX_ARRAY_ELEMENTS:
+            raise ConfigError(
+                f"it has {count:,} elements, and a config holds arrays of {MAX_ARRAY_ELEMENTS:,}"
+            )
+        self._values += count
+        return [array.real.tolist(), array.imag.tolist()] if is_complex else array.tolist()
+
+    def _shareable(self, value: Any) -> Flat:
+        """A module or a tensor. If it is passed twice, it must come back as one object."""
+        if id(value) in self._shared:
+            _, values, note = self._shared[id(value)]
+            note["id"] = id(value)
+            return values, note
+        if isinstance(value, Configurable):
+            values, note = value._flat_config()
+        else:
+            values, note = self._layer(value) if isinstance(value, nn.Module) else self._tensor(value)
+        self._shared[id(value)] = value, values, note
+        return values, note
+
+    def _tensor(self, tensor: torch.Tensor) -> tuple[Any, Note]:
+        is_ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+        if not is_ordinary or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            raise ConfigError("a config holds only dense tensors that have values")
+        return self._numbers(tensor.detach(), tensor.numel(), tensor.is_complex()), {
+            "type": "parameter" if type(tensor) is nn.Parameter else "tensor",
+            "dtype": LEAVES["dtype"].flatten(tensor.dtype),
+            "shape": list(tensor.shape),
+            "device": str(tensor.device),
+            "requires_grad": tensor.requires_grad,
+        }
+
+    def _layer(self, layer: nn.Module) -> tuple[Any, Note]:
+        """A layer of torch's with no state, such as `nn.GELU()`. It has its arguments as attributes."""
+        cls = type(layer)
+        has_state = any(True for _ in chain(layer.children(), layer.parameters(), layer.buffers()))
+        has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+        is_simple = cls.__module__.startswith("torch.nn.modules.") and not has_state and not has_hooks
+        parameters = keyword_parameters(cls).values() if is_simple else ()
+        if not is_simple or not all(hasattr(layer, p.name) or p.default is None for p in parameters):
+            raise ConfigError(f"{cls.__name__} is no NeuralModule, so what built it is unknown")
+        config = {"_target_": trust.name_of(cls), "_recursive_": False}
+        config |= {p.name: getattr(layer, p.name) for p in parameters if hasattr(layer, p.name)}
+        return self._mapping(config, {"type": "call", "owner": trust.name_of(cls)})
+
+
+def _embedded(value: object) -> list[Any]:
+    from_json = flatten_for_json(value)
+    for note in notes_in(from_json[1]):
+        if note["type"] == "unstored":
+            raise ConfigError(note["why"])
+    return list(from_json)
+
+
+def _member_name(member: enum.Enum) -> str | int:
+    """A combination of flags has no name of its own, and is stored as its number."""
+    if member.name in type(member).__members__:
+        return member.name
+    if not isinstance(member, enum.Flag):
+        raise ConfigError(f"{member!r} is not among the members of its class")
+    return member.value
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """What the object holds in its slots and its `__dict__`, without what it has only cached."""
+    attributes = {}
+    for name, slot in slots_of(type(value)).items():
+        with suppress(AttributeError):  # it has not been set
+            attributes[name] = slot.__get__(value)
+    attributes |= getattr(value, "__dict__", {})
+    attributes.pop("__orig_class__", None)
+    attributes.pop("_attrs_cached_hash", None)
+    return {
+        name: attribute
+        for name, attribute in attributes.items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }

@@ -1,0 +1,184 @@
+"""Notes: what gives a plain value its type back.
+
+An argument is stored in two parts. Its plain form, such as `[3, 3]` or `MAX`, goes in the config, where NeMo
+can read it and a user can edit it. Its note, such as `{"type": "tuple"}`, goes in the manifest. A value that
+is already plain has no note. A note is JSON, with these keys:
+
+    type       a key of `CONTAINERS` or `LEAVES`, or one of the names that `Rebuilder` has a method for
+    class      the dotted name of an enum, a dataclass or a subclass of a builtin
+    items      the notes of the values inside, by key or index
+    each       the note of every value inside, where they all have the same
+    pairs      true for a mapping that is stored as a list of [key, value], since YAML lacks such keys
+    omegaconf  the flags of a container that was omegaconf's
+    owner      the class that the value is the config of; then `defaults` has that class's defaults
+    id         a number that is the same wherever one module or tensor was passed
+"""
+
+import argparse
+import dataclasses
+import datetime
+import re
+from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import EllipsisType, MappingProxyType, MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from neuraltypes.configs.values import MAX_CONFIG_DEPTH, MISSING
+from neuraltypes.models.errors import ConfigError
+
+type Note = dict[str, Any]
+type Flat = tuple[Any, Note | None]
+"""A plain value and its note."""
+
+TYPES = "_types_"
+"""The key under which a config carries its own note, outside an archive."""
+
+_FORMS: dict[str, type] = {"id": int, "place": list, "omegaconf": dict}
+_FORMS |= dict.fromkeys(["type", "class", "owner", "why", "target", "dtype"], str)
+_FORMS |= dict.fromkeys(["items", "defaults", "parts"], dict)
+
+CONTAINERS: dict[str, Any] = {
+    base.__name__: base
+    for base in (
+        dict,
+        OrderedDict,
+        defaultdict,
+        Counter,
+        MappingProxyType,
+        list,
+        tuple,
+        set,
+        frozenset,
+        deque,
+    )
+} | {"Size": torch.Size}
+
+
+class Leaf(NamedTuple):
+    """A type with no values of other types inside."""
+
+    cls: type
+    form: type
+    """The type of its plain form."""
+    flatten: Callable[[Any], Any]
+    rebuild: Callable[[Any], Any]
+
+
+def _torch_constant(cls: type) -> Leaf:
+    def rebuild(name: str) -> object:
+        if isinstance(found := vars(torch).get(name.removeprefix("torch.")), cls):
+            return found
+        raise LookupError(f"torch has no {cls.__name__} of that name")
+
+    return Leaf(cls, str, lambda value: str(value).removeprefix("torch."), rebuild)
+
+
+def _parts(cls: Any, *names: str) -> Leaf:
+    return Leaf(cls, list, lambda value: [getattr(value, name) for name in names], lambda parts: cls(*parts))
+
+
+LEAVES: dict[str, Leaf] = {
+    "path": Leaf(type(Path()), str, str, Path),
+    "posix path": Leaf(PurePosixPath, str, str, PurePosixPath),
+    "windows path": Leaf(PureWindowsPath, str, str, PureWindowsPath),
+    "dtype": _torch_constant(torch.dtype),
+    "layout": _torch_constant(torch.layout),
+    "memory format": _torch_constant(torch.memory_format),
+    "device": Leaf(torch.device, str, str, torch.device),
+    "range": _parts(range, "start", "stop", "step"),
+    "complex": _parts(complex, "real", "imag"),
+    "fraction": _parts(Fraction, "numerator", "denominator"),
+    "timedelta": _parts(datetime.timedelta, "days", "seconds", "microseconds"),
+    "date": Leaf(datetime.date, str, str, datetime.date.fromisoformat),
+    "datetime": Leaf(datetime.datetime, str, str, datetime.datetime.fromisoformat),
+    "decimal": Leaf(Decimal, str, str, Decimal),
+    "pattern": Leaf(re.Pattern, list, lambda value: [value.pattern, value.flags], lambda p: re.compile(*p)),
+    "bytes": Leaf(bytes, str, bytes.hex, bytes.fromhex),
+    "bytearray": Leaf(bytearray, str, bytearray.hex, bytearray.fromhex),
+    "ellipsis": Leaf(EllipsisType, str, lambda _: "...", lambda _: ...),
+}
+
+BUILTINS: dict[str, Any] = CONTAINERS | {"str": str, "int": int, "float": float}
+"""The classes whose subclasses are stored too."""
+
+
+def is_pydantic(cls: type) -> bool:
+    return any(base.__module__ == "pydantic.main" for base in cls.__mro__)
+
+
+def is_transformers_config(cls: type) -> bool:
+    return any(base.__module__ == "transformers.configuration_utils" for base in cls.__mro__)
+
+
+def is_schema(cls: type) -> bool:
+    """Whether omegaconf takes this class for the schema of a structured config."""
+    return dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+
+
+def is_record(cls: type) -> bool:
+    """Whether an instance is nothing but its attributes, so that it can be made without its constructor."""
+    if issubclass(cls, torch.nn.Module):
+        return False
+    is_namespace = issubclass(cls, argparse.Namespace | SimpleNamespace | UserDict | ChainMap)
+    return is_namespace or is_schema(cls) or is_pydantic(cls) or is_transformers_config(cls)
+
+
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    members = (
+        item for base in reversed(cls.__mro__) if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+
+
+def unstored(why: str) -> tuple[str, Note]:
+    """What stands in for a value that cannot be stored."""
+    # The reason may quote the value, and must not be refused in its place.
+    return MISSING, {"type": "unstored", "why": why.replace("${", "$ {").encode(errors="replace").decode()}
+
+
+def check_note(note: Any, depth: int = 0) -> Note:
+    """The note, or an empty one for None. It comes from a file, so it may be anything."""
+    if note is None:
+        return {}
+    is_valid = isinstance(note, dict) and "type" in note and depth <= 2 * MAX_CONFIG_DEPTH
+    if not is_valid or not all(isinstance(note[key], _FORMS[key]) for key in _FORMS.keys() & note.keys()):
+        raise ConfigError("the record of the arguments' types is damaged")
+    tables = [note.get("defaults", {}), *note.get("parts", {}).values()]
+    embedded = [note[key] for key in ("state", "private", "factory") if key in note]
+    embedded += [flat for table in tables for flat in (table.values() if isinstance(table, dict) else [0])]
+    inner = [flat[1] if isinstance(flat, list) and len(flat) == 2 else 0 for flat in embedded]
+    for each in (*note.get("items", {}).values(), note.get("each"), *inner):
+        check_note(each, depth + 1)
+    return note  # type: ignore[no-any-return]
+
+
+def note_at(note: Note | None, key: object) -> Note | None:
+    """The note of one item of a container."""
+    return note.get("items", {}).get(str(key), note.get("each")) if note else None  # type: ignore[no-any-return]
+
+
+def notes_in(note: Note | None) -> Iterator[Note]:
+    """The note and those of all the values inside."""
+    if note:
+        yield note
+        for inner in (*note.get("items", {}).values(), note.get("each")):
+            yield from notes_in(inner)
+
+
+def without(flat: Flat, place: list[str]) -> Flat:
+    """A copy of a flat mapping that lacks the value at a place, if it has one."""
+    (values, note), (key, *rest) = flat, place
+    if not isinstance(values, dict) or key not in values:
+        return flat
+    values, items = dict(values), dict((note or {}).get("items", {}))
+    if rest:
+        values[key], items[key] = without((values[key], items.get(key)), rest)
+    else:
+        del values[key]
+        items.pop(key, None)
+    return values, note and note | {"items": {name: item for name, item in items.items() if item}}

@@ -1,0 +1,218 @@
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from models.networks import CONFIG, Net, handmade, members_of, write_tar
+from omegaconf import OmegaConf
+from torch import nn
+
+from neuraltypes import Model
+from neuraltypes.models.errors import ConfigError, UntrustedError
+
+PLUGIN = """
+import os
+from torch import nn
+from models.networks import Net
+
+class Part(nn.Identity): pass
+class Big(Net): pass
+def make(): return Part()
+"""
+
+
+def with_part(path, part):
+    """`Net` builds its part in a nested `from_config_dict`."""
+    return handmade(path, {"width": 2, "part": part})
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda call: call,
+        lambda call: {"width": 2, "part": call},
+        lambda call: {"width": 2, "part": {"_target_": "torch.nn.Identity", "_args_": [[{"a": call}]]}},
+        lambda call: {"width": 2, "part": call | {"_partial_": True}},
+        lambda call: {"width": 2, "part": {"cls": call["_target_"], "params": {"path": call["path"]}}},
+        lambda call: {"target": call["_target_"], "path": call["path"]},
+    ],
+    ids=["top", "nested call", "argument", "partial", "cls", "target"],
+)
+@pytest.mark.parametrize("name", ["os.mkdir", "torch.os.mkdir", "models.networks.torch.os.mkdir"])
+def test_an_archive_cannot_call_a_function_under_any_name(name, place, path, tmp_path):
+    handmade(path, place({"_target_": name, "path": str(tmp_path / "made")}))
+    with pytest.raises(UntrustedError, match=rf"asks to call {name}.*trusted=\['{os.name}.mkdir'\]"):
+        Net.restore_from(path, trusted=["models"])
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch.nn.Parameter", "torch.nn.functional.relu", "neuraltypes.Model.restore_from", "pathlib.Path"],
+)
+def test_only_module_classes_are_built(name, path):
+    with pytest.raises(UntrustedError, match=f"asks to call {name}"):
+        Net.restore_from(with_part(path, {"_target_": name}))
+
+
+def test_an_import_is_refused_before_it_happens_and_the_refusal_says_what_to_pass(path, write_module):
+    write_module("plugin.parts", PLUGIN)
+    with_part(path, {"_target_": "plugin.parts.Part"})
+    for trusted in [], ["plug"], ["plugin_two"]:
+        with pytest.raises(UntrustedError, match=r"asks to import plugin.*trusted=\['plugin'\]"):
+            Net.restore_from(path, trusted=trusted)
+    assert "plugin" not in sys.modules
+    assert type(Net.restore_from(path, trusted=["plugin"]).part).__name__ == "Part"
+    assert type(Net.restore_from(path).part).__name__ == "Part"  # it is imported now
+
+
+def test_a_saved_class_is_held_to_the_same_rule(path, write_module):
+    write_module("plugin", PLUGIN)
+    importlib.import_module("plugin").Big({"width": 2}).save_to(path)
+    del sys.modules["plugin"]
+    for override in None, {"width": 2}:
+        with pytest.raises(UntrustedError, match="asks to import plugin"):
+            Model.restore_from(path, override)
+    assert type(Model.restore_from(path, trusted="plugin")).__name__ == "Big"
+
+
+def test_the_callers_own_package_may_be_imported_but_not_called_or_run(path, write_module):
+    write_module("plugin.base", PLUGIN)
+    write_module("plugin.more", PLUGIN)
+    write_module("plugin.__main__", "raise SystemExit")
+    caller = importlib.import_module("plugin.base").Big
+    assert (
+        caller.restore_from(with_part(path, {"_target_": "plugin.more.Part"})).part.__module__
+        == "plugin.more"
+    )
+    for name in "plugin.more.make", "plugin.__main__.Part":
+        with pytest.raises(UntrustedError):
+            caller.restore_from(with_part(path, {"_target_": name}))
+
+
+def test_a_lazy_attribute_is_no_way_to_import(path, write_module):
+    write_module("plugin_lazy", "def __getattr__(name):\n    import plugin\n    return getattr(plugin, name)")
+    write_module("plugin", PLUGIN)
+    importlib.import_module("plugin_lazy")
+    sys.modules.pop("plugin", None)
+    with_part(path, {"_target_": "plugin_lazy.Part"})
+    with pytest.raises(UntrustedError, match=r"trusted=\['plugin_lazy'\]"):
+        Net.restore_from(path)
+    assert "plugin" not in sys.modules
+    assert isinstance(Net.restore_from(path, trusted=["plugin_lazy"]).part, nn.Identity)
+
+
+@pytest.mark.parametrize(
+    "entry", [lambda m: "plugin", lambda m: "plugin.make", lambda m: m, lambda m: m.make]
+)
+def test_a_trusted_function_may_be_called(entry, path, write_module):
+    write_module("plugin", PLUGIN)
+    trusted = [entry(importlib.import_module("plugin"))]
+    assert isinstance(
+        Net.restore_from(with_part(path, {"_target_": "plugin.make"}), trusted=trusted).part, nn.Identity
+    )
+    with pytest.raises(UntrustedError):
+        Net.restore_from(with_part(path, {"_target_": "plugin.os.getpid"}), trusted=trusted)
+
+
+def test_the_users_own_config_is_not_restricted_even_after_a_refusal(path):
+    config = {"width": 2, "part": {"_target_": "os.getpid"}}
+    with pytest.raises(UntrustedError):
+        Net.restore_from(handmade(path, config))
+    assert Net.from_config_dict(config).part == os.getpid()
+    assert Net.restore_from(path, config, trusted=[os.getpid]).part == os.getpid()
+    assert Net.restore_from(handmade(path, {"width": 2}), config).part == os.getpid()
+
+
+def as_file(config):
+    OmegaConf.save(config, "override.yaml")
+    return "override.yaml"
+
+
+HANDED_BACK = {
+    "as it is": lambda config: config,
+    "merged": lambda config: OmegaConf.merge({"dropout": 0.1, "labels": ["/", ".", ""]}, config),
+    "converted": lambda config: OmegaConf.to_container(config, resolve=True),
+    "wrapped": lambda config: {"model": config},
+    "saved": as_file,
+}
+
+
+@pytest.mark.parametrize("form", HANDED_BACK)
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"width": 2, "part": {"_target_": "os.mkdir", "path": "made"}},
+        {"_target_": "os.mkdir", "path": "made"},
+        {"target": "os.mkdir", "path": "made"},
+        {"width": 2, "vocabulary": "my files/wörter.txt"},
+    ],
+    ids=["part", "top", "target", "local file"],
+)
+def test_an_archives_config_is_still_the_archives_when_it_is_handed_back(
+    config, form, path, vocabulary, monkeypatch
+):
+    monkeypatch.chdir(path.parent)
+    returned = Net.restore_from(handmade(path, config), return_config=True)
+    with pytest.raises(UntrustedError):
+        Net.restore_from(path, HANDED_BACK[form](returned))
+    assert not Path("made").exists()
+
+
+def test_an_escaped_reference_is_no_way_to_spell_a_name_for_the_user(path):
+    handmade(path, {"width": 2, "a": "getpid", "part": {"_target_": "os.\\${a}"}})
+    config = OmegaConf.to_container(Net.restore_from(path, return_config=True), resolve=True)
+    with pytest.raises(UntrustedError, match=r"call os\.getpid"):
+        Net.restore_from(path, config)
+
+
+def test_an_override_mends_a_config_that_is_refused(path):
+    Net({"width": 2}).save_to(path)
+    write_tar(path, members_of(path) | {CONFIG: b"width: ${oc.env:WIDTH}"})
+    assert Net.restore_from(path, {"model": {"width": 2}}).cfg == {"width": 2}
+
+
+class Nesting(Net):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        file = self.register_artifact("file", cfg.file)
+        self.inner = Net.restore_from(file, cfg.inner) if "inner" in cfg else Net.from_config_file(file)
+
+
+def test_a_constructor_that_restores_a_part_does_not_vouch_for_the_archive(path):
+    inner = handmade(path, {"width": 2}).read_bytes()
+    config = {"width": 2, "file": "nemo:file", "inner": {"width": 2, "part": {"_target_": "os.getpid"}}}
+    handmade(path, config, file=inner)
+    with pytest.raises(UntrustedError, match=r"call os\.getpid"):
+        Nesting.restore_from(path, strict=False)
+    assert Nesting.restore_from(path, strict=False, trusted=[os.getpid]).inner.part == os.getpid()
+
+
+@pytest.mark.parametrize("line", ["home: ${oc.env:HOME}", "part: {_target_: os.getpid}"])
+def test_a_packed_config_file_is_held_to_the_rule(line, path):
+    handmade(path, {"width": 2, "file": "nemo:file"}, file=f"width: 2\n{line}".encode())
+    with pytest.raises(UntrustedError):
+        Nesting.restore_from(path, strict=False)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"a": "${oc.env:HOME}"},
+        {"a": ["x ${ oc.env : HOME } y"]},
+        {"a": "${${b}:HOME}", "b": "oc.env"},
+        {"a": "\\${oc.env:HOME}"},
+        {"a": "${b}{oc.env:HOME}", "b": "$"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("return_config", [False, True])
+def test_resolvers_do_not_run_on_an_archive(config, return_config, path):
+    with pytest.raises(UntrustedError, match="may not call a resolver"):
+        Net.restore_from(handmade(path, {"width": 2} | config), return_config=return_config)
+
+
+def test_an_archive_must_build_something(path):
+    with pytest.raises(ConfigError, match="does not say which Model"):
+        Model.restore_from(handmade(path, {"width": 2}))
