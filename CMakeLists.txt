@@ -6,7 +6,7 @@ option(NEURALTYPES_WERROR "Treat compiler warnings as errors" OFF)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# torch is neither included nor linked: checking/shim.py finds what the core needs at import.
+# torch is neither included nor linked: torch_internals/tensor_fields.py finds what the core needs at import.
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_native ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)

@@ -19,9 +19,8 @@ PyObject* require_tensor(py::handle value) {
 
 std::optional<std::vector<int64_t>> direct_sizes(py::handle tensor) {
   const DirectTensor direct(require_tensor(tensor));
-  int64_t* sizes = nullptr;
-  if (!direct || direct.rank() < 0 || !direct.sizes(sizes)) return std::nullopt;
-  return std::vector(sizes, sizes + direct.rank());
+  if (!direct) return std::nullopt;
+  return std::vector(direct.sizes(), direct.sizes() + direct.rank());
 }
 
 // A plan holds the user's classes, and they hold their methods' plans.
@@ -48,7 +47,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("attribute_path", attribute_path, "names"_a);
   module.def("use_module_getattr", use_module_getattr, "function"_a);
   module.def("use_torch", use_torch, "tensor"_a, "parameter"_a, "slow_stamp"_a);
-  module.def("use_shim", use_shim, "found"_a);
+  module.def("use_layout", use_layout, "found"_a);
   module.def("direct_sizes", direct_sizes, "tensor"_a);
   module.def("stamp", [](py::handle tensor) { return stamp_of(require_tensor(tensor)); }, "tensor"_a);
   module.def("configure", [](py::kwargs objects) { runtime = new Runtime(std::move(objects)); });

@@ -1,9 +1,9 @@
-// Reads a tensor: every use of torch's internals. `torch_internals/shim.py` finds the addresses and offsets
-// that make a direct read possible, and proves them on probe tensors.
+// Reads a tensor: every use of torch's internals. `torch_internals/tensor_fields.py` finds the offsets that
+// make a direct read possible, and proves them on probe tensors.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 
 #include "cpython.h"
@@ -16,37 +16,30 @@ using Shape = SmallVector<int64_t, 8>;
 // The stamp of a tensor whose changes cannot be seen.
 constexpr int64_t kUnknownStamp = -1;
 
-// The functions of torch's stable C shim, which return 0 on success, and the layout of a tensor.
-struct Shim {
-  explicit Shim(const py::dict& found);
-
-  int32_t (*get_dim)(const void*, int64_t*);
-  int32_t (*get_sizes)(const void*, int64_t**);
-  int32_t (*get_strides)(const void*, int64_t**);
-  int32_t (*get_dtype)(const void*, int32_t*);
-  int32_t (*get_device_type)(const void*, int32_t*);
-  int32_t (*get_data_ptr)(const void*, void**);
-  int32_t (*get_storage_offset)(const void*, int64_t*);
-  int32_t (*get_storage_size)(const void*, int64_t*);
-  std::array<uint8_t, 64> element_sizes{};  // By dtype. 0 for a rare one.
-  size_t handle_offset;                     // In the Python object: the word that points to the TensorImpl.
-  size_t counter_offset;                    // In the TensorImpl: the word that points to the version counter.
-  size_t version_offset;                    // In the counter: the version.
+// Where the fields of a tensor are. Offsets count from the start of the TensorImpl, unless they say
+// otherwise.
+struct Layout {
   uintptr_t plain_vtable;  // That of TensorImpl itself. Sparse, nested and vmap tensors have others.
-  int32_t cpu;
+  uint64_t custom_sizes;   // Flags in the word of the dtype: the sizes are symbolic, or Python gives them.
+  uint16_t impl_offset;    // In the Python object: the pointer to the TensorImpl. 0 if nothing is known.
+  uint16_t counter_offset;
+  uint16_t version_offset;  // In the version counter.
+  uint16_t rank_offset;     // The sizes follow, or a pointer to them if there are more than `inline_rank`.
+  uint16_t inline_rank;
+  uint16_t dtype_offset;
 };
 
-// Never destroyed: static destructors run after the interpreter has gone.
-struct Torch {
+// One cache line. Never destroyed: static destructors run after the interpreter has gone.
+struct alignas(64) Torch {
   PyTypeObject* tensor;
   PyTypeObject* parameter;
   PyObject* slow_stamp;  // The Python function for the tensors that cannot be read directly.
-  const Shim* shim;      // Null if every read goes through the public getters.
+  Layout layout;
 };
 inline Torch torch{};
 
 void use_torch(const py::type& tensor, const py::type& parameter, const py::function& slow_stamp);
-void use_shim(const std::optional<py::dict>& found);
+void use_layout(const std::optional<py::dict>& found);
 
 inline bool is_exact_tensor(PyObject* value) { return Py_IS_TYPE(value, torch.tensor); }
 
@@ -64,49 +57,52 @@ bool is_parameter(PyObject* tensor);
   return is_exact_tensor(tensor) ? place.of(tensor) : existing_dict(tensor);
 }
 
-// A tensor that is read through the shim. It tests false if the tensor must use the public getters.
+// A tensor whose fields are read directly. It tests false if the tensor must use the public getters.
 class DirectTensor {
  public:
   [[gnu::always_inline]] explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
-    if (torch.shim == nullptr) return;
-    const char* handle = reinterpret_cast<const char*>(tensor) + torch.shim->handle_offset;
-    const char* impl = word<const char*>(handle);
-    if (impl == nullptr || word<uintptr_t>(impl) != torch.shim->plain_vtable) return;
-    counter_ = word<const char*>(impl + torch.shim->counter_offset);
-    if (is_exact_tensor(tensor) || overrides_nothing(Py_TYPE(tensor))) handle_ = handle;
+    const Layout& layout = torch.layout;
+    if (layout.impl_offset == 0) return;
+    const char* impl = field<const char*>(reinterpret_cast<const char*>(tensor) + layout.impl_offset);
+    if (impl == nullptr || field<uintptr_t>(impl) != layout.plain_vtable) return;
+    counter_ = field<const char*>(impl + layout.counter_offset);
+    if (field<uint64_t>(impl + layout.dtype_offset) & layout.custom_sizes) return;
+    if (is_exact_tensor(tensor) || overrides_nothing(Py_TYPE(tensor))) impl_ = impl;
   }
 
-  explicit operator bool() const { return handle_ != nullptr; }
+  explicit operator bool() const { return impl_ != nullptr; }
 
-  // Each of these returns a negative number, or false, if torch refuses.
-  int64_t rank() const {
-    int64_t rank = 0;
-    return torch.shim->get_dim(handle_, &rank) ? -1 : rank;
-  }
-  int32_t dtype() const {
-    int32_t code = 0;
-    return torch.shim->get_dtype(handle_, &code) ? -1 : code;
-  }
+  int64_t rank() const { return field<int64_t>(impl_ + torch.layout.rank_offset); }
+
+  // Returns a small number that differs between dtypes.
+  int32_t dtype() const { return field<uint16_t>(impl_ + torch.layout.dtype_offset); }
+
   // Borrows from the tensor, which any Python code that runs could resize.
-  bool sizes(int64_t*& sizes) const { return torch.shim->get_sizes(handle_, &sizes) == 0; }
+  const int64_t* sizes() const {
+    const char* after_rank = impl_ + torch.layout.rank_offset + sizeof(int64_t);
+    return rank() <= torch.layout.inline_rank ? reinterpret_cast<const int64_t*>(after_rank)
+                                              : field<const int64_t*>(after_rank);
+  }
 
   // Returns a number that changes when the tensor is changed in place.
   int64_t stamp() const {
-    return counter_ ? word<uint32_t>(counter_ + torch.shim->version_offset) : stamp_without_counter(tensor_);
+    return counter_ ? field<uint32_t>(counter_ + torch.layout.version_offset)
+                    : stamp_without_counter(tensor_);
   }
 
  private:
   template <typename T>
-  static T word(const char* address) {
-    return *reinterpret_cast<const T*>(address);
+  static T field(const char* address) {
+    T value;
+    std::memcpy(&value, address, sizeof value);
+    return value;
   }
 
   [[gnu::noinline]] static bool overrides_nothing(PyTypeObject* cls);
   [[gnu::noinline]] static int64_t stamp_without_counter(PyObject* tensor);
-  int64_t fingerprint() const;
 
   PyObject* tensor_;
-  const char* handle_ = nullptr;
+  const char* impl_ = nullptr;
   const char* counter_ = nullptr;  // Null for an inference tensor.
 };
 

@@ -105,10 +105,9 @@ class Walk {
 
 [[gnu::always_inline]] inline Verdict Walk::direct_shape(const Leaf& leaf, const DirectTensor& direct) {
   const int64_t rank = direct.rank();
-  if (!leaf.takes_rank(rank)) return rank < 0 ? Verdict::unsure : Verdict::fails;
+  if (!leaf.takes_rank(rank)) return Verdict::fails;
   if (!leaf.has_sizes) return Verdict::passes;
-  int64_t* sizes = nullptr;
-  return direct.sizes(sizes) ? sizes_.match(leaf, sizes, static_cast<size_t>(rank), *port_) : Verdict::unsure;
+  return sizes_.match(leaf, direct.sizes(), static_cast<size_t>(rank), *port_);
 }
 
 // Returns the entry of a mapping or the field of a dataclass, or a null object.

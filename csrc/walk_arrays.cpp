@@ -46,8 +46,7 @@ Verdict Walk::copied_shape(const Leaf& leaf, PyObject* value) {
   const DirectTensor direct(value);
   if (!direct) return public_shape(leaf, value);
   const int64_t rank = direct.rank();
-  int64_t* sizes = nullptr;
-  if (rank < 0 || !direct.sizes(sizes)) return Verdict::unsure;
+  const int64_t* sizes = direct.sizes();
   Shape shape;
   for (int64_t axis = 0; axis < rank; ++axis) shape.push_back(sizes[axis]);
   if (!leaf.takes_rank(rank) || (leaf.dtypes && !takes_dtype(leaf, value, direct.dtype())))

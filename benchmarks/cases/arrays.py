@@ -42,7 +42,7 @@ KINDS = {
     "Parameter": (nn.Parameter, 20),
     "a subclass": (lambda x: x.as_subclass(Subclass), None),
     "NumPy": (Tensor.numpy, None),
-    "DTensor": (lambda x: DTensor.from_local(x, mesh(), [Shard(0)]), None),
+    "DTensor": (lambda x: DTensor.from_local(x, mesh(), [Shard(0)]), 20),
 }
 CASES = [
     Case(title, partial(passing, convert), [BeatsFastest(ours, PEERS, times) for ours in (NATIVE, SPEC)])

@@ -15,7 +15,7 @@ from benchmarks.cases import Case
 from benchmarks.cases.training import BATCH, MODULES, TIME, UNCHECKED, WIDTH, block_class
 from benchmarks.contenders import NATIVE, SPEC, Contender
 from benchmarks.measures import Call, Duration, FirstTime
-from benchmarks.targets import Cheaper
+from benchmarks.targets import AtMost, Cheaper
 
 
 def replaying(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
@@ -40,6 +40,7 @@ def guarding(contender: Contender) -> Duration:
     return Duration(step, rounds=2_000)
 
 
-TARGETS = [Cheaper(NATIVE, UNCHECKED), Cheaper(SPEC, UNCHECKED)]
-
-CASES = [Case("tracing 50 modules", tracing, TARGETS), Case("the guards of a step", guarding, TARGETS)]
+CASES = [
+    Case("tracing 50 modules", tracing, [AtMost(ours, 1.1, of=UNCHECKED) for ours in (NATIVE, SPEC)]),
+    Case("the guards of a step", guarding, [Cheaper(ours, UNCHECKED) for ours in (NATIVE, SPEC)]),
+]

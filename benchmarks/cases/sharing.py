@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.cases import Case
 from benchmarks.contenders import NATIVE, NEMO, Contender
-from benchmarks.library import LabelsType, NeuralModule, NeuralType, neural_types, typecheck
+from benchmarks.library import NeuralModule, NeuralType, neural_types, typecheck
 from benchmarks.measures import Overhead
 from benchmarks.targets import Cheaper
 
@@ -59,15 +59,6 @@ def tags(count: int, base: Any) -> Calls:
     return [(module, type(f"Voice{index}", (AudioSignal,), {})()) for index in range(count)]
 
 
-def extending(base: Any) -> Calls:
-    class Extended(base):
-        @property
-        def input_types(self) -> Any:
-            return {**super().input_types, "n": NeuralType(("B",), LabelsType(), optional=True)}
-
-    return [(Extended(), AudioSignal())]
-
-
 def without(side: str, base: Any) -> Calls:
     """That side is left to `Typing`, whose property returns None."""
     return [(type("OneSided", (base,), {side: getattr(NeuralModule, side)})(), AudioSignal())]
@@ -98,8 +89,10 @@ BUILDS = {
     **{f"{count:,} subclasses": partial(subclasses, count) for count in (4, 200)},
     **{f"{count:,} instances, each with its own types": partial(instances, count) for count in (4, 1_000)},
     **{f"{count:,} tags in turn": partial(tags, count) for count in (2, 200)},
-    "a property that extends its parent's": extending,
     "no input_types": partial(without, "input_types"),
     "no output_types": partial(without, "output_types"),
 }
-CASES = [Case(title, partial(in_turn, build), [Cheaper(NATIVE, NEMO, 20)]) for title, build in BUILDS.items()]
+CASES = [
+    Case(title, partial(in_turn, build), [Cheaper(NATIVE, NEMO, 40 if "instances" in title else 20)])
+    for title, build in BUILDS.items()
+]

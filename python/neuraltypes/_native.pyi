@@ -40,11 +40,11 @@ def use_module_getattr(function: Callable[..., Any]) -> None:
 def use_torch(tensor: type, parameter: type, slow_stamp: Callable[[torch.Tensor], int]) -> None:
     """Name torch's classes, and the function that stamps a tensor which cannot be read directly."""
 
-def use_shim(found: dict[str, Any] | None) -> None:
-    """Read tensors through these addresses and offsets or, given `None`, through the public getters."""
+def use_layout(found: dict[str, int] | None) -> None:
+    """Read tensors at these offsets or, given `None`, through the public getters."""
 
 def direct_sizes(tensor: torch.Tensor) -> list[int] | None:
-    """Return the sizes as the shim gives them, or `None` if it does not read this tensor."""
+    """Return the sizes as they are read directly, or `None` if this tensor cannot be."""
 
 def stamp(tensor: torch.Tensor) -> int:
     """Return a number that changes when `tensor` is changed in place."""

@@ -1,1 +1,1 @@
-"""Every use of torch's private interfaces by the checker: the C shim, version counters and Dynamo."""
+"""Every use of torch's private interfaces by the checker: a tensor's fields, version counters and Dynamo."""

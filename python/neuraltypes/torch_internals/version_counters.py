@@ -3,7 +3,7 @@
 import torch
 
 from neuraltypes import extension
-from neuraltypes.torch_internals import shim
+from neuraltypes.torch_internals import tensor_fields
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 UNKNOWN = -1
@@ -48,8 +48,8 @@ def _fingerprint(tensor: torch.Tensor) -> int:
 if extension.LOADED:
     extension.native.use_torch(torch.Tensor, torch.nn.Parameter, never_compiled(_stamp))
 
-READS_DIRECTLY = extension.LOADED and shim.activate()
-"""Whether the C++ walk reads tensors through torch's C shim, and not through the public getters."""
+READS_DIRECTLY = extension.LOADED and tensor_fields.activate()
+"""Whether the C++ walk reads tensors directly, and not through the public getters."""
 
 stamp = extension.native.stamp if READS_DIRECTLY else _stamp
 """Returns a number that changes when a tensor is changed in place."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from neuraltypes import extension
 from neuraltypes.torch_internals.dynamo_frames import not_compiled_itself
 
 MAX_LENGTH = 200
@@ -124,6 +125,9 @@ def _lookup(node: ast.expr) -> Lookup:
             f"{{{text}}} may hold only arguments, their attributes and items, arithmetic, len, min and max"
         )
     names = tuple(sorted({part.id for part in parts if isinstance(part, ast.Name) and part not in called}))
+    path = text.split(".")
+    if extension.LOADED and all(map(str.isidentifier, path)):
+        return Lookup(text, names, extension.native.attribute_path(tuple(path[1:])))
     function = eval(f"lambda {', '.join(names)}: {text}", {"__builtins__": _FUNCTIONS})
     return Lookup(text, names, not_compiled_itself(function))
 
