@@ -65,7 +65,7 @@ from neuraltypes.types.exceptions import (
     NeuralTypeWarning,
 )
 from neuraltypes.types.neural_type import NeuralType
-from neuraltypes.types.strict import spec
+from neuraltypes.types.strict import shares, spec
 
 __version__ = "0.1.0"
 
@@ -186,6 +186,7 @@ __all__ = [
     "export_onnx",
     "is_typecheck_enabled",
     "patch_nemo",
+    "shares",
     "spec",
     "trace",
     "typecheck",

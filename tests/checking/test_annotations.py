@@ -4,7 +4,18 @@ from collections import OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Annotated, List, Literal, NamedTuple, NotRequired, Optional, TypeAliasType, TypeVar, Unpack  # noqa: UP035
+from typing import (  # noqa: UP035
+    Annotated,
+    List,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    Optional,
+    TypeAliasType,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+)
 
 import numpy as np
 import pytest
@@ -135,13 +146,14 @@ CASES = {
         (Sample, {"signal": two, "mask": three, "name": "a"}, FAIL),
         (Sample, {"mask": two, "name": "a"}, FAIL),
         (Batch, Batch(two, [State(two, square)]), PASS),
-        (Batch, Batch(three, [State(two, square)]), FAIL),
+        (Batch, Batch(three, [State(two, square)]), PASS),
+        (Batch, Batch(two, [State(three, square)]), FAIL),
         (Batch, LabelledBatch(two, []), PASS),
         (Batch, None, FAIL),
         (LabelledBatch, LabelledBatch(two, [], labels=three), FAIL),
-        (list[Batch], [Batch(two, []), Batch(three, [])], FAIL),
+        (list[Batch], [Batch(two, []), Batch(three, [])], PASS),
         (Node, Node(two, Node(two, Node(two))), PASS),
-        (Node, Node(two, Node(two, Node(three))), FAIL),
+        (Node, Node(two, Node(two, Node(square))), FAIL),
     ],
     "alias": [
         (Vectors, [two, two], PASS),
@@ -270,6 +282,26 @@ def test_other_ways_to_write_a_type_are_not_skipped(annotation):
     assert_verdict(FAIL, annotated(annotation), tagged(spec("B", ProbsType)))
 
 
-def test_unpack_is_refused_by_name():
-    vector = Annotated[Tensor, spec("n")]
-    assert "Unpack" in str(rejection(annotated(tuple[vector, Unpack[tuple[vector, ...]]]), (zeros(2),)))
+@pytest.mark.parametrize(
+    ("annotation", "value", "verdict"),
+    [
+        (tuple[Square, Unpack[tuple[Vector, ...]]], (square,), PASS),
+        (tuple[Square, *tuple[Vector, ...]], (square, two, two), PASS),
+        (tuple[Square, *tuple[Vector, ...]], (square, two, three), FAIL),
+        (tuple[Square, *tuple[Vector, Vector]], (square, two, two), PASS),
+        (tuple[Square, *tuple[Vector, Vector]], (square, two), FAIL),
+        (tuple[Square, tuple[Vector, *TypeVarTuple("Rest")]], (square, (two, 1, "a")), PASS),
+    ],
+)
+def test_a_tuple_may_unpack_another(annotation, value, verdict):
+    assert_verdict(verdict, annotated(annotation), value)
+
+
+def test_starred_parameters_may_be_unpacked():
+    @typecheck
+    def function(*vectors: *tuple[Vector, ...], **sample: Unpack[Sample]):
+        return None
+
+    assert_verdict(PASS, function, two, signal=two, name="a", other=square)
+    assert_verdict(FAIL, function, two, three)
+    assert rejection(function, two, signal=two, mask=three).port == "mask"

@@ -164,13 +164,11 @@ def test_they_carry_no_kinds_and_set_no_tags():
     assert tag_of(function(time_major, copy=False)) == NeuralType("TB", LogitsType())
 
 
-def test_tree_dependent_axes_are_refused_by_name():
-    with pytest.raises(TypeError, match=r"'\?'"):
-        annotated(Float[Tensor, "?n"])(zeros(2))
-
-
-def test_pytree_is_refused_by_name(monkeypatch):
+@pytest.mark.filterwarnings("ignore::neuraltypes.NeuralTypeWarning")
+def test_what_only_jaxtyping_can_check_stops_no_call(monkeypatch):
     for name in ["jax", "jax.tree_util"]:  # jaxtyping imports them, but writing the annotation uses neither.
         monkeypatch.setitem(sys.modules, name, ModuleType(name))
-    with pytest.raises(TypeError, match="PyTree"):
-        annotated(jaxtyping.PyTree[Vector])([zeros(2)])
+    for annotation in Float[Tensor, "?n"], Float[Tensor, "{y.count()}"], jaxtyping.PyTree[Vector]:
+        function = annotated(annotation, Vector)
+        assert_verdict(PASS, function, zeros(2), zeros(3))
+        assert_verdict(FAIL, function, zeros(2), zeros(3, 3))

@@ -35,12 +35,15 @@ def shape_of(value: Any) -> Sequence[Any] | None:
 
 
 def field_names(value: Any) -> Mapping[str, Any]:
-    """Return the fields of a dataclass instance by name, or nothing for any other value."""
-    return getattr(value.__class__, "__dataclass_fields__", {})
+    """Return the fields of a dataclass, attrs or pydantic instance by name, or nothing for another value."""
+    cls = value.__class__
+    if fields := getattr(cls, "__dataclass_fields__", None) or getattr(cls, "__pydantic_fields__", None):
+        return fields  # type: ignore[no-any-return]
+    return {field.name: field for field in getattr(cls, "__attrs_attrs__", ())}
 
 
 def named_part(value: Any, name: str) -> Any:
-    """Return the entry of a mapping or the field of a dataclass, or `ABSENT`."""
+    """Return the entry of a mapping or the field of a record, or `ABSENT`."""
     if name in field_names(value):  # First, since indexing a `ModelOutput` copies it.
         return getattr(value, name, ABSENT)
     return value[name] if isinstance(value, Mapping) and name in value else ABSENT

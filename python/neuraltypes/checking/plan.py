@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from neuraltypes.types.formulas import Lookup, operands
+from neuraltypes.types.formulas import Lookup
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim
 
@@ -40,34 +40,17 @@ class Leaf:
     tags: bool = True
     """Whether tags are read and set."""
 
-    @cached_property
-    def rank(self) -> int | None:
-        """The exact rank, if there is one."""
-        return None if self.type.dims is None or self.variadic else len(self.type.dims)
+    # These are the fields of its type's `Layout`.
+    rank: int | None = field(init=False, repr=False)
+    variadic: tuple[Dim, int, int] | None = field(init=False, repr=False)
+    axes: tuple[tuple[Dim, int], ...] = field(init=False, repr=False)
+    sized: tuple[tuple[Dim, int], ...] = field(init=False, repr=False)
+    formulas: tuple[Dim, ...] = field(init=False, repr=False)
+    lookups: tuple[Lookup, ...] = field(init=False, repr=False)
+    names: frozenset[str] = field(init=False, repr=False)
 
-    @cached_property
-    def variadic(self) -> tuple[Dim, int, int] | None:
-        """The dim that covers a run of axes, with the numbers of axes before and after it."""
-        dims = self.type.dims or ()
-        return next(((dim, at, len(dims) - at - 1) for at, dim in enumerate(dims) if dim.variadic), None)
-
-    @cached_property
-    def axes(self) -> tuple[tuple[Dim, int], ...]:
-        """Every other dim with its axis, which counts from the end if the dim follows a variadic one."""
-        dims = self.type.dims or ()
-        run = self.variadic[1] if self.variadic else len(dims)
-        return tuple((dim, at if at < run else at - len(dims)) for at, dim in enumerate(dims) if at != run)
-
-    @cached_property
-    def sized(self) -> tuple[tuple[Dim, int], ...]:
-        """Those of `axes` whose size matters."""
-        return tuple((dim, at) for dim, at in self.axes if dim.name is not None or dim.formula is not None)
-
-    @cached_property
-    def lookups(self) -> tuple[Lookup, ...]:
-        """The `{...}` in its formulas."""
-        parts = (part for dim, _ in self.sized for part in operands(dim.formula or 0))
-        return tuple(part for part in parts if isinstance(part, Lookup))
+    def __post_init__(self) -> None:
+        vars(self).update(vars(self.type.layout))
 
 
 class _Container:
@@ -127,6 +110,8 @@ class Record(_Container):
     keyed: bool = False
     shared: frozenset[str] = frozenset()
     """The names of sizes that belong to the scope around the record instead."""
+    unpacked: bool = False
+    """Whether it describes `**kwargs` as a whole. The plan then has a port for each field instead."""
 
 
 @dataclass(frozen=True, eq=False)

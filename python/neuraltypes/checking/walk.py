@@ -255,6 +255,8 @@ def share_result(plan: Plan, result: Any) -> list[tuple[Port | None, Any]]:
 
 def _output_values(plan: Plan, result: Any) -> Sequence[Any] | None:
     """Return the value for each output port in turn, or `None` if there is nothing to check."""
+    if result is NotImplemented:  # An operator such as `__eq__` may always return it.
+        return None
     if not plan.unpack or isinstance(result, Tensor):
         return (result,)
     if isinstance(result, (tuple, list)):
@@ -263,7 +265,7 @@ def _output_values(plan: Plan, result: Any) -> Sequence[Any] | None:
     ports = plan.outputs or ()
     if isinstance(result, torch.fx.Proxy) or (result is None and not ports):
         return None
-    # A mapping or dataclass that has the ports' names is shared out by name.
+    # A mapping or record that has the ports' names is shared out by name.
     values = [named_part(result, port.name) for port in ports]
     missing = [port for port, value in zip(ports, values, strict=True) if value is ABSENT]
     return (result,) if len(missing) == len(ports) or any(port.required for port in missing) else values

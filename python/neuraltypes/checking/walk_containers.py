@@ -150,7 +150,7 @@ class ContainerWalk:
     def _record(self, node: nodes.Record, value: Any, place: Place, depth: int) -> Fault | None:
         if not isinstance(value, Mapping if node.keyed else node.cls):
             return Fault(Problem.CLASS, node, value, place)
-        if node.plain:  # Its annotations could not be resolved.
+        if node.plain:  # Its fields only lead back to itself, or could not be resolved.
             return None
         if node.keyed:
             steps = ((field.name, field, named_part(value, field.name)) for field in node.fields)
@@ -264,7 +264,7 @@ _CHECKS = {
 
 
 def _agreed(first: _Outputs, *others: _Outputs) -> _Outputs:
-    """Return the outputs of the first arm that fits, less those to which another gives a different meaning."""
+    """Return the outputs of the first arm that fits, less those that another arm would tag otherwise."""
     for outputs in others:
         rivals = {id(tensor): leaf.type for tensor, leaf in outputs}
         first = [

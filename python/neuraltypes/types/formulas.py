@@ -63,6 +63,7 @@ _SYMBOLS = {
     ast.Pow: "**",
 }
 _FUNCTIONS = {"len": len, "min": min, "max": max}
+_METHODS = ("size", "dim", "numel")
 _LOOKUP_SYNTAX = (
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Call),
     *(ast.BinOp, ast.UnaryOp, ast.USub, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
@@ -107,7 +108,7 @@ def _formula(node: ast.expr) -> Formula:
 
 
 def _lookup(node: ast.expr) -> Lookup:
-    # A shape may come from a config file, so a lookup can read values but cannot call into them.
+    # A shape may come from a config file, so a lookup can read values and sizes, and call nothing else.
     text = ast.unparse(node)
     parts = list(ast.walk(node))
     called = [part.func for part in parts if isinstance(part, ast.Call)]
@@ -118,11 +119,12 @@ def _lookup(node: ast.expr) -> Lookup:
             for part in parts
         )
         or not all(isinstance(part, _LOOKUP_SYNTAX) for part in parts)
-        or not all(isinstance(function, ast.Name) and function.id in _FUNCTIONS for function in called)
+        or not all(map(_may_call, called))
         or any(isinstance(part, ast.Attribute) and part.attr.startswith("__") for part in parts)
     ):
         raise ValueError(
-            f"{{{text}}} may hold only arguments, their attributes and items, arithmetic, len, min and max"
+            f"{{{text}}} may hold only arguments, their attributes and items, arithmetic, len, min, max, "
+            "and the methods size, dim and numel"
         )
     names = tuple(sorted({part.id for part in parts if isinstance(part, ast.Name) and part not in called}))
     path = text.split(".")
@@ -130,6 +132,12 @@ def _lookup(node: ast.expr) -> Lookup:
         return Lookup(text, names, extension.native.attribute_path(tuple(path[1:])))
     function = eval(f"lambda {', '.join(names)}: {text}", {"__builtins__": _FUNCTIONS})
     return Lookup(text, names, not_compiled_itself(function))
+
+
+def _may_call(function: ast.expr) -> bool:
+    if isinstance(function, ast.Attribute):
+        return function.attr in _METHODS
+    return isinstance(function, ast.Name) and function.id in _FUNCTIONS
 
 
 def operands(formula: Formula) -> Iterator[int | str | Lookup]:

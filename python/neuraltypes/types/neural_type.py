@@ -12,7 +12,7 @@ from neuraltypes.types.dtypes import DTypes
 from neuraltypes.types.elements import ElementType, VoidType
 from neuraltypes.types.exceptions import NeuralPortNmTensorMismatchError
 from neuraltypes.types.interning import Interned, restore
-from neuraltypes.types.shapes import Dim
+from neuraltypes.types.shapes import Dim, Layout, layout_of
 
 
 class NeuralType(Interned):
@@ -49,6 +49,10 @@ class NeuralType(Interned):
             Dim(axis.label, axis.kind, formula=1 if axis.kind is AxisKind.Singleton else axis.size)
             for axis in self.axes
         )
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout() if self.dims is None else layout_of(self.dims)
 
     @property
     def is_void(self) -> bool:

@@ -1,10 +1,11 @@
 """The shape grammar: from `"B T {self.width}"` to one `Dim` an axis."""
 
+import functools
 import re
 from dataclasses import dataclass
 
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
-from neuraltypes.types.formulas import Formula, parse_formula
+from neuraltypes.types.formulas import Formula, Lookup, operands, parse_formula
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,42 @@ class Dim:
     variadic: bool = False
     broadcast: bool = False
     """Whether a size of 1 passes too."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shape in the form that the walks use. It is worked out once for each type."""
+
+    rank: int | None = None
+    """The exact rank, if there is one."""
+    variadic: tuple[Dim, int, int] | None = None
+    """The dim that covers a run of axes, with the numbers of axes before and after it."""
+    axes: tuple[tuple[Dim, int], ...] = ()
+    """Every other dim with its axis, which counts from the end if the dim follows a variadic one."""
+    sized: tuple[tuple[Dim, int], ...] = ()
+    """Those of `axes` whose size matters."""
+    formulas: tuple[Dim, ...] = ()
+    """The dims whose size is computed, and not fixed."""
+    lookups: tuple[Lookup, ...] = ()
+    """The `{...}` in those."""
+    names: frozenset[str] = frozenset()
+    """The names that it binds, or uses in a formula."""
+
+
+def layout_of(dims: tuple[Dim, ...]) -> Layout:
+    run = next((at for at, dim in enumerate(dims) if dim.variadic), len(dims))
+    axes = tuple((dim, at if at < run else at - len(dims)) for at, dim in enumerate(dims) if at != run)
+    formulas = tuple(dim for dim in dims if not isinstance(dim.formula, int | None))
+    parts = [part for dim in formulas for part in operands(dim.formula or 0)]
+    return Layout(
+        len(dims) if run == len(dims) else None,
+        None if run == len(dims) else (dims[run], run, len(dims) - run - 1),
+        axes,
+        tuple((dim, at) for dim, at in axes if dim.name is not None or dim.formula is not None),
+        formulas,
+        tuple(part for part in parts if isinstance(part, Lookup)),
+        frozenset(name for name in (*(dim.name for dim in dims), *parts) if isinstance(name, str)),
+    )
 
 
 _AXIS = re.compile(r"(?P<marks>[#*_?]*)(?:[^=]*=(?P<more_marks>[#*_?]*))?(?P<body>.*)")
@@ -39,6 +76,7 @@ def parse_shape(shape: str, *, kinds: bool = True) -> tuple[Dim, ...]:
     return tuple(dims)
 
 
+@functools.lru_cache(maxsize=4096)
 def _parse_axis(text: str, kinds: bool) -> Dim:
     if text == "...":
         return Dim(text, variadic=True)

@@ -1,5 +1,6 @@
 """`spec`: a `NeuralType` with named sizes and dtypes."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -61,8 +62,67 @@ def spec(
 ) -> NeuralType:
     """Return the type of an array with this shape, meaning and dtype.
 
-    Use it in `Annotated[Tensor, spec("B T D")]`, or in `input_types` and `output_types`. A name in `shape`
-    has one size throughout a call. An `optional` port also takes `None`. A bad shape or dtype raises
-    `ValueError`.
+    Use it in `Annotated[Tensor, spec("B T D")]`, or in `input_types` and `output_types`.
+
+    Args:
+        shape: One word for each axis. A name has one size throughout a call.
+        elements: What the values mean, such as `LogitsType`.
+        dtype: A `torch.dtype`, one of `"float"`, `"int"`, `"bool"` and `"complex"`, or a tuple of those.
+        optional: Whether `None` passes too.
+
+    Returns:
+        The type. Equal arguments give the same object.
+
+    Raises:
+        ValueError: If the shape or the dtype makes no sense.
+
+    Examples:
+        >>> from neuraltypes import LogitsType, spec
+        >>> print(spec("B T V", LogitsType, dtype="float"))
+        (B, T, V) LogitsType, float
     """
     return StrictType(shape, elements, dtype, optional)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """What `shares` returns."""
+
+    names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"shares({', '.join(map(repr, self.names))})"
+
+
+def shares(*names: str) -> Shares:
+    """Tie sizes inside a record to the sizes of the same names around it.
+
+    Each value of a record has names of its own. Write `Annotated[Batch, shares("B")]` where the `B` of a
+    `Batch` must be the `B` of the whole call, or of the record that holds it.
+
+    Args:
+        *names: The names of the sizes. One string may hold several, with spaces between them.
+
+    Returns:
+        An item for `Annotated`. It applies to every record inside the annotated type.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> from typing import Annotated
+        >>> import torch
+        >>> from neuraltypes import shares, spec, typecheck
+        >>> @dataclass
+        ... class Text:
+        ...     tokens: Annotated[torch.Tensor, spec("B T")]
+        >>> @typecheck
+        ... def align(texts: list[Annotated[Text, shares("B")]]) -> int:
+        ...     return len(texts)
+        >>> align([Text(torch.zeros(8, 20)), Text(torch.zeros(8, 31))])
+        2
+    """
+    if not all(isinstance(text, str) for text in names):
+        raise TypeError('shares takes the names of sizes, as in shares("B")')
+    words = tuple(word.removeprefix("*") for text in names for word in text.split())
+    if not words or not all(word.isidentifier() for word in words):
+        raise ValueError(f'shares takes the names of sizes, as in shares("B"), not {names!r}')
+    return Shares(words)

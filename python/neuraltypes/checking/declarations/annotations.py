@@ -1,40 +1,35 @@
 """Turns an annotation into a node of the plan."""
 
-import collections.abc
+import collections
 import dataclasses
 import sys
-import types
 import typing
-from collections.abc import Callable, Mapping
+import weakref
+from annotationlib import Format, get_annotations
+from collections.abc import Callable, ItemsView, Iterable, Mapping
+from types import NoneType
 from typing import Annotated, Any, ForwardRef, TypeVar, get_args, get_origin
 
-import torch
 import typing_extensions
 
 from neuraltypes.checking import plan as nodes
-from neuraltypes.checking.declarations.jaxtyping_annotations import jaxtyping_leaf
+from neuraltypes.checking.declarations import records
+from neuraltypes.checking.declarations.jaxtyping_annotations import is_from_jaxtyping, read_jaxtyping
+from neuraltypes.checking.declarations.plain_classes import classes_for
 from neuraltypes.checking.plan import Node
 from neuraltypes.types.elements import ElementType
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
-from neuraltypes.types.strict import spec
+from neuraltypes.types.strict import Shares, spec
 
-_ALIASES = (
-    typing_extensions.TypeAliasType,
-    getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType),
-)
-_QUALIFIERS = (
-    typing.Final,
-    typing_extensions.Required,
-    typing_extensions.NotRequired,
-    typing_extensions.ReadOnly,
-)
-_NONE = nodes.Instance((type(None),))
-_NUMBERS: dict[type, tuple[type, ...]] = {
-    int: (int, torch.SymInt),
-    float: (float, int, torch.SymFloat, torch.SymInt),
-    complex: (complex, float, int),
-}
+_ALIASES = (typing.TypeAliasType, typing_extensions.TypeAliasType)
+_QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired, typing.ReadOnly)
+_UNPACKS = (typing.Unpack, typing_extensions.Unpack)
+_STAND_FOR: dict[Any, type] = {typing.LiteralString: str, typing.TypeGuard: bool, typing.TypeIs: bool}
+_NONE = nodes.Instance((NoneType,))
+
+_without_arrays: weakref.WeakSet[type] = weakref.WeakSet()
+"""Records that declare nothing. A config class with a hundred fields is read once, not for each function."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +44,21 @@ class Context:
     """The arguments of the generic record or alias that is being read."""
     declared: NeuralType | None = None
     """From an `Annotated` further out, as in `Annotated[Tensor | None, spec(...)]`."""
+    shared: frozenset[str] = frozenset()
+    """From each `shares(...)` further out."""
     in_union: bool = False
     """Whether plain classes count, because they tell the arms of a union apart."""
     open: Mapping[Any, nodes.Recursion] = dataclasses.field(default_factory=dict)
     """The records and aliases that are being read further out."""
 
+    @property
+    def classes_count(self) -> bool:
+        return self.plain or self.in_union
+
     def but(self, **changes: Any) -> Context:
-        return dataclasses.replace(self, **changes)
+        changed = object.__new__(Context)  # A tenth of the cost of `dataclasses.replace`.
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def in_module_of(self, owner: Any) -> Context:
         """Return the context for the annotations that a class or alias was written with."""
@@ -69,8 +72,10 @@ class Context:
 
 
 def read_annotation(annotation: Any, context: Context) -> Node | None:
-    """Return the node for an annotation, or `None` if it says nothing about arrays."""
+    """Return the node for an annotation, or `None` if it gives nothing to check."""
     node = _read(annotation, context)
+    if node is None or context.plain or type(node) is nodes.Leaf:
+        return node
     # A record that is still being read may turn out to declare something.
     below = set(nodes.descendants(node))
     declares = any(isinstance(part, nodes.Leaf | nodes.Unresolved) for part in below)
@@ -79,58 +84,85 @@ def read_annotation(annotation: Any, context: Context) -> Node | None:
 
 def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]]:
     """Return the annotations of a class and its bases, each with the context that it was written in."""
-    return {
-        name: (annotation, context.in_module_of(base))
-        for base in reversed(cls.__mro__)
-        for name, annotation in typing_extensions.get_annotations(
-            base, format=typing_extensions.Format.FORWARDREF
-        ).items()
-    }
+    found = {}
+    for base in reversed(cls.__mro__[:-1]):
+        if written := records.assigned_types(base) | get_annotations(base, format=Format.FORWARDREF):
+            inside = context.in_module_of(base)
+            found |= {name: (annotation, inside) for name, annotation in written.items()}
+    return found
 
 
 def _read(annotation: Any, context: Context) -> Node | None:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    subject = origin or annotation
-    if isinstance(annotation, str | ForwardRef):
-        return _read_text(annotation, context)
-    if annotation is None or annotation is type(None):
-        return _NONE if context.in_union else None
-    if isinstance(annotation, NeuralType):
-        return nodes.Leaf(annotation)
-    if origin is typing_extensions.Unpack or getattr(annotation, "__unpacked__", False) is True:
-        return None
-    if origin is Annotated:
-        found = [declared for item in arguments[1:] if (declared := _declared_by(item))]
-        return _read(arguments[0], context.but(declared=found[-1]) if found else context)
-    if origin in (typing.Union, types.UnionType):
-        return _read_union(arguments, context)
-    if origin in _QUALIFIERS:
-        return _read(arguments[0], context)
-    if isinstance(annotation, dataclasses.InitVar):
-        return _read(annotation.type, context)
-    if isinstance(annotation, typing.NewType):
-        return _read(annotation.__supertype__, context)
-    if isinstance(annotation, TypeVar) and annotation in context.variables:
-        argument, outer = context.variables[annotation]
-        return _read(argument, outer.but(in_union=context.in_union, declared=context.declared))
-    if isinstance(annotation, TypeVar) and annotation.__bound__:
-        return _read(annotation.__bound__, context)
-    if isinstance(subject, _ALIASES):
-        inner = _bind(subject, arguments, context).in_module_of(subject)
-        return _guarding_recursion(
-            (subject, repr(arguments)), inner, lambda inside: _read(subject.__value__, inside)
-        )
-    if origin is typing.Literal and context.in_union:
-        return nodes.Instance(tuple(map(type, arguments)))
-    node = _read_class(subject, arguments, context) if isinstance(subject, type) else None
+    node: Node | None
+    if annotation is None or annotation is NoneType:
+        return _NONE if context.classes_count else None
+    if isinstance(annotation, type):
+        node = _read_class(annotation, (), context)
+    elif (origin := get_origin(annotation)) is not None:
+        node = _read_subscripted(annotation, origin, context)
+    else:
+        node = _read_object(annotation, context)
     return nodes.Leaf(context.declared) if node is None and context.declared else node
 
 
-def _declared_by(item: Any) -> NeuralType | None:
-    """Return the type that an item of `Annotated` stands for. An element type alone allows any shape."""
-    if isinstance(item, ElementType) or (type(item) is type and issubclass(item, ElementType)):
-        return spec("...", item)
-    return item if isinstance(item, NeuralType) else None
+def _read_subscripted(annotation: Any, origin: Any, context: Context) -> Node | None:
+    if origin is Annotated:
+        return _read_annotated(annotation.__origin__, annotation.__metadata__, context)
+    arguments = get_args(annotation)
+    if origin is typing.Union:
+        return _read_union(arguments, context)
+    if (packed := _packed(annotation)) is not None:
+        return _read_starred(packed, context)
+    if isinstance(origin, type):
+        return _read_class(origin, arguments, context)
+    if isinstance(origin, _ALIASES):
+        return _read_alias(origin, arguments, context)
+    if origin in _QUALIFIERS:
+        return _read(arguments[0], context)
+    if origin is typing.Literal and context.classes_count:
+        return nodes.Instance(
+            tuple(dict.fromkeys(map(type, arguments))), arguments if context.plain else None
+        )
+    return _read(_STAND_FOR[origin], context) if origin in _STAND_FOR else None
+
+
+def _read_object(annotation: Any, context: Context) -> Node | None:
+    match annotation:
+        case str() | ForwardRef():
+            return _read_text(annotation, context)
+        case NeuralType():
+            return nodes.Leaf(annotation)
+        case TypeVar():
+            return _read_variable(annotation, context)
+        case dataclasses.InitVar():
+            return _read(annotation.type, context)
+        case typing.NewType():
+            return _read(annotation.__supertype__, context)
+        case typing.LiteralString:
+            return _read(_STAND_FOR[annotation], context)
+    return _read_alias(annotation, (), context) if isinstance(annotation, _ALIASES) else None
+
+
+def _read_annotated(annotation: Any, items: tuple[Any, ...], context: Context) -> Node | None:
+    declared, shared = context.declared, set[str]()
+    for item in items:
+        if isinstance(item, NeuralType):
+            declared = item
+        elif isinstance(item, ElementType) or (type(item) is type and issubclass(item, ElementType)):
+            declared = spec("...", item)  # An element type alone allows any shape.
+        elif isinstance(item, Shares):
+            shared.update(item.names)
+    if not shared:
+        return _read(annotation, context.but(declared=declared))
+    # A variadic name is shared with or without its star.
+    names = context.shared.union(shared, (f"*{name}" for name in shared))
+    node = _read(annotation, context.but(declared=declared, shared=names))
+    below = list(nodes.descendants(node))
+    if not any(isinstance(part, nodes.Unresolved | nodes.Recursion) for part in below):
+        fields = [leaf for part in below if nodes.is_record(part) for leaf in nodes.leaves(part)]
+        if unknown := shared - {name.lstrip("*") for leaf in fields for name in leaf.names}:
+            raise NeuralTypeError(f"shares({min(unknown)!r}) is on no record that has a size of that name")
+    return node
 
 
 def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
@@ -138,15 +170,44 @@ def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
     module = sys.modules.get(getattr(annotation, "__forward_module__", None) or "")
     if module:  # A TypedDict keeps its bases' annotations, marked with where they are from.
         context = context.but(globals=vars(module))
+    # Only `*args` can have an annotation that starts with a star, and that is no expression by itself.
+    source = f"({text},)[0]" if text.startswith("*") else text
+    return _read_lazily(
+        text, (text, id(context.globals)), lambda: eval(source, context.globals, context.locals), context
+    )
+
+
+def _read_alias(alias: Any, arguments: tuple[Any, ...], context: Context) -> Node | None:
+    inside = _bind(alias, arguments, context).in_module_of(alias)
+    return _read_lazily(alias.__name__, (alias, repr(arguments)), lambda: alias.__value__, inside)
+
+
+def _read_variable(variable: TypeVar, context: Context) -> Node | None:
+    """A constrained variable is the union of its constraints. Each of its uses may take another."""
+    if variable in context.variables:
+        argument, outer = context.variables[variable]
+        kept = {name: getattr(context, name) for name in ("plain", "in_union", "declared", "shared")}
+        return _read(argument, outer.but(**kept))
+
+    def limit() -> Any:
+        return typing.Union[variable.__constraints__ or variable.__bound__ or Any]  # noqa: UP007
+
+    return _read_lazily(variable.__name__, variable, limit, context.in_module_of(variable))
+
+
+def _read_lazily(text: str, key: Any, evaluate: Callable[[], Any], context: Context) -> Node | None:
+    """Read an annotation that has yet to be evaluated, and that may contain itself."""
     try:
-        value = eval(text, context.globals, context.locals)
+        value = evaluate()
     except Exception as error:  # noqa: BLE001 - An annotation never stops a call.
         return nodes.Unresolved(text, f"{type(error).__name__}: {error}")
-    return _guarding_recursion((text, id(context.globals)), context, lambda inside: _read(value, inside))
+    if isinstance(value, type):  # A record guards itself.
+        return _read(value, context)
+    return _guarding_recursion(key, context, lambda inside: _read(value, inside))
 
 
 def _guarding_recursion(key: Any, context: Context, read: Callable[[Context], Node | None]) -> Node | None:
-    key = (key, context.declared)
+    key = (key, context.declared, context.shared)
     if key in context.open:
         return context.open[key]
     if len(context.open) > nodes.MAX_DEPTH:
@@ -161,12 +222,14 @@ def _guarding_recursion(key: Any, context: Context, read: Callable[[Context], No
 
 def _bind(generic: Any, arguments: tuple[Any, ...], context: Context) -> Context:
     parameters = getattr(generic, "__type_params__", ()) or getattr(generic, "__parameters__", ())
+    if any(isinstance(parameter, typing.TypeVarTuple) for parameter in parameters):
+        arguments = ()  # They no longer pair up by position.
     return context.but(variables={p: (a, context) for p, a in zip(parameters, arguments, strict=False)})
 
 
 def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
-    others = [argument for argument in arguments if argument is not type(None)]
-    inside = context.but(in_union=context.in_union or len(others) > 1)
+    others = [argument for argument in arguments if argument is not NoneType]
+    inside = context.but(in_union=True) if len(others) > 1 else context
     arms: list[Node] = [_NONE] if len(others) < len(arguments) else []
     for argument in others:
         arm = _read(argument, inside)
@@ -176,74 +239,120 @@ def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
     return nodes.Choice(tuple(arms))
 
 
+# Classes
+
+
 def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:
-    if leaf := jaxtyping_leaf(cls):
-        return leaf if context.declared is None else nodes.Leaf(context.declared)
+    if is_from_jaxtyping(cls):
+        return None if context.declared else read_jaxtyping(cls)
     is_array = hasattr(cls, "shape") and hasattr(cls, "dtype")
-    if cls is Any or cls is object or (is_array and context.declared):
+    if is_array and context.declared:
         return None
     node = None
-    if dataclasses.is_dataclass(cls) or typing_extensions.is_typeddict(cls) or _is_named_tuple(cls):
-        inner = _bind(cls, arguments, context).but(declared=None, in_union=False)
-        node = _guarding_recursion((cls, repr(arguments)), inner, lambda inside: _read_record(cls, inside))
+    if cls is type and arguments and context.plain:
+        node = _read_subclass(arguments[0], context)
+    elif cls.__module__ != "builtins" and records.is_record(cls):
+        node = _read_record(cls, arguments, context)
     elif arguments and not is_array:
         node = _read_collection(cls, arguments, context)
-    if node is None and context.in_union:
-        if typing_extensions.is_typeddict(cls):
-            return nodes.Instance((Mapping,))
-        if not typing_extensions.is_protocol(cls) or getattr(cls, "_is_runtime_protocol", False):
-            return nodes.Instance(_NUMBERS.get(cls, (cls,)))
+    # With a type from further out, a class that is no array counts only as another arm of a union.
+    if node is None and (context.in_union or (context.plain and not context.declared)):
+        classes = classes_for(cls)
+        return nodes.Instance(classes) if classes else None
     return node
 
 
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+def _read_subclass(argument: Any, context: Context) -> Node | None:
+    """Read the `X` of `type[X]`. Only a class that others inherit from by name can be judged."""
+    node = _read(argument, context)
+    arms = node.arms if isinstance(node, nodes.Choice) else (node,)
+    bases = [getattr(arm, "classes", (Any,)) for arm in arms]
+    if any(cls is Any or typing_extensions.is_protocol(cls) for classes in bases for cls in classes):
+        return None
+    return nodes.Instance((type,), bases=tuple(cls for classes in bases for cls in classes))
 
 
 def _read_collection(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:
     if cls is tuple and arguments[-1] is not ...:
-        fields = tuple(nodes.Field("", _read(argument, context)) for argument in arguments)
-        return nodes.Positional(cls, fields) if any(field.node for field in fields) else None
-    keyed = issubclass(cls, Mapping)
-    if cls.__module__ not in ("builtins", "collections", "collections.abc"):
-        return None  # What another generic class does with its arguments is unknown.
-    if not issubclass(cls, collections.abc.Iterable):
+        return _read_tuple(arguments, context)
+    # What another generic class does with its arguments is unknown.
+    standard = cls.__module__ in ("builtins", "collections", "collections.abc")
+    if not standard or not issubclass(cls, Iterable) or cls is ItemsView:
         return None
-    item = _read(arguments[-1 if keyed else 0], context)
-    return item and nodes.Repeated(cls, item, keyed)
+    if not issubclass(cls, Mapping):
+        item = _read(arguments[0], context)
+        return item and nodes.Repeated(cls, item)
+    key = _read(arguments[0], context.but(declared=None)) if context.plain else None
+    key = None if nodes.leaves(key) else key
+    item = None if cls is collections.Counter else _read(arguments[-1], context)
+    return (item or key) and nodes.Repeated(cls, item, keyed=True, key=key)
 
 
-def _read_record(cls: Any, context: Context) -> Node | None:
-    annotations = annotations_of(cls, context)
-    found = {name: read_annotation(*annotation) for name, annotation in annotations.items()}
-    if not any(found.values()):
+def _read_tuple(arguments: tuple[Any, ...], context: Context) -> Node | None:
+    parts: list[Any] = []
+    for argument in arguments:
+        packed = _packed(argument)
+        parts += [argument] if packed is None else get_args(packed) or (Any, ...)
+    if any(part is ... for part in parts):  # The positions are not known, so each item may be any part.
+        item = _read_union(tuple(part for part in parts if part is not ...), context)
+        return item and nodes.Repeated(tuple, item)
+    fields = tuple(nodes.Field("", _read(part, context)) for part in parts)
+    return nodes.Positional(tuple, fields) if context.plain or any(field.node for field in fields) else None
+
+
+def _packed(annotation: Any) -> Any:
+    """Return the `X` of `Unpack[X]` or `*X`, or else `None`."""
+    if get_origin(annotation) in _UNPACKS:
+        return get_args(annotation)[0]
+    return tuple[*get_args(annotation)] if getattr(annotation, "__unpacked__", False) is True else None  # type: ignore[misc]
+
+
+def _read_starred(packed: Any, context: Context) -> Node | None:
+    """Read `**kwargs: Unpack[Options]`, or `*args: *tuple[...]`, which gives the node for each argument."""
+    node = _read(packed, context)
+    if isinstance(node, nodes.Record):
+        return dataclasses.replace(node, unpacked=True)
+    if isinstance(node, nodes.Positional):
+        node = _read_tuple((*get_args(packed), ...), context)
+    return node.item if isinstance(node, nodes.Repeated) and node.cls is tuple else None
+
+
+# Records
+
+
+def _read_record(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:
+    """Return `None` for a record without arrays. Its plain fields are checked only when it is built."""
+    if cls in _without_arrays and not arguments:
         return None
-    if _is_named_tuple(cls):
-        defaults = cls._field_defaults
-        return nodes.Positional(cls, tuple(_field(name, found.get(name), defaults) for name in cls._fields))
-    if typing_extensions.is_typeddict(cls):
+    inner = _bind(cls, arguments, context).but(declared=None, in_union=False, plain=False)
+    node = _guarding_recursion((cls, repr(arguments)), inner, lambda inside: _read_fields(cls, inside))
+    if node is None and not arguments:
+        _without_arrays.add(cls)
+    return node
+
+
+def _read_fields(cls: Any, context: Context) -> Node | None:
+    defaults = records.field_defaults(cls)
+    annotations = {name: each for name, each in annotations_of(cls, context).items() if name in defaults}
+    found = {name: node for name, each in annotations.items() if (node := read_annotation(*each))}
+    if not found:
+        return None
+    if records.is_named_tuple(cls):
+        fields = (_field(name, found.get(name), default) for name, default in defaults.items())
+        return nodes.Positional(cls, tuple(fields), context.shared)
+    if keyed := typing_extensions.is_typeddict(cls):
         fields = (
-            nodes.Field(name, node, _is_required(cls, name, annotations[name][0]))
+            nodes.Field(name, node, records.is_required_key(cls, name, annotations[name][0]))
             for name, node in found.items()
-            if node
         )
-        return nodes.Record(cls, tuple(fields), keyed=True)
-    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    return nodes.Record(
-        cls, tuple(_field(name, found[name], defaults) for name in defaults if found.get(name))
-    )
+    else:
+        fields = (_field(name, node, defaults[name]) for name, node in found.items())
+    return nodes.Record(cls, tuple(fields), keyed, context.shared)
 
 
-def _field(name: str, node: Node | None, defaults: Mapping[str, Any]) -> nodes.Field:
+def _field(name: str, node: Node | None, default: Any) -> nodes.Field:
     """A default of `None` makes a field optional, which is how a `ModelOutput` is written."""
-    if node is not None and defaults.get(name, ...) is None:
-        node = nodes.Choice((_NONE, *(node.arms if isinstance(node, nodes.Choice) else (node,))))
+    if node is not None and default is None:
+        arms = node.arms if isinstance(node, nodes.Choice) else (node,)
+        node = nodes.Choice(arms if _NONE in arms else (_NONE, *arms))
     return nodes.Field(name, node, required=False)
-
-
-def _is_required(cls: Any, name: str, annotation: Any) -> bool:
-    # `__required_keys__` cannot see into a postponed annotation.
-    text = annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else ""
-    if "Required[" in text:
-        return "NotRequired[" not in text
-    return name in cls.__required_keys__
