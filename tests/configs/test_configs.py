@@ -2,14 +2,16 @@ import copy
 import inspect
 import pickle
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
+from configs.arguments import Holder, Pooling, described
 from models.networks import Child, Layer, Net, handmade
 from omegaconf import OmegaConf
 from torch import nn
 
-from neuraltypes import NeuralModule, Serialization
+from neuraltypes import NeuralModule, NeuralTypeWarning, Serialization
 from neuraltypes.models.errors import ConfigError
 
 LAYER, NET = "models.networks.Layer", "models.networks.Net"
@@ -132,8 +134,46 @@ class Variadic(NeuralModule):
 
 
 def test_variadic_arguments_are_kept(path):
-    Variadic(1, 2, 3, cls="a.b", params={}, trainer="adam").save_to(path)
-    assert Variadic.restore_from(path).got == (1, (2, 3), {"cls": "a.b", "params": {}, "trainer": "adam"})
+    named = {"cls": "a.b", "params": {}, "trainer": "adam", "_target_": "torch.nn.ReLU", "_partial_": True}
+    Variadic(1, (2,), 3, **named).save_to(path)
+    assert Variadic.restore_from(path).got == (1, ((2,), 3), named)
+
+
+def test_a_config_may_hold_classes_objects_enums_and_paths():
+    relu = nn.ReLU()
+    for value in relu, torch.half, Pooling.MAX, Path("a"):
+        assert Serialization.from_config_dict({"_target_": Layer, "extra": value}).extra == value
+        assert Net.from_config_dict({"width": 2, "extra": [value]}).cfg.extra[0] is value
+
+
+def test_a_class_with_its_own_from_config_dict_gets_types_defaults_and_arguments(path, monkeypatch):
+    class Own(Holder):
+        @classmethod
+        def from_config_dict(cls, config, trainer=None):
+            return super().from_config_dict(config)
+
+    Own(Pooling.MEAN).save_to(path)
+    monkeypatch.setattr(Holder.__init__, "__defaults__", (None, 0.5))
+    assert (Own.restore_from(path).value, Own.restore_from(path).rate) == (Pooling.MEAN, 0.25)
+    assert Own.restore_from(path, arguments={"value": nn.GELU}).value is nn.GELU
+
+
+@pytest.mark.parametrize(
+    ("origin", "extra"),
+    [
+        (({0: 2, "extra": [1]}, {}, False), [1]),
+        (({"extra": {"a": 1}}, {}, True), OmegaConf.create({"a": 1})),
+        ({"_target_": LAYER, "extra": {"a": 1}}, OmegaConf.create({"a": 1})),
+    ],
+)
+def test_a_model_from_a_pickle_of_0_1_0_is_saved_with_its_arguments(origin, extra, path):
+    layer = Layer()
+    layer._origin = origin
+    layer.save_to(path)
+    assert described(Layer.restore_from(path).extra) == described(extra)
+    layer._origin = {0: None}, {0: "it is a tensor"}, False
+    with pytest.warns(NeuralTypeWarning, match="'width', since it is a tensor"):
+        layer.save_to(path)
 
 
 def test_arguments_beside_the_config_are_kept(path):

@@ -1,9 +1,14 @@
+import dataclasses
+import functools
 import importlib
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
+from configs.arguments import Holder, described, halve
 from models.networks import CONFIG, Net, handmade, members_of, write_tar
 from omegaconf import OmegaConf
 from torch import nn
@@ -216,3 +221,110 @@ def test_resolvers_do_not_run_on_an_archive(config, return_config, path):
 def test_an_archive_must_build_something(path):
     with pytest.raises(ConfigError, match="does not say which Model"):
         Model.restore_from(handmade(path, {"width": 2}))
+
+
+CALLS = []
+
+
+@dataclasses.dataclass
+class Eager:
+    value: int = 0
+
+    def __post_init__(self):
+        CALLS.append(self.value)
+
+
+@dataclasses.dataclass
+class Command:
+    line: str
+
+    def __call__(self):
+        CALLS.append(self.line)
+
+
+@pytest.mark.parametrize(
+    ("value", "name"),
+    [
+        (os.mkdir, f"{os.name}.mkdir"),
+        (functools.partial(os.mkdir, "made"), f"{os.name}.mkdir"),
+        (defaultdict(os.getpid), f"{os.name}.getpid"),
+        ([Holder(torch.load)], "torch.serialization.load"),
+        (torch.from_file, "torch.from_file"),
+        (getattr, "builtins.getattr"),
+        (halve, "configs.arguments.halve"),
+        (Eager, f"{__name__}.Eager"),
+        (Command("ls"), f"{__name__}.Command"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_argument_that_can_run_code_needs_trust(value, name, path):
+    model = Holder(value)
+    model.value = None
+    model.save_to(path)
+    for override in None, Holder.restore_from(path, return_config=True):
+        with pytest.raises(UntrustedError, match=rf"trusted=\['{name}'\]"):
+            Holder.restore_from(path, override)
+    assert described(Holder.restore_from(path, trusted=[name]).value) == described(value)
+
+
+def test_a_record_is_rebuilt_without_running_its_code(path):
+    Holder(Eager(3)).save_to(path)
+    CALLS.clear()
+    assert (Holder.restore_from(path).value.value, CALLS) == (3, [])
+
+
+def test_a_conversion_to_objects_is_no_way_to_run_a_dataclass(path):
+    Holder.from_config_dict({"_convert_": "object", "value": Eager(3)}).save_to(path)
+    with pytest.raises(UntrustedError, match=r"call .*Eager"):
+        Holder.restore_from(path)
+    assert Holder.restore_from(path, trusted=[Eager]).value == Eager(3)
+
+
+def test_the_class_of_a_value_is_not_imported_from_another_package(path, write_module):
+    write_module("plugin", "import enum\nKind = enum.Enum('Kind', 'A')")
+    Holder(importlib.import_module("plugin").Kind.A).save_to(path)
+    del sys.modules["plugin"]
+    with pytest.raises(UntrustedError, match="asks to import plugin"):
+        Holder.restore_from(path)
+    assert "plugin" not in sys.modules
+    assert Holder.restore_from(path, trusted=["plugin"]).value.name == "A"
+
+
+def test_a_transformers_config_may_not_name_a_kernel_to_download(path):
+    config = pytest.importorskip("transformers").BertConfig()
+    config._attn_implementation = "someone/kernel"
+    Holder(config).save_to(path)
+    with pytest.raises(UntrustedError, match="download a kernel"):
+        Holder.restore_from(path)
+
+
+def with_note(path, value, note):
+    config = {"_target_": "configs.arguments.Holder", "value": value}
+    config["_types_"] = {"type": "call", "items": {"value": note}}
+    return handmade(path, config)
+
+
+@pytest.mark.parametrize(
+    ("value", "note"),
+    [
+        ({"args": "ls"}, {"type": "object", "class": "subprocess.Popen"}),
+        ("made", {"type": "enum", "class": "os.mkdir"}),
+        (["made"], {"type": "tuple", "class": "pathlib.Path"}),
+        ({"path": "made"}, {"type": "call", "owner": "os.mkdir"}),
+        ({"path": "made"}, {"type": "structured", "class": "os.mkdir"}),
+        ({"_target_": "torch.zeros"}, {"type": "dict", "items": {"_target_": {"type": "callable"}}}),
+        ("load", {"type": "dtype"}),
+        (1, {"type": "numpy", "dtype": "U1000000000"}),
+        ([[0] * 2000] + [[]] * 2000, {"type": "tensor", "dtype": "int8", "device": "cpu"}),
+        ([1], {"type": "tensor"}),
+        (1, {"type": "no such type"}),
+        (1, {"class": 3}),
+        (1, [1]),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_forged_note_is_refused(value, note, path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with pytest.raises((ConfigError, UntrustedError)):
+        Holder.restore_from(with_note(path, value, note))
+    assert not Path("made").exists()

@@ -1,11 +1,12 @@
 import codecs
+import json
 from pathlib import Path
 from pprint import pformat
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models.networks import CONFIG, WEIGHTS, Layer, Net, checkpoint, handmade, write_tar
+from models.networks import CONFIG, MANIFEST, WEIGHTS, Layer, Net, checkpoint, handmade, write_tar
 from omegaconf import OmegaConf
 
 from neuraltypes import NeuralModule
@@ -54,6 +55,8 @@ def test_yaml_as_people_save_it_reads_like_a_clean_file(data, file, path):
         "a: {b: 1, c: '${.b}', d: ['${..b}', '${...width}']}",
         "a: 1\nb: ['\\${a}', '\\\\${a}', '\\\\\\${a}', 'a\\b', '$a {a}', '\\\\x${a}']",
         "a: {1: one, 2.5: two, false: three}\nb: ???",
+        "a: {b: {c: 1}}\nd: ${[a].b}\ne: ${[a][b][c]}\nf: {g: '${..[d].c}'}",
+        r"a: ['\???', '\\???', '????', 'x\???', '${.0}', '${.1}', 'x${.0}']",
     ],
 )
 def test_an_archives_config_reads_as_omegaconf_reads_it(text, path):
@@ -64,6 +67,47 @@ def test_an_archives_config_reads_as_omegaconf_reads_it(text, path):
     assert pformat(OmegaConf.to_container(ours, resolve=True)) == pformat(expected)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["a: {1: x}\nb: ${a.1}", "a: {1: x}\nb: ${a[1]}", "a: [w, x]\nb: ${a[-1]}", "a.c: x\nb: ${a\\.c}"],
+)
+def test_the_references_of_omegaconf_2_4_are_read_on_any_release(text, path):
+    assert Net.restore_from(handmade(path, text), return_config=True).b == "x"
+
+
+@pytest.mark.parametrize("text", ["\\???", "\\\\???"])
+def test_format_version_1_had_no_escape_for_question_marks(text, path):
+    manifest = {"format_version": 1, "class": "models.networks.Layer", "artifacts": {}}
+    handmade(path, {"extra": text}, **{MANIFEST: json.dumps(manifest).encode()})
+    assert Layer.restore_from(path).extra == text
+
+
+def test_yaml_is_read_and_written_without_libyaml(run_python, file):
+    file.write_text(CLEAN, encoding="utf-8")
+    program = f"""
+        import sys
+        sys.modules["yaml._yaml"] = None
+        import yaml
+        from neuraltypes import ModelError, NeuralModule
+        class Net(NeuralModule):
+            def __init__(self, cfg):
+                super().__init__()
+                self.cfg = cfg
+        net = Net.from_config_file({str(file)!r})
+        net.cfg.texts = ["a\\x85b", "\\u2028", "\\xa0a", "1e3"]
+        net.save_to({str(file)!r})
+        assert Net.restore_from({str(file)!r}).cfg == net.cfg
+        for data in b"a: 1\\nb: \\xf6", "a: é\\nb: \\0".encode(), b"a:\\n\\tb: 1":
+            open({str(file)!r}, "wb").write(data)
+            try:
+                Net.from_config_file({str(file)!r})
+            except ModelError as error:
+                assert "line 2" in str(error), error
+        print(yaml.__with_libyaml__, net.cfg.rate)
+    """
+    assert run_python(program) == "False 0.001"
+
+
 def test_a_path_that_omegaconf_wrote_is_text(file):
     OmegaConf.save({"width": 2, "paths": [Path("/a/b c"), Path("d")]}, file)
     assert Net.from_config_file(file).cfg.paths == ["/a/b c", "d"]
@@ -72,6 +116,7 @@ def test_a_path_that_omegaconf_wrote_is_text(file):
 TEXT = (
     st.text()
     | st.text("${}\\a ")
+    | st.text("\\?")
     | st.sampled_from(["no", "1e3", "1_0", "~", "=", "<<", "1:30", "\x85", "\xa0a", ".5"])
 )
 SCALARS = TEXT.filter("???".__ne__) | st.integers() | st.floats(allow_nan=False) | st.booleans() | st.none()
@@ -152,6 +197,8 @@ def test_a_bad_file_gets_a_message_with_its_name_and_line(data, message, file, p
     ("config", "message"),
     [
         ({"a": "${b}"}, "a: it refers to b, which is not there"),
+        ({"a": "${..b}", "b": 1}, "above the top"),
+        ({"a": "${b.0}", "b": "text"}, "b.0, which is not there"),
         ({"a": "${b}", "b": "${a}"}, "go round in a circle"),
         ({"a": "${${b}}", "b": "c", "c": 1}, "no plain reference"),
         ({"a0": "x" * 2**20} | {f"a{n + 1}": f"${{a{n}}}" * 9 for n in range(9)}, "expands past the limit"),

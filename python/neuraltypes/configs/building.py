@@ -16,7 +16,7 @@ from neuraltypes.configs.constructors import (
     positional_parameters,
     takes,
 )
-from neuraltypes.configs.notes import TYPES, check_note
+from neuraltypes.configs.notes import DIRECTIVES, TYPES, check_note
 from neuraltypes.configs.rebuilding import Given, Rebuilder
 from neuraltypes.configs.trust import IN_FORCE, is_dotted_name, locate, name_of
 from neuraltypes.configs.values import (
@@ -34,7 +34,6 @@ from neuraltypes.configs.values import (
 )
 from neuraltypes.models.errors import ConfigError
 
-_DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 _CONVERSIONS = ("none", "partial", "object", "all")
 _STORED_DEFAULTS: ContextVar[Mapping[str, Any] | None] = ContextVar("stored defaults", default=None)
 """By class, the defaults that the parts of the model that is being restored had when it was saved."""
@@ -184,12 +183,16 @@ class _Call:
             if isinstance(built, Configurable) and config is not None:
                 origins.revise(built, origins.of_config(type(built), config), {})
             return built
+        keywords |= self._rebuilt(self.note.get("keywords", {}))
         origin = None if config is None else origins.of_config(target, config)
         old = self._changed_defaults({*keywords, *self._positional(len(args))})
-        defaults = {name: self._rebuilder.embedded(flat, (*self.place, name)) for name, flat in old.items()}
+        defaults = self._rebuilt(old)
         built = self._invoke(args, keywords, defaults)
         origins.revise(built, origin, {name: old[name] for name in defaults})
         return built
+
+    def _rebuilt(self, flats: Config) -> Config:
+        return {name: self._rebuilder.embedded(flat, (*self.place, name)) for name, flat in flats.items()}
 
     def _positional(self, count: int) -> list[str]:
         return [parameter.name for parameter in positional_parameters(self.target)[:count]] if count else []
@@ -242,7 +245,7 @@ def _instantiate(call: _Call, node: Config, convert: str) -> Any:
     keywords = {
         key: passed(value, key)
         for key, value in node.items()
-        if key not in _DIRECTIVES and key not in call.extra and not (is_partial and is_missing(value))
+        if key not in DIRECTIVES and key not in call.extra and not (is_partial and is_missing(value))
     }
     if is_partial:
         return partial(call.target, *args, **keywords, **call.extra)

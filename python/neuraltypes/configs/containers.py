@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, flag_override
-from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
+from omegaconf import AnyNode, DictConfig, OmegaConf, flag_override
+from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from neuraltypes.configs.notes import is_schema
 from neuraltypes.configs.trust import importable_name
@@ -172,7 +172,7 @@ def _create(values: Any) -> Any:
     with _as_config_errors():
         try:
             return _node(values, None)
-        except UnsupportedValueType:
+        except ValidationError:
             return _node(values, {"allow_objects": True})
 
 
@@ -180,6 +180,8 @@ def _node(values: Any, flags: dict[str, bool] | None) -> Any:
     def content(value: Any) -> Any:
         if type(value) is Structured:
             return _node(value, flags)
+        if flags and is_schema(value if isinstance(value, type) else type(value)):
+            return AnyNode(value, flags=flags)  # or omegaconf would take it for a structured config
         return map_entries(lambda _, item: content(item), value) if is_container(value) else value
 
     items = map_entries(lambda _, item: content(item), values)

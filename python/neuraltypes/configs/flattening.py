@@ -5,10 +5,9 @@ import functools
 import inspect
 import os
 import sys
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -49,6 +48,7 @@ TOO_DEEP = f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep"
 
 _LEAF_NAMES = {leaf.cls: name for name, leaf in LEAVES.items()}
 _BUILTIN_NAMES = {base: name for name, base in BUILTINS.items()}
+_NUMBERS = SCALARS - {str, bytes}
 _KEYS = SCALARS - {type(None)}
 
 
@@ -58,8 +58,11 @@ class _TooLargeError(Exception):
 
 def flatten_arguments(arguments: Mapping[Any, Any]) -> tuple[Config, dict[str, Note]]:
     """The plain form of each argument, and the notes of those that need one. It never raises."""
-    values, notes, flattener = {}, {}, _Flattener(SCALARS)
+    values, notes, flattener = dict(arguments), {}, None
     for name, value in arguments.items():
+        if type(value) in _NUMBERS or (type(value) is str and len(value) < 1000):
+            continue  # most constructors are given nothing else
+        flattener = flattener or _Flattener(SCALARS)
         values[name], note = flattener.whole(value)
         if note:
             notes[str(name)] = note
@@ -148,16 +151,18 @@ class _Flattener:
             raise ConfigError(f"the function {value.__qualname__} cannot be imported by its name")
         raise ConfigError(f"a config cannot hold a value of type {cls.__name__}")
 
-    def _charge(self, items: Collection[object]) -> bool:
+    def _charge(self, items: Collection[Any]) -> bool:
         """Count the items towards the limits. Returns whether they are all scalars."""
         self._values += len(items)
-        if self._values <= MAX_CONFIG_VALUES:
-            types = set(map(type, items))
-            if str in types or bytes in types:
-                self._characters += sum(len(item) for item in items if type(item) in (str, bytes))  # type: ignore[arg-type,misc]
-            if self._characters <= MAX_CONFIG_BYTES:
-                return types <= self._scalars
-        raise _TooLargeError
+        if self._values > MAX_CONFIG_VALUES:
+            raise _TooLargeError
+        types = set(map(type, items))
+        if str in types or bytes in types:
+            sized = items if len(types) == 1 else (item for item in items if type(item) in (str, bytes))
+            self._characters += sum(map(len, sized))
+        if self._characters > MAX_CONFIG_BYTES:
+            raise _TooLargeError
+        return types <= self._scalars
 
     def _sequence(self, items: Collection[object], note: Note) -> tuple[list[Any], Note]:
         if self._charge(items):
@@ -274,17 +279,24 @@ class _Flattener:
         }
 
     def _layer(self, layer: nn.Module) -> tuple[Any, Note]:
-        """A layer of torch's with no state, such as `nn.GELU()`. It has its arguments as attributes."""
-        cls = type(layer)
-        has_state = any(True for _ in chain(layer.children(), layer.parameters(), layer.buffers()))
-        has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-        is_simple = cls.__module__.startswith("torch.nn.modules.") and not has_state and not has_hooks
-        parameters = keyword_parameters(cls).values() if is_simple else ()
-        if not is_simple or not all(hasattr(layer, p.name) or p.default is None for p in parameters):
-            raise ConfigError(f"{cls.__name__} is no NeuralModule, so what built it is unknown")
-        config = {"_target_": trust.name_of(cls), "_recursive_": False}
-        config |= {p.name: getattr(layer, p.name) for p in parameters if hasattr(layer, p.name)}
-        return self._mapping(config, {"type": "call", "owner": trust.name_of(cls)})
+        config = {"_target_": trust.name_of(type(layer)), "_recursive_": False, **_layer_arguments(layer)}
+        return self._mapping(config, {"type": "call", "owner": config["_target_"]})
+
+
+def _layer_arguments(layer: nn.Module) -> Config:
+    """torch's containers, and its layers with no state, such as `nn.GELU()`, show what built them."""
+    cls, children = type(layer), layer._modules
+    has_state = any(tensor is not None for tensor in (layer._parameters | layer._buffers).values())
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    if cls.__module__.startswith("torch.nn.modules.") and not has_state and not has_hooks:
+        if cls is nn.Sequential:
+            return {"_args_": [OrderedDict(children)]}
+        if cls in (nn.ModuleList, nn.ModuleDict):
+            return {"modules": list(children.values()) if cls is nn.ModuleList else dict(children)}
+        parameters = keyword_parameters(cls).values()
+        if not children and all(hasattr(layer, p.name) or p.default is None for p in parameters):
+            return {p.name: getattr(layer, p.name) for p in parameters if hasattr(layer, p.name)}
+    raise ConfigError(f"{cls.__name__} is no NeuralModule, so what built it is unknown")
 
 
 def _embedded(value: object) -> list[Any]:

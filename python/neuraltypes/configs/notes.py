@@ -4,14 +4,21 @@ An argument is stored in two parts. Its plain form, such as `[3, 3]` or `MAX`, g
 can read it and a user can edit it. Its note, such as `{"type": "tuple"}`, goes in the manifest. A value that
 is already plain has no note. A note is JSON, with these keys:
 
-    type       a key of `CONTAINERS` or `LEAVES`, or one of the names that `Rebuilder` has a method for
+    type       a key of `CONTAINERS` or `LEAVES`, or another of the types in `rebuilding.py`
     class      the dotted name of an enum, a dataclass or a subclass of a builtin
     items      the notes of the values inside, by key or index
     each       the note of every value inside, where they all have the same
     pairs      true for a mapping that is stored as a list of [key, value], since YAML lacks such keys
     omegaconf  the flags of a container that was omegaconf's
-    owner      the class that the value is the config of; then `defaults` has that class's defaults
     id         a number that is the same wherever one module or tensor was passed
+
+The note of a whole config, which is a model's or that of a module among its arguments, has these as well:
+
+    owner      the class that the config builds
+    defaults   the plain value and the note of each default that its constructor had
+    parts      by class, the defaults of the submodules that were built from a part of the config
+    keywords   the arguments that a config would take for directives, such as one called `_target_`
+    target     the `target` key of its `cfg`, which NeMo would refuse in the config
 """
 
 import argparse
@@ -37,10 +44,12 @@ type Flat = tuple[Any, Note | None]
 
 TYPES = "_types_"
 """The key under which a config carries its own note, outside an archive."""
+DIRECTIVES = frozenset({"_target_", "_args_", "_partial_", "_recursive_", "_convert_", TYPES})
+"""The keys that say how to build a config."""
 
 _FORMS: dict[str, type] = {"id": int, "place": list, "omegaconf": dict}
 _FORMS |= dict.fromkeys(["type", "class", "owner", "why", "target", "dtype"], str)
-_FORMS |= dict.fromkeys(["items", "defaults", "parts"], dict)
+_FORMS |= dict.fromkeys(["items", "defaults", "parts", "keywords"], dict)
 
 CONTAINERS: dict[str, Any] = {
     base.__name__: base
@@ -148,7 +157,7 @@ def check_note(note: Any, depth: int = 0) -> Note:
     is_valid = isinstance(note, dict) and "type" in note and depth <= 2 * MAX_CONFIG_DEPTH
     if not is_valid or not all(isinstance(note[key], _FORMS[key]) for key in _FORMS.keys() & note.keys()):
         raise ConfigError("the record of the arguments' types is damaged")
-    tables = [note.get("defaults", {}), *note.get("parts", {}).values()]
+    tables = [note.get("defaults", {}), note.get("keywords", {}), *note.get("parts", {}).values()]
     embedded = [note[key] for key in ("state", "private", "factory") if key in note]
     embedded += [flat for table in tables for flat in (table.values() if isinstance(table, dict) else [0])]
     inner = [flat[1] if isinstance(flat, list) and len(flat) == 2 else 0 for flat in embedded]

@@ -16,7 +16,7 @@ from neuraltypes.configs.constructors import (
     unsaved_names,
 )
 from neuraltypes.configs.flattening import flatten_arguments, flatten_for_json
-from neuraltypes.configs.notes import Note, notes_in, unstored, without
+from neuraltypes.configs.notes import DIRECTIVES, Note, notes_in, unstored, without
 from neuraltypes.configs.values import Config, calls_resolver, steps, texts
 
 type Origin = tuple[Config, Note]
@@ -37,6 +37,9 @@ class _Constructor(NamedTuple):
 def of_call(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Origin:
     """The origin of an object that these arguments are about to build. It never raises."""
     constructor = _constructor(cls)
+    if reserved := DIRECTIVES.intersection(kwargs):
+        values, note = of_call(cls, args, {key: kwargs[key] for key in kwargs if key not in reserved})
+        return values, note | {"keywords": {key: list(flatten_for_json(kwargs[key])) for key in reserved}}
     values, notes = flatten_arguments(_named(constructor, args) | kwargs)
     if values.get("trainer", 0) is None or notes.get("trainer", {}).get("type") == "unstored":
         del values["trainer"]  # a restore is given one anew

@@ -257,7 +257,7 @@ class _Checker:
 
     def top(self, config: Config, note: Note, place: Place) -> Origin:
         if note["type"] == "unstored":
-            self.unstored["cfg" if place else "..."] = note["why"]
+            self.unstored["cfg" if place else "NAME"] = note["why"]
         self._note_local(note.get("class"), place)
         if not all(map(_is_unicode, config)):
             return self.top({}, note | unstored("one of its keys is no Unicode text")[1], place)

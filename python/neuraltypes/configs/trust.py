@@ -19,6 +19,7 @@ from torch import nn
 from neuraltypes.configs.constructors import Configurable
 from neuraltypes.configs.values import Trusted
 from neuraltypes.models.errors import ConfigError, UntrustedError
+from neuraltypes.types.elements import ElementType
 
 _ABSENT = object()
 _LOCAL_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -28,13 +29,8 @@ _HARMLESS = (
     *(bool, int, float, complex, str, list, tuple, dict, set, frozenset, abs, min, max, sum, len, round),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul, operator.neg),
 )
-_NUMERIC_MODULES = (
-    "math",
-    "torch.nn.functional",
-    "torch.nn.init",
-    "torch._C._nn",
-    "torch._C._special",
-)
+_NUMERIC_MODULES = {"math", "torch.nn.functional", "torch.nn.init"}
+_NUMERIC_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")}
 
 
 @dataclass(frozen=True)
@@ -108,8 +104,10 @@ def _only_computes(found: Any) -> bool:
         training = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
         is_training = issubclass(found, training) and _within(name_of(found), "torch.optim")
         is_number = module == "numpy" and any(base.__name__ in ("number", "bool") for base in found.__mro__)
-        return is_training or is_number or issubclass(found, enum.Enum) or _only_assigns(found)
-    is_operator = module == "torch" and inspect.isbuiltin(found) and hasattr(torch.Tensor, name)
+        return is_training or is_number or issubclass(found, enum.Enum | ElementType) or _only_assigns(found)
+    if type(found).__name__ == "ufunc" and type(found).__module__ == "numpy":
+        return True
+    is_operator = name != "from_file" and getattr(torch._C._VariableFunctions, name, None) is found
     return (
         inspect.isroutine(found) and not name.startswith("_") and (is_operator or module in _NUMERIC_MODULES)
     )
@@ -168,7 +166,7 @@ def remember(cls: type) -> str:
 
 
 def is_local(name: str) -> bool:
-    return name in _LOCAL_CLASSES
+    return name in _LOCAL_CLASSES and already_imported(name) is None
 
 
 def find(name: object, trust: Trust | None) -> Callable[..., Any]:
@@ -176,8 +174,9 @@ def find(name: object, trust: Trust | None) -> Callable[..., Any]:
     for known in (*trust.objects, trust.caller, *trust.enclosing) if trust else ():
         if name_of(known) == name:  # this also finds a class that was defined inside a function
             return known  # type: ignore[return-value]
-    if isinstance(name, str) and is_local(name) and already_imported(name) is None:
-        return _LOCAL_CLASSES[name]
+    for known in already_imported(name), _LOCAL_CLASSES.get(str(name)):
+        if isinstance(known, type):  # it may have a name that no import could, as pydantic's `Box[int]` has
+            return known
     if not isinstance(name, str) or not is_dotted_name(name):
         raise ConfigError(f"{name!r} is not the name of a class that can be imported, like torch.nn.Linear")
     if trust and name in trust.vouched:

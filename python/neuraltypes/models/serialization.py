@@ -51,6 +51,8 @@ class Serialization(Configurable):
     __signature__ = _InitSignature()
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if torch.compiler.is_dynamo_compiling():
+            return super().__new__(cls)
         new = super().__new__
         self = new(cls) if new is object.__new__ else new(cls, *args, **kwargs)
         _record(self, cls, args, kwargs)
