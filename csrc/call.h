@@ -8,24 +8,23 @@ namespace neuraltypes {
 
 class Call {
  public:
-  Call(py::handle site, Plans& plans, const Arguments& arguments)
-      : site_(site), arguments_(arguments), held_(plans.find(arguments)), walk_(*held_.plan, arguments) {}
+  Call(py::handle site, HeldPlan plan, const Arguments& arguments)
+      : site_(site), arguments_(arguments), held_(std::move(plan)), walk_(*held_.plan, arguments) {}
 
-  bool inputs_pass() { return walk_.inputs_pass(); }
+  Walk& walk() { return walk_; }
 
-  // Checks and tags the result. If it does not pass, the Python walk has the last word, and may throw.
-  void finish(PyObject* result) {
-    if (held_.plan->checks_outputs && !walk_.outputs_pass(result)) resume_in_python(result);
+  // Also tags the result, if it passes.
+  bool result_passes(PyObject* result) { return !held_.plan->checks_outputs || walk_.outputs_pass(result); }
+
+  // Returns the `Pending` of `checking/calls.py` that carries on from here, and has the last word.
+  [[gnu::noinline, gnu::cold]] py::object in_python() const {
+    return runtime->adopt(site_, held_.plan->source, arguments_.args(), arguments_.kwargs(),
+                          walk_.sizes().to_python(), walk_.seen().to_python(), walk_.started());
   }
 
   PyObject* plan_owner() const { return held_.owner.ptr(); }
 
  private:
-  [[gnu::noinline]] void resume_in_python(py::handle result) const {
-    runtime->resume(site_, held_.plan->source, arguments_.args(), arguments_.kwargs(),
-                    walk_.sizes().to_python(), walk_.seen().to_python(), walk_.started(), result);
-  }
-
   py::handle site_;
   const Arguments& arguments_;
   const HeldPlan held_;

@@ -26,6 +26,12 @@ inline py::object interned(const char* text) { return owned(PyUnicode_InternFrom
 
 inline PyTypeObject* as_type(py::handle cls) { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
 
+// Casts a function of any calling convention for a `PyMethodDef`.
+template <typename Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 // The last step in destroying an instance of a class that `PyType_FromSpec` made.
 inline void free_instance(PyObject* self) {
   PyTypeObject* cls = Py_TYPE(self);

@@ -1,15 +1,29 @@
 #include "entry.h"
 
+#include <frameobject.h>
+
 #include "call.h"
 #include "pending.h"
+#include "routes.h"
 
 namespace neuraltypes {
 namespace {
 
 // What the first call reads from the site. An entry that is being unpickled has no whole site yet.
 struct Target {
-  py::object function, python_call;
+  explicit Target(py::handle site)
+      : function(site.attr("function")),
+        is_method(site.attr("is_method").cast<bool>()),
+        plans(site),
+        suspends(site.attr("suspends").cast<bool>()),
+        only_result_follows(site.attr("only_result_follows").cast<bool>()),
+        python_call(runtime->python_call(site)) {}
+
+  const py::object function;
+  const bool is_method;
   Plans plans;
+  const bool suspends, only_result_follows;
+  const py::object python_call;
 };
 
 // Neither member is cleared before the entry dies, so a running call needs no reference of its own.
@@ -22,20 +36,27 @@ struct Entry {
 
 Entry& as_entry(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
 
-Target& read_site(Entry& entry) {
+[[gnu::noinline, gnu::cold]] Target& read_site(Entry& entry, const Arguments& arguments) {
   const py::handle site = entry.site;
-  std::unique_ptr<Target> target(new Target{site.attr("function"), runtime->python_call(site), Plans(site)});
+  if (arguments.positional) site.attr("require_typing")(py::handle(arguments.values[0]));
+  auto target = std::make_unique<Target>(site);
   if (entry.target == nullptr) entry.target = target.release();  // Unless another thread was quicker.
   return *entry.target;
 }
 
-PyObject* checked_call(py::handle site, Target& target, const Arguments& arguments) {
-  Call call(site, target.plans, arguments);
-  if (!call.inputs_pass()) return arguments.pass_to(target.python_call);
-  auto result = py::reinterpret_steal<py::object>(arguments.pass_to(target.function));
-  if (result) call.finish(result.ptr());
+// Makes the call and checks its result, or returns `otherwise()` if the arguments do not pass.
+// `finish(call, result)` takes over if the result does not.
+template <typename Otherwise, typename Finish>
+[[gnu::always_inline]] inline PyObject* checked_call(const Entry& entry, const Arguments& arguments,
+                                                     Otherwise otherwise, Finish finish) {
+  Call call(entry.site, entry.target->plans.find(arguments), arguments);
+  if (!call.walk().inputs_pass()) return otherwise();
+  auto result = py::reinterpret_steal<py::object>(arguments.pass_to(entry.target->function));
+  if (result && !call.result_passes(result.ptr())) finish(call, result);
   return result.release().ptr();
 }
+
+void finish_in_python(const Call& call, py::handle result) { call.in_python().attr("finish")(result); }
 
 PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
   return from_python([&] {
@@ -45,9 +66,10 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObje
       if (entry.target) return arguments.pass_to(entry.target->function);
       return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
     }
-    Target& target = entry.target ? *entry.target : read_site(entry);
-    if (!runtime->is_on(runtime->unobserved)) return arguments.pass_to(target.python_call);
-    return checked_call(entry.site, target, arguments);
+    if (entry.target == nullptr) read_site(entry, arguments);
+    const auto in_python = [&] { return arguments.pass_to(entry.target->python_call); };
+    if (!runtime->is_on(runtime->unobserved)) return in_python();
+    return checked_call(entry, arguments, in_python, finish_in_python);
   });
 }
 
@@ -55,12 +77,65 @@ PyObject* begin(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObj
   return from_python([&] {
     Entry& entry = as_entry(self);
     const Arguments arguments{values, count, names};
-    if (runtime->is_on(runtime->checks)) {
-      Target& target = entry.target ? *entry.target : read_site(entry);
-      if (py::object pending = begin_call(entry.site, target.plans, arguments))
+    if (runtime->is_on(runtime->checks) && runtime->is_on(runtime->unobserved)) {
+      Target& target = entry.target ? *entry.target : read_site(entry, arguments);
+      const HeldPlan plan = target.plans.find(arguments);
+      if (target.only_result_follows && !plan.plan->checks_outputs) {  // Nothing needs the walk later.
+        if (Walk(*plan.plan, arguments).inputs_pass()) return Py_NewRef(Py_None);
+      } else if (py::object pending = begin_call(entry.site, plan, arguments, target.suspends)) {
         return pending.release().ptr();
+      }
     }
     return arguments.pass_to(runtime->python_begin(py::handle(entry.site)));
+  });
+}
+
+// Raises an error about a result as the wrapper would have: from its line, without the checker's frames.
+[[gnu::noinline, gnu::cold]] void finish_without_frame(py::handle wrapper, const Call& call,
+                                                       py::handle result) {
+  try {
+    finish_in_python(call, result);
+  } catch (py::error_already_set& error) {
+    if (!error.matches(runtime->type_error)) throw;
+    const py::object source = wrapper.attr("__code__");
+    const py::bytes file = owned(PyUnicode_EncodeFSDefault(source.attr("co_filename").ptr()));
+    const auto name = source.attr("co_name").cast<std::string>();
+    PyCodeObject* empty = PyCode_NewEmpty(PyBytes_AS_STRING(file.ptr()), name.c_str(),
+                                          source.attr("co_firstlineno").cast<int>());
+    const py::object code = owned(reinterpret_cast<PyObject*>(empty));
+    PyFrameObject* frame =
+        PyFrame_New(PyThreadState_Get(), empty, PyFunction_GET_GLOBALS(wrapper.ptr()), nullptr);
+    const py::object frame_owner = owned(reinterpret_cast<PyObject*>(frame));
+    PyErr_SetRaisedException(error.value().attr("with_traceback")(py::none()).release().ptr());
+    PyTraceBack_Here(frame);
+    throw py::error_already_set();
+  }
+}
+
+PyObject* entry_call_in(PyObject* wrapper) {
+  PyObject* cells = PyFunction_GET_CLOSURE(wrapper);
+  return PyCell_GET(PyTuple_GET_ITEM(cells, PyTuple_GET_SIZE(cells) - 2));
+}
+
+bool is_entry_call(PyObject* object) {
+  return object && PyCFunction_CheckExact(object) && PyCFunction_GET_FUNCTION(object) == as_method(call);
+}
+
+// Python has not bound these arguments. If they do not fit the signature, then either the walk refuses them
+// and the wrapper raises Python's own error, or it passes them and the function raises the same one.
+PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count, PyObject* names) {
+  const auto in_frame = [&] { return interpret(wrapper, values, count, names); };
+  const py::object method = held(entry_call_in(wrapper));  // A reloader may put something else in the cell.
+  if (!is_entry_call(method.ptr()) || frames_are_intercepted()) return in_frame();
+  const Entry& entry = as_entry(PyCFunction_GET_SELF(method.ptr()));
+  const Arguments arguments{values, PyVectorcall_NARGS(count), names};
+  if (entry.target == nullptr || (entry.target->is_method && arguments.positional == 0)) return in_frame();
+  if (!runtime->is_on(runtime->checks)) return arguments.pass_to(entry.target->function);
+  if (!runtime->is_on(runtime->unobserved)) return in_frame();
+  return from_python([&] {
+    return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
+      finish_without_frame(wrapper, call, result);
+    });
   });
 }
 
@@ -94,12 +169,10 @@ void destroy(PyObject* self) {
 }
 
 PyMethodDef methods[] = {
-    {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL | METH_KEYWORDS,
+    {"call", as_method(call), METH_FASTCALL | METH_KEYWORDS,
      "call($self, /, *args, **kwargs)\n--\n\nCheck a call of the site's function, and make it."},
-    {"begin", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(begin)),
-     METH_FASTCALL | METH_KEYWORDS,
-     "begin($self, /, *args, **kwargs)\n--\n\nCheck the arguments of a call that the caller will make and "
-     "await."},
+    {"begin", as_method(begin), METH_FASTCALL | METH_KEYWORDS,
+     "begin($self, /, *args, **kwargs)\n--\n\nCheck the arguments of a call that the caller will make."},
     {"__reduce__", reduce, METH_NOARGS, nullptr},
     {}};
 
@@ -115,5 +188,11 @@ PyType_Spec spec = {"neuraltypes._native.Entry", sizeof(Entry), 0,
 }  // namespace
 
 py::object make_entry_class() { return owned(PyType_FromSpec(&spec)); }
+
+void route_wrapper(py::handle wrapper) {
+  PyObject* cells = PyFunction_Check(wrapper.ptr()) ? PyFunction_GET_CLOSURE(wrapper.ptr()) : nullptr;
+  if (cells == nullptr || PyTuple_GET_SIZE(cells) < 2) throw py::type_error("expected a wrapper");
+  set_route(wrapper, routed_call);
+}
 
 }  // namespace neuraltypes

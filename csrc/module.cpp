@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "attributes.h"
+#include "body_checks.h"
 #include "constructors.h"
 #include "entry.h"
 #include "pending.h"
@@ -41,6 +42,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<py::object>(), "plan"_a);
   module.attr("Entry") = make_entry_class();
   make_pending_class();
+  module.def("route_wrapper", route_wrapper, "wrapper"_a);
+  module.def("route_check", route_check, "check"_a, "plan_for"_a, "state"_a);
 
   module.def("set_immutable_classes", set_immutable_classes, "classes"_a);
   module.def("memoize_constructor", memoize_constructor, "cls"_a, "on"_a);

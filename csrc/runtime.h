@@ -17,7 +17,8 @@ struct Runtime {
   const py::object native_plan = given["native_plan"];
   const py::object python_call = given["python_call"];
   const py::object python_begin = given["python_begin"];
-  const py::object resume = given["resume"];
+  const py::object adopt = given["adopt"];
+  const py::object type_error = given["NeuralTypeError"];
 
   const py::object tag = given["Tag"];
   const py::object tag_key = interned(given["tag_key"].cast<std::string>().c_str());

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from neuraltypes.checking.body.assertions import check, sizes
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.switches import is_typecheck_enabled
 from neuraltypes.checking.typing_mixin import Typing
@@ -84,6 +85,9 @@ _LAZY = {
     "VerificationBase": "verification.base",
     "BatchGradientVerification": "verification.batch_gradient",
     "watch": "watching",
+    "install_import_hook": "instrumenting.import_hook",
+    "load_ipython_extension": "instrumenting.ipython_extension",
+    "unload_ipython_extension": "instrumenting.ipython_extension",
     "patch_nemo": "integrations.nemo.patching",
 }
 """The module of each name that is imported only when it is first used."""
@@ -94,6 +98,7 @@ if TYPE_CHECKING:
     from neuraltypes.graph.input_desc import InputDesc
     from neuraltypes.graph.model_desc import ModelDesc, ModelDescBase
     from neuraltypes.inputs import example_inputs
+    from neuraltypes.instrumenting.import_hook import install_import_hook
     from neuraltypes.integrations.nemo.patching import patch_nemo
     from neuraltypes.models.connector import SaveRestoreConnector
     from neuraltypes.models.model import Model
@@ -181,12 +186,15 @@ __all__ = [
     "VideoSignal",
     "VoidType",
     "backend",
+    "check",
     "example_inputs",
     "export",
     "export_onnx",
+    "install_import_hook",
     "is_typecheck_enabled",
     "patch_nemo",
     "shares",
+    "sizes",
     "spec",
     "trace",
     "typecheck",

@@ -14,7 +14,7 @@ class Entry:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Check a call of the site's function, and make it."""
     def begin(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Check the arguments of a call that the caller will make and await. See `calls.Pending`."""
+        """Check the arguments of a call that the caller will make. See `calls.Pending`."""
 
 @type_check_only
 class _Pybind11Type(type): ...
@@ -24,6 +24,12 @@ class Plan(metaclass=_Pybind11Type):
     """A plan, copied into the form that the C++ walk reads."""
 
     def __init__(self, plan: plan.Plan) -> None: ...
+
+def route_wrapper(wrapper: Callable[..., Any]) -> None:
+    """Let the calls of a wrapper go straight to its entry, without a frame."""
+
+def route_check(check: Callable[..., Any], plan_for: Callable[[Any], Plan | None], state: str) -> None:
+    """Let `check` pass a value in C++, where the wrapper has its call in the variable called `state`."""
 
 def set_immutable_classes(classes: tuple[type, ...]) -> None:
     """Let remembered constructors compare arguments of these classes by identity."""

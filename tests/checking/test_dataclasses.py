@@ -73,15 +73,6 @@ def test_the_class_stays_a_dataclass():
     assert list(inspect.signature(Batch).parameters) == ["signal", "lengths", "extras"]
 
 
-def test_a_class_that_is_no_dataclass_is_refused():
-    with pytest.raises(TypeError, match="dataclass"):
-
-        @dataclass
-        @typecheck
-        class WrongOrder:
-            signal: Signal
-
-
 def test_a_model_output_can_be_rebuilt_from_its_entries():
     @typecheck
     @dataclass

@@ -165,18 +165,6 @@ def test_the_instances_types_govern_a_call_through_super():
     assert_verdict(FAIL, Child(), vector)
 
 
-class Untyped(nn.Module):
-    @typecheck()
-    def forward(self, x: Tensor):
-        return x
-
-
-@pytest.mark.parametrize("build", [Untyped, lambda: typecheck(lambda x: x)], ids=["method", "function"])
-def test_declaring_nothing_without_typing_says_how_to_declare(build):
-    with pytest.raises(RuntimeError, match=r"(?s)(?=.*Typing)(?=.*input_types)(?=.*spec)"):
-        build()(vector)
-
-
 @pytest.mark.parametrize(
     ("declared", "cause"),
     [

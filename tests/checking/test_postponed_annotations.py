@@ -9,11 +9,9 @@ import pytest
 from probes import FAIL, PASS, assert_verdict, rejection
 from torch import Tensor, zeros
 
-from neuraltypes import NeuralModule, NeuralType, spec, typecheck
+from neuraltypes import NeuralModule, NeuralType, NeuralTypeWarning, spec, typecheck
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from elsewhere import Features
     from jaxtyping import Float
 
@@ -116,18 +114,12 @@ def unknown_jaxtyping(signal: Float[Tensor, " n"], n: Vector): ...
         (unknown_jaxtyping, zeros(2), "Float"),
     ],
 )
-def test_an_unresolved_annotation_that_may_declare_a_tensor_is_an_error(function, value, name):
-    with pytest.raises(TypeError, match=rf"(?s)(?=.*signal)(?=.*{name})"):
-        typecheck(function)(value, zeros(2))
-
-
-def test_an_unresolved_annotation_on_another_kind_of_value_is_harmless():
-    @typecheck
-    def save(x: Vector, path: Path):
-        return None
-
-    assert_verdict(PASS, save, zeros(2), "weights.pt")
-    assert_verdict(FAIL, save, zeros(2, 2), "weights.pt")
+def test_an_unresolved_annotation_that_may_declare_a_tensor_is_skipped(function, value, name):
+    checked = typecheck(function)
+    with pytest.warns(NeuralTypeWarning, match=f"name '{name}' is not defined") as caught:
+        assert_verdict(PASS, checked, value, zeros(2))
+    assert len(caught) == 1
+    assert_verdict(FAIL, checked, value, zeros(2, 2))
 
 
 def test_annotations_that_the_decorator_overrides_are_not_resolved():

@@ -60,9 +60,9 @@ FAULTS = {
     "the decorator's own": ("@typecheck({'y': X})\ndef f(x=1): ...", "f has no parameter for the port 'y'"),
     "a bad shape": ("@typecheck\ndef f(x: Annotated[Tensor, spec('B, T')]): ...", "f raises ValueError"),
     "a formula": ("@typecheck\ndef f(x: Annotated[Tensor, spec('2*D')]): ...", "which no port binds"),
-    "nothing declared": (
-        "class A:\n class B:\n  @staticmethod\n  @typecheck\n  def f(x): ...",
-        "declares no types",
+    "a class that forgot Typing": (
+        "class A:\n input_types = {'x': X}\n @typecheck\n def f(self, x): ...",
+        "inherit from Typing",
     ),
     "a dataclass": (
         "@typecheck\n@dataclass\nclass Batch:\n x: Annotated[Tensor, spec('N+1')]",
@@ -118,6 +118,23 @@ def test_a_sound_declaration_is_no_fault(lint, name):
 def test_what_cannot_be_judged_is_listed_as_skipped(lint):
     [skipped] = lint(SOUND["axes from the instance"], "--json").json["skipped"]
     assert skipped["problem"] == "needs a real instance, for self.axes"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "problem"),
+    [
+        ("@typecheck\ndef f(n: int): ...", "f", "declares no types"),
+        ("class A:\n @typecheck\n def f(self): ...", "A.f", "declares no types"),
+        ("class A:\n class B:\n  @staticmethod\n  @typecheck\n  def f(x): ...", "B.f", "declares no types"),
+        ("@typecheck\ndef f(t: Trainer): ...", "f", "name 'Trainer' is not defined"),
+        ("@typecheck\nclass A:\n @property\n def f(self) -> Trainer: ...", "A.f", "'Trainer' is not defined"),
+    ],
+)
+def test_what_is_not_checked_is_listed(lint, source, name, problem):
+    ran = lint(source, "--json")
+    [skipped] = ran.json["skipped"]
+    assert (ran.status, skipped["name"]) == (0, name)
+    assert problem in skipped["problem"]
 
 
 @pytest.mark.parametrize("package", ["lab", "lab.deep.nets", "lab/", "lab/__init__.py"])

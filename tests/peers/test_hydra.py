@@ -117,7 +117,9 @@ def test_a_value_is_converted_as_hydra_converts_it(value, convert, recursive, fo
     assert shown(Serialization.from_config_dict(form(config))) == shown(instantiate(form(config)))
 
 
-@pytest.mark.parametrize("config", [LinearConfig, LinearConfig(), OmegaConf.structured(LinearConfig)], ids=type)
+@pytest.mark.parametrize(
+    "config", [LinearConfig, LinearConfig(), OmegaConf.structured(LinearConfig)], ids=type
+)
 def test_a_structured_config_builds_what_hydra_builds(config):
     assert shown(Serialization.from_config_dict(config)) == shown(instantiate(config))
 

@@ -46,7 +46,12 @@ class Manifest:
                     "upgrade neuraltypes"
                 )
             case {"format_version": int(version), "class": str(name), "artifacts": dict(artifacts)}:
-                return cls(name, {key: str(member) for key, member in artifacts.items()}, version, fields.get("arguments"))
+                return cls(
+                    name,
+                    {key: str(member) for key, member in artifacts.items()},
+                    version,
+                    fields.get("arguments"),
+                )
         raise ArchiveError(f"{source}: {MANIFEST} is damaged")
 
 

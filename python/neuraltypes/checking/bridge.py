@@ -11,6 +11,7 @@ from neuraltypes.checking import arrays, calls, plan, site, switches, tags
 from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.types.exceptions import NeuralTypeError
 
 
 def entry_of(checked: site.Site) -> Any:
@@ -34,7 +35,8 @@ if extension.LOADED:
         native_plan=_native_plan,
         python_call=calls.python_call,
         python_begin=calls.python_begin,
-        resume=calls.resume,
+        adopt=calls.adopt,
+        NeuralTypeError=NeuralTypeError,
         Tag=tags.Tag,
         tag_key=tags.KEY,
         clock=tags.clock,

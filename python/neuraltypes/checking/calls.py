@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from neuraltypes.checking import observing, shortcut, switches
 from neuraltypes.checking.plan import Plan
@@ -30,34 +30,102 @@ def python_call(site: Site) -> Callable[..., Any]:
         result = site.function(*args)
         if plan.outputs is None or shortcut.pass_outputs(plan, result, seen, clock[0] == started):
             return result
-        return resume(site, plan, args, kwargs, {}, seen, started, result)
+        return adopt(site, plan, args, kwargs, {}, seen, started).finish(result)
 
-    call.site = site  # type: ignore[attr-defined]
+    vars(call).update(site=site, tells_sizes=site.tells_sizes)
     return call
 
 
-class Pending(NamedTuple):
-    """The call of a coroutine, between its arguments and its awaited result."""
+class Pending:
+    """A call between its arguments and its result, where the wrapper calls the function itself.
 
-    site: Site
-    walk: Walk | None
+    That is the call of a coroutine, of a generator, or of a function whose body uses the call's sizes. The
+    twin in `csrc/pending.cpp` turns into one of these as soon as it has a value that it does not pass.
+    """
+
+    __slots__ = ("checks_result", "site", "walk")
+
+    def __init__(self, site: Site, walk: Walk | None, *, checks_result: bool = True) -> None:
+        self.site, self.walk, self.checks_result = site, walk, checks_result
+
+    def passes(self, native_plan: Any, value: Any) -> bool:
+        """Tell whether the C++ walk passes one more value."""
+        return False
+
+    def in_python(self) -> Pending:
+        return self
+
+    def bound(self) -> Mapping[str, tuple[Any, Any, bool]]:
+        """Return each name that the call has bound, with its size, its port and whether it may broadcast."""
+        known = {} if self.walk is None else self.walk.sizes.known()
+        return {name: self.walk.sizes.options[0][name] for name in known}  # type: ignore[union-attr]
 
     @never_compiled
     def finish(self, result: Any) -> Any:
-        return result if self.walk is None else _leave(self.site, self.walk, result)
+        """Check and tag the result, and return it."""
+        return _leave(self.site, self.walk, result) if self.walk and self.checks_result else result
 
 
 @never_compiled
 def python_begin(site: Site) -> Callable[..., Pending]:
-    """Return a function that checks the arguments of a call that its caller will make and await."""
+    """Return a function that checks the arguments of a call that its caller will make."""
     return partial(_begin, site)
 
 
 @never_compiled
 def _begin(site: Site, /, *args: Any, **kwargs: Any) -> Pending:
-    if not switches.checks.on:
+    if not (switches.checks.on or site.tells_sizes):
         return Pending(site, None)
-    return Pending(site, _enter(site, site.plan(args[0] if args else None), args, kwargs))
+    plan = site.plan(args[0] if args else None)
+    # While a tool observes, the wrapper makes an ordinary call through `python_call`, which checks it.
+    if not switches.checks.on or not (site.suspends or switches.unobserved.on):
+        walk = Walk(plan, args, kwargs)
+        walk.visit_inputs()  # Only to bind the sizes.
+        return Pending(site, walk, checks_result=False)
+    walk = _enter(site, plan, args, kwargs)
+    if site.suspends:
+        walk.suspend()
+    return Pending(site, walk)
+
+
+@never_compiled
+def yielded(pending: Pending, item: Any) -> Any:
+    """Check and tag an item of a generator, and return it."""
+    site = pending.site
+    expected = site.yields if switches.checks.on else None
+    if expected and not pending.passes(expected.native, item):
+        pending = pending.in_python()
+        if (
+            pending.walk
+            and pending.checks_result
+            and (fault := pending.walk.check_value(expected.plan, item))
+        ):
+            raise site.error(fault, pending.walk, "output")
+    return item
+
+
+class Yields:
+    """Stands in for a generator after `yield from`, and hands each item to `check` on its way out."""
+
+    def __init__(self, generator: Any, check: Callable[[Any, Any], Any], call: Any) -> None:
+        self.generator, self.check, self.call = generator, check, call
+
+    def __iter__(self) -> Yields:
+        return self
+
+    @not_compiled_itself
+    def __next__(self) -> Any:
+        return self.check(self.call, next(self.generator))
+
+    @not_compiled_itself
+    def send(self, value: Any) -> Any:
+        return self.check(self.call, self.generator.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        return self.check(self.call, self.generator.throw(*error))
+
+    def close(self) -> None:
+        self.generator.close()
 
 
 @never_compiled
@@ -77,7 +145,7 @@ def _leave(site: Site, walk: Walk, result: Any) -> Any:
 
 
 @never_compiled
-def resume(
+def adopt(
     site: Site,
     plan: Plan,
     args: Sequence[Any],
@@ -85,13 +153,12 @@ def resume(
     bound: Mapping[str, tuple[Any, str, bool]],
     seen: dict[int, int],
     started: int,
-    result: Any,
-) -> Any:
-    """Finish a call for the C++ walk or the shortcut, which passed its inputs but not its result."""
+) -> Pending:
+    """Take over a call from the C++ walk or the shortcut, which passed its inputs but not a later value."""
     walk = Walk(plan, args, kwargs)
     walk.seen, walk.started = seen, started
     walk.sizes.adopt(bound)
-    return _leave(site, walk, result)
+    return Pending(site, walk)
 
 
 @never_compiled

@@ -1,45 +1,76 @@
 """`typecheck`, the decorator and the home of the switches."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from neuraltypes.checking import switches
-from neuraltypes.checking.declarations.scopes import local_names
-from neuraltypes.checking.site import UNSET, Site, TypeState
-from neuraltypes.checking.wrapper import make_wrapper
+from neuraltypes.checking.decorating.classes import check_class, check_member
+from neuraltypes.checking.decorating.functions import check_function
+from neuraltypes.checking.site import UNSET, TypeState
 from neuraltypes.types.neural_type import NeuralType
 
-F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+F = TypeVar("F", bound="Callable[..., Any] | classmethod[Any, ..., Any] | property")
 Types = Mapping[str, Any] | TypeState | None
+
+_DECLARATIONS = (TypeState, dict, type(None), list, tuple, NeuralType, Mapping)
 
 
 class Typecheck:
     """Checks the arguments and the result of each call against their declared types, and tags the result.
 
-    Write `@typecheck` or `@typecheck(...)` on a function, a method or a dataclass. For each side, the types
-    come from the first of these that has any: the decorator's `input_types` or `output_types`, where `None`
-    turns the side off; the annotations; the attributes of those names on a `Typing` instance.
-    `ignore_collections` lets tensors be at any depth of lists and tuples. A violation raises
-    `NeuralTypeError`.
+    Write `@typecheck` or `@typecheck(...)` on a function, a method, a property or a class. For each side, the
+    types come from the first of these that has any: the decorator's arguments, the annotations, or the
+    `input_types` and `output_types` of a `Typing` instance. A violation raises `NeuralTypeError`.
+
+    On a class it checks the methods and properties that have annotations, and the constructor of a
+    dataclass, an attrs class or a pydantic model.
+
+    Args:
+        input_types: The type of each argument, by name. `None` leaves the arguments unchecked.
+        output_types: The type of each output, by name. `None` leaves the result unchecked.
+        ignore_collections: Let the tensors of those two dicts be at any depth of lists and tuples.
+        plain: Also check the annotations that declare no array, such as `n: int`.
+
+    Returns:
+        The checked function or class. A function that declares nothing is returned as it is.
+
+    Examples:
+        >>> from typing import Annotated
+        >>> import torch
+        >>> from neuraltypes import spec, typecheck
+        >>> @typecheck
+        ... def pool(x: Annotated[torch.Tensor, spec("B T")]) -> Annotated[torch.Tensor, spec("B")]:
+        ...     return x.mean(1)
+        >>> pool(torch.ones(2, 5))
+        tensor([1., 1.])
     """
 
     TypeState = TypeState
 
     @overload
-    def __call__(self, function: F, /) -> F: ...
+    def __call__(self, function: F, /, *, plain: bool = ...) -> F: ...
     @overload
     def __call__(
-        self, input_types: Types = ..., output_types: Types = ..., ignore_collections: bool = ...
+        self,
+        input_types: Types = ...,
+        output_types: Types = ...,
+        ignore_collections: bool = ...,
+        *,
+        plain: bool = ...,
     ) -> Callable[[F], F]: ...
-    def __call__(
-        self, input_types: Any = UNSET, output_types: Any = UNSET, ignore_collections: Any = False
+    def __call__(  # type: ignore[misc]
+        self,
+        input_types: Any = UNSET,
+        output_types: Any = UNSET,
+        ignore_collections: Any = False,
+        *,
+        plain: bool = False,
     ) -> Any:
-        if not isinstance(input_types, Mapping | TypeState | NeuralType | list | tuple | None):
-            return _decorate(input_types)
-        return lambda target: _decorate(
-            target, input_types=input_types, output_types=output_types, ignore_collections=ignore_collections
-        )
+        options = {"output_types": output_types, "ignore_collections": ignore_collections, "plain": plain}
+        if isinstance(input_types, _DECLARATIONS):
+            return partial(decorate, input_types=input_types, **options)
+        return decorate(input_types, **options)
 
     @staticmethod
     def set_typecheck_enabled(enabled: bool = True) -> None:
@@ -70,18 +101,8 @@ class Typecheck:
 typecheck = Typecheck()
 
 
-def _decorate(target: Any, **options: Any) -> Any:
-    if switches.DISABLED_FOR_GOOD or not switches.wrapping.on:
-        return target
-    if isinstance(target, staticmethod | classmethod):
-        return type(target)(_decorate(target.__func__, static=isinstance(target, staticmethod), **options))
-    if not callable(target) or (isinstance(target, type) and not dataclasses.is_dataclass(target)):
-        raise TypeError(
-            f"@typecheck goes on a function, a method or a dataclass, not on {target!r}. "
-            "Write it above @dataclass, and below @property."
-        )
+def decorate(target: Any, **options: Any) -> Any:
+    """Do what `@typecheck(**options)` does."""
     if isinstance(target, type):
-        site = Site(target.__init__, record=target, local_names=local_names(target), **options)  # type: ignore[misc]
-        target.__init__ = make_wrapper(site)  # type: ignore[misc]
-        return target
-    return make_wrapper(Site(target, local_names=local_names(target), **options))
+        return check_class(target, **options)
+    return check_member(target, check_function, **options)

@@ -14,7 +14,7 @@ from neuraltypes.types.dtypes import dtype_name
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.mismatches import explain_mismatch
 
-Side = Literal["input", "output"]
+Side = Literal["input", "output", "local"]
 
 _MAX_PATH = 80
 

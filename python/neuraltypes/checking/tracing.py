@@ -5,7 +5,9 @@ call. Inside a trace a tag sits on the fake tensor, whose version moves as the r
 """
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,14 +35,41 @@ class TracedTypeError(NeuralTypeError, AssertionError):
 
 
 @dataclass
-class _Call:
+class Call:
+    """A checked call that is being traced."""
+
     site: Site
     walk: Any = None
     untouched: list[Variable] = field(default_factory=list)
     """Arguments that nothing is declared about. Looking at one would add a guard for it."""
+    arguments: dict[str, Variable] = field(default_factory=dict)
+    """Those of `untouched` that have a name."""
+    tensors: dict[int, tuple[Variable, torch.Tensor]] = field(default_factory=dict)
+    """The tensors that came in, or that the body has checked, by the address of their fakes."""
+
+    def resume(self, tracer: Tracer) -> None:
+        """Have the tensors that `tracer` comes across count as inputs of this call."""
+
+        def note(variable: Variable, fake: torch.Tensor) -> None:
+            _import_assigned_tag(tracer, variable, fake)
+            self.tensors[id(fake)] = variable, fake
+
+        tracer.on_tensor = note
+
+    def show_arguments(self, tracer: Tracer, plan: Plan) -> None:
+        """Let the walk see the untouched arguments that the `{...}` of one more value read."""
+        for name in _looked_up(plan) & self.arguments.keys():
+            position, value = (
+                self.walk.plan.by_name[name].position,
+                tracer.view(self.arguments[name].realize()),
+            )
+            if position < len(self.walk.args):
+                self.walk.args[position] = value
+            else:
+                self.walk.kwargs[name] = value
 
 
-_calls: dict[int, _Call] = {}
+_calls: dict[int, Call] = {}
 """The calls that are being traced, by the address of their token."""
 _promised: dict[str, tags.Tag] = {}
 """The tags that compiled code gives to its outputs, by the key that it was compiled with."""
@@ -48,7 +77,7 @@ _promised: dict[str, tags.Tag] = {}
 
 def enter(python_call: Any, args: Any, kwargs: Any) -> list[None] | None:
     """Dynamo traces this to have the arguments of a call checked. It returns what `leave` needs."""
-    if not switches.checks.on:
+    if not (switches.checks.on or python_call.tells_sizes):
         return None
     token: list[None] = []
     at_trace_time(_enter, token, python_call, args, kwargs, switches.semantic_checks.on)
@@ -62,17 +91,23 @@ def leave(token: list[None] | None, result: Any) -> Any:
     return result
 
 
+def yielded(token: list[None] | None, item: Any) -> Any:
+    """Dynamo traces this to have an item of a generator checked and tagged."""
+    if token is not None:
+        at_trace_time(_yielded, token, item)
+    return item
+
+
+def call_of(token: Variable | None) -> Call | None:
+    """Return the call for which `enter` gave this token, while it is being traced."""
+    return _calls.get(id(token))
+
+
 def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any, semantic: Any) -> None:
     tracer.constant(semantic)  # The walk reads the switch itself; this guards on it.
-    call = _calls[id(token)] = _Call(python_call.realize().fn.site)
+    call = _calls[id(token)] = Call(python_call.realize().fn.site)
     tracer.when_finished(lambda: _calls.pop(id(token), None))
-    incoming: dict[int, Variable] = {}
-
-    def note(variable: Variable, fake: torch.Tensor) -> None:
-        _import_assigned_tag(tracer, variable, fake)
-        incoming[id(fake)] = variable
-
-    tracer.on_tensor = note
+    call.resume(tracer)
     positional = tracer.unpack(args)
     instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
@@ -86,6 +121,8 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
             return tracer.view(variable.realize())
         if port is None or _takes_anything(port):
             call.untouched.append(variable)
+            if port is not None and port.name in plan.by_name:
+                call.arguments[port.name] = variable
             return None if port is None or port.default is ABSENT else port.default
         return port.default if tracer.is_value(variable, port.default) else tracer.view(variable)
 
@@ -98,15 +135,29 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
         {name: view(plan.by_name.get(name, plan.more_keywords), item) for name, item in keywords.items()},
     )
     call.walk.before_input = lambda fake, leaf: _import_rejected_tag(
-        tracer, incoming.get(id(fake)), fake, leaf.type
+        tracer, call.tensors.get(id(fake), (None,))[0], fake, leaf.type
     )
     call.walk.guard = not tracer.exporting
-    _raise(call, call.walk.check_inputs(), "input")
+    if switches.checks.on:
+        _raise(call, call.walk.check_inputs(), "input")
+    else:
+        call.walk.visit_inputs()  # Only to bind the sizes.
 
 
 def _leave(tracer: Tracer, token: Any, result: Any) -> None:
     call = _calls.pop(id(token), None)
-    if call is None or call.walk.plan.outputs is None:
+    if call is not None and call.walk.plan.outputs is not None:
+        _check_output(tracer, call, result, call.walk.check_outputs)
+
+
+def _yielded(tracer: Tracer, token: Any, item: Any) -> None:
+    if (call := call_of(token)) and (expected := call.site.yields):
+        call.show_arguments(tracer, expected.plan)
+        _check_output(tracer, call, item, partial(call.walk.check_value, expected.plan))
+
+
+def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any], Fault | None]) -> None:
+    if not switches.checks.on:
         return
     for variable in call.untouched:
         if variable.is_realized() and isinstance(fake := tracer.view(variable), torch.Tensor):
@@ -118,7 +169,7 @@ def _leave(tracer: Tracer, token: Any, result: Any) -> None:
         outputs.append((variable, fake, vars(fake).get(tags.KEY)))
 
     tracer.on_tensor = note
-    _raise(call, call.walk.check_outputs(tracer.view(result)), "output")
+    _raise(call, check(tracer.view(result)), "output")
     for variable, fake, before in outputs:
         if variable.source is not None and before is None and stamp(fake) == 0 and tags.KEY in vars(fake):
             # It comes from outside the graph, as a buffer does, and may have a tag that is older.
@@ -138,7 +189,7 @@ def _plan(tracer: Tracer, site: Site, instance: Any) -> Plan:
     return site.plans.plan_from(*map(read, site.plans.sources(instance.__class__)))
 
 
-def _raise(call: _Call, fault: Fault | None, side: Side) -> None:
+def _raise(call: Call, fault: Fault | None, side: Side) -> None:
     if fault:
         error = call.site.error(fault, call.walk, side)
         error.__class__ = TracedTypeError

@@ -8,135 +8,187 @@ import ast
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
-from inspect import Parameter
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
-from neuraltypes.checking import calls, tracing
+from neuraltypes import extension
+from neuraltypes.checking import calls, switches, tracing
 from neuraltypes.checking.bridge import entry_of
+from neuraltypes.checking.declarations.functions import kind_of
 from neuraltypes.checking.site import SITE, Site
 from neuraltypes.types.exceptions import NeuralTypeError
 
-__all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "tracing"]
+__all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "switches", "tracing"]
 
 # The wrapper has the user's globals, so it reaches this module as `_nt`. Its cells hold only modules and
 # functions, which Dynamo can trace wherever it has found the wrapper.
 # Dynamo cannot resume inside `try`. After a graph break in the function it therefore leaves this frame to
 # Python, where the call is checked in full, and compiles the function by itself.
 # `if 0` keeps the original's free variables, since TorchScript looks names up in this function's closure.
+# `check` and `sizes` find their call in the variable `_nt_state` of this frame.
 _TEMPLATE = """
 def scope(_nt, _nt_entry, _nt_call, _nt_function, {free}):
-    {async_}def wrapper{parameters}:
-        if 0: ({free})
+    {async_}def wrapper({parameters}):
+        if 0: ({free} _nt_call)
         try:{body}
         except _nt.NeuralTypeError as _nt_state:
             if not _nt.is_dynamo_compiling(): _nt.calls.hide_frames(_nt_state)
             raise
 """
-_BODY = """
-            if not _nt.is_dynamo_compiling(): return {checked_call}
+_TRACED = """
             _nt_state = _nt.tracing.enter(_nt_call, {arguments})
             return _nt.tracing.leave(_nt_state, _nt_function({passed}))"""
+_BODY = (
+    """
+            if not _nt.is_dynamo_compiling(): return {entered}"""
+    + _TRACED
+)
+_SCOPED_BODY = (
+    """
+            if not _nt.is_dynamo_compiling():
+                _nt_state = {entered}
+                return _nt_state.finish(
+                    (_nt_function if _nt.switches.unobserved.on else _nt_call)({passed}))"""
+    + _TRACED
+)
 _GENERATOR_BODY = """
-            return (yield from (_nt_function if _nt.is_dynamo_compiling() else _nt_entry)({passed}))"""
+            if not _nt.is_dynamo_compiling():
+                _nt_state = {entered}
+                return _nt_state.finish((
+                    yield from _nt.calls.Yields(_nt_function({passed}), _nt.calls.yielded, _nt_state)))
+            _nt_state = _nt.tracing.enter(_nt_call, {arguments})
+            return _nt.tracing.leave(_nt_state, (
+                yield from _nt.calls.Yields(_nt_function({passed}), _nt.tracing.yielded, _nt_state)))"""
 _ASYNC_BODY = """
-            return _nt_entry({passed}).finish(await _nt_function({passed}))"""
+            _nt_state = {entered}
+            if _nt_state is None: return await _nt_function({passed})
+            return _nt_state.finish(await _nt_function({passed}))"""
+# An asynchronous generator has no `yield from`, so this spells it out.
+_ASYNC_GENERATOR_BODY = """
+            _nt_state = {entered}
+            _nt_items = _nt_function({passed})
+            _nt_next = _nt_items.asend(None)
+            while True:
+                try: _nt_item = [_nt.calls.yielded(_nt_state, await _nt_next)]
+                except StopAsyncIteration: return
+                except _nt.NeuralTypeError: await _nt_items.aclose(); raise
+                try: _nt_next = _nt_items.asend((yield _nt_item.pop()))
+                except GeneratorExit: await _nt_items.aclose(); raise
+                except BaseException as _nt_item: _nt_next = _nt_items.athrow(_nt_item)"""
+_BODIES = {
+    CO_COROUTINE: _ASYNC_BODY,
+    CO_GENERATOR: _GENERATOR_BODY,
+    CO_ASYNC_GENERATOR: _ASYNC_GENERATOR_BODY,
+}
+"""Decorators such as `torch.no_grad()` look at the kind of a function, so the wrapper has the same."""
 
-_PLACE = [
-    name for name in ("co_name", "co_qualname", "co_filename", "co_firstlineno") if hasattr(CodeType, name)
-]
 _DYNAMO_MARKS = ("_torchdynamo_", "get_compiler_config")
-_Shape = tuple[tuple[str, Any], ...]
-_ANYTHING: _Shape = (("_nt_args", Parameter.VAR_POSITIONAL), ("_nt_kwargs", Parameter.VAR_KEYWORD))
+
+
+class _Shape(NamedTuple):
+    """How many parameters of each kind a function has."""
+
+    positional: int
+    positional_only: int
+    keyword_only: int
+    var_positional: bool
+    var_keyword: bool
+
+
+_ANYTHING = _Shape(0, 0, 0, True, True), ("_nt_args", "_nt_kwargs")
 
 
 def make_wrapper(site: Site) -> Callable[..., Any]:
     """Return a function that checks each call and passes it on to `site.function`."""
     function: Any = site.function
-    original = inspect.unwrap(function)
+    # Another decorator may treat a keyword unlike a positional argument, so it gets what the caller wrote.
+    exact = type(function) is FunctionType and vars(function).keys().isdisjoint(
+        ("__wrapped__", "__signature__")
+    )
+    original = function if exact else inspect.unwrap(function)
     if not inspect.isfunction(original):
         original = make_wrapper  # Any function will do to lend its globals.
-    # Another decorator may treat a keyword unlike a positional argument, so it gets what the caller wrote.
-    exact = function is original and not hasattr(function, "__signature__")
-    shape = tuple((p.name, p.kind) for p in site.signature.parameters.values()) if exact else _ANYTHING
-
     source = original.__code__
-    body, entry = _body_for(function), entry_of(site)
-    template = _compile(tuple(kind for _, kind in shape), len(source.co_freevars), body)
-    code = _renamed(template, [*(name for name, _ in shape), *source.co_freevars])
+    shape, names = _shape_of(source) if exact else _ANYTHING
+    body = _BODIES.get(kind_of(function), _SCOPED_BODY if site.scoped else _BODY)
+    template = _compile(shape, len(source.co_freevars), body)
+    constants = template.co_consts
+    if shape.keyword_only:  # Their names are among the constants.
+        constants = _renamed(constants, dict(zip(template.co_varnames, names, strict=False)))
+    free = (*source.co_freevars, "_nt", "_nt_call", "_nt_entry", "_nt_function")
     # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
-    code = code.replace(**{name: getattr(source, name) for name in _PLACE})
-    cells = dict(zip(source.co_freevars, original.__closure__ or (), strict=True))
-    cells |= {
-        "_nt": CellType(sys.modules[__name__]),
-        "_nt_entry": CellType(entry.begin if body is _ASYNC_BODY else entry.call),
-        "_nt_call": CellType(calls.python_call(site)),
-        "_nt_function": CellType(function),
-    }
+    code = template.replace(
+        co_varnames=names + template.co_varnames[len(names) :],
+        co_freevars=free,
+        co_consts=constants,
+        co_name=source.co_name,
+        co_qualname=source.co_qualname,
+        co_filename=source.co_filename,
+        co_firstlineno=source.co_firstlineno,
+    )
+    entry = entry_of(site)
+    cells = (
+        sys.modules[__name__],
+        calls.python_call(site),
+        entry.call if body is _BODY else entry.begin,
+        function,
+    )
     wrapper = FunctionType(
-        code, original.__globals__, closure=tuple(cells[name] for name in code.co_freevars)
+        code, original.__globals__, closure=(*(original.__closure__ or ()), *map(CellType, cells))
     )
     if exact:
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     functools.update_wrapper(wrapper, function)
     # With the marks of a compiled function, Dynamo would go straight past the wrapper.
-    wrapper.__dict__ = {
-        name: value for name, value in vars(wrapper).items() if not name.startswith(_DYNAMO_MARKS)
-    }
+    for name in [name for name in vars(wrapper) if name.startswith(_DYNAMO_MARKS)]:
+        delattr(wrapper, name)
+    if wrapper.__annotate__ is None:  # `update_wrapper` copies only annotations that are deferred.
+        wrapper.__annotations__ = getattr(function, "__annotations__", {})
     setattr(wrapper, SITE, site)
+    site.wrapper = weakref.ref(wrapper)
+    if extension.LOADED and body is _BODY:
+        extension.native.route_wrapper(wrapper)
     return wrapper
 
 
-def _body_for(function: Any) -> str:
-    """Decorators such as `torch.no_grad()` look at the kind of a function, so the wrapper has the same."""
-    if inspect.iscoroutinefunction(function):
-        return _ASYNC_BODY
-    return _GENERATOR_BODY if inspect.isgeneratorfunction(function) else _BODY
+def _shape_of(code: CodeType) -> tuple[_Shape, tuple[str, ...]]:
+    """Return the shape, and the names of the parameters in the order in which the code keeps them."""
+    more = bool(code.co_flags & CO_VARARGS), bool(code.co_flags & CO_VARKEYWORDS)
+    shape = _Shape(code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, *more)
+    return shape, code.co_varnames[: shape.positional + shape.keyword_only + sum(more)]
 
 
-def _renamed(template: CodeType, names: list[str]) -> CodeType:
-    real = {f"_nt_{index}": name for index, name in enumerate(names)}
-
-    def rename(part: Any) -> Any:
-        return tuple(map(rename, part)) if isinstance(part, tuple) else real.get(part, part)
-
-    return template.replace(
-        co_varnames=rename(template.co_varnames),
-        co_freevars=rename(template.co_freevars),
-        co_consts=rename(template.co_consts),  # The names of keyword arguments are among them.
-    )
+def _renamed(part: Any, names: dict[str, str]) -> Any:
+    return tuple(_renamed(each, names) for each in part) if type(part) is tuple else names.get(part, part)
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(kinds: tuple[Any, ...], free_count: int, body: str) -> CodeType:
-    """Return code whose parameters, then free variables, are `_nt_0`, `_nt_1`..., to be shared."""
-    names = [f"_nt_{index}" for index in range(len(kinds) + free_count)]
-    shape, free = list(zip(names, kinds, strict=False)), names[len(kinds) :]
-    positional, keywords, passed = [], [], []
-    for name, kind in shape:
-        if kind is Parameter.KEYWORD_ONLY:
-            keywords.append(f"{name!r}: {name}")
-            passed.append(f"{name}={name}")
-        elif kind is Parameter.VAR_KEYWORD:
-            keywords.append(f"**{name}")
-            passed.append(f"**{name}")
-        else:
-            passed.append(f"*{name}" if kind is Parameter.VAR_POSITIONAL else name)
-            positional.append(f"{passed[-1]},")
-    checked_call = f"_nt_entry({', '.join(passed)})"
-    if Parameter.VAR_KEYWORD in kinds:  # A call with `**` builds a tuple and a dict, even for no keyword.
-        checked_call += f" if {shape[-1][0]} else _nt_entry({', '.join(passed[:-1])})"
+def _compile(shape: _Shape, free_count: int, body: str) -> CodeType:
+    """Return code with made-up names, which all functions of one shape share."""
+    positional = [f"_nt_p{index}" for index in range(shape.positional)]
+    keywords = [f"_nt_k{index}" for index in range(shape.keyword_only)]
+    rest, options = ["*_nt_args"] * shape.var_positional, ["**_nt_kwargs"] * shape.var_keyword
+    parameters = [*positional, *(rest or ["*"] * bool(keywords)), *keywords, *options]
+    if shape.positional_only:
+        parameters.insert(shape.positional_only, "/")
+    passed = [*positional, *rest, *(f"{name}={name}" for name in keywords), *options]
+    entered = f"_nt_entry({', '.join(passed)})"
+    if options:  # A call with `**` builds a tuple and a dict, even for no keyword.
+        entered += f" if _nt_kwargs else _nt_entry({', '.join(passed[:-1])})"
+    by_position = "".join(f"{name}," for name in (*positional, *rest))
+    by_name = ", ".join([*(f"{name!r}: {name}" for name in keywords), *options])
     source = _TEMPLATE.format(
-        free=", ".join(free),
-        parameters=inspect.Signature([Parameter(name, kind) for name, kind in shape]),
-        async_="async " * (body is _ASYNC_BODY),
+        # Python sorts free variables by name, and `make_wrapper` relies on these coming first.
+        free="".join(f"_f{index:06}, " for index in range(free_count)),
+        parameters=", ".join(parameters),
+        async_="async " * (body in (_ASYNC_BODY, _ASYNC_GENERATOR_BODY)),
         body=body.format(
-            checked_call=checked_call,
-            passed=", ".join(passed),
-            arguments=f"({' '.join(positional)}), {{{', '.join(keywords)}}}",
+            entered=entered, passed=", ".join(passed), arguments=f"({by_position}), {{{by_name}}}"
         ),
     )
     # With everything on its first line, a traceback shows the wrapper as the user's `@typecheck` line.

@@ -1,5 +1,6 @@
 """Finds the modules of a package, and the classes and checked functions in them."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from neuraltypes.checking.site import SITE, Site
+from neuraltypes.checking.site import IDLE, SITE, Site
 
 
 class Unimportable(NamedTuple):
@@ -62,8 +63,18 @@ def sites_in(members: Mapping[str, Any]) -> dict[str, Site]:
     """Return the site of each checked function, method or property among `members`, by name."""
     sites = {}
     for name, value in members.items():
-        if isinstance(value, staticmethod | classmethod | property):
-            value = value.fget if isinstance(value, property) else value.__func__
-        if inspect.isfunction(value) and isinstance(site := getattr(value, SITE, None), Site):
-            sites[name] = site
+        for function in filter(inspect.isfunction, _functions_in(value)):
+            site = getattr(function, SITE, None) or (
+                getattr(function, IDLE, False) and Site(function, static=True)
+            )
+            if isinstance(site, Site):
+                sites[f"{name}.setter" if name in sites else name] = site
     return sites
+
+
+def _functions_in(member: Any) -> list[Any]:
+    if isinstance(member, property):
+        return [member.fget, member.fset]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    return [member.__func__ if isinstance(member, staticmethod | classmethod) else member]

@@ -1,6 +1,7 @@
 """`neuraltypes lint`."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.checking.declarations.properties import freeze
-from neuraltypes.checking.plan import ABSENT, KEYWORD_ONLY, Plan, Undeclared, Unresolved, descendants
+from neuraltypes.checking.plan import ABSENT, KEYWORD_ONLY, Plan, Undeclared
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.cli.discovery import classes_in, modules_of, sites_in
@@ -17,6 +18,7 @@ from neuraltypes.cli.importing import import_named, prepare
 from neuraltypes.cli.outcomes import Outcome, one_line
 from neuraltypes.cli.stand_ins import StandIn
 from neuraltypes.running.text import counted, printable
+from neuraltypes.types.exceptions import NeuralTypeWarning
 
 _SIDES = ("input_types", "output_types")
 _Place = tuple[str, int]
@@ -105,18 +107,19 @@ class _Linter:
 
     def function(self, site: Site, name: str, instance: StandIn | None) -> None:
         self.read.add(site.function)
+        place = _place(site.record or site.function)
         try:
-            plan = site.plan(instance)
+            with warnings.catch_warnings(action="ignore", category=NeuralTypeWarning):
+                plan = site.plan(instance)
         except Exception as error:  # noqa: BLE001
-            self._raised(_place(site.record or site.function), name, error, instance)
+            self._raised(place, name, error, instance)
             return
         if problem := _misfit(site, plan):
-            self.note(_place(site.record or site.function), name, problem)
-        for port in (*plan.every_input, *(plan.outputs or ())):
-            for node in descendants(port.node):
-                if isinstance(node, Unresolved):  # It may well name something that is no tensor.
-                    problem = f"has an annotation on {port.name!r} that cannot be evaluated ({node.reason})"
-                    self.note(_place(site.record or site.function), name, problem, certain=False)
+            self.note(place, name, problem)
+        for problem in site.warned:  # An annotation that cannot be evaluated may well name no tensor.
+            self.note(place, name, problem, certain=False)
+        if site.declares_nothing(instance):
+            self.note(place, name, "has @typecheck but declares no types", certain=False)
 
     def _raised(self, place: _Place, name: str, error: Exception, instance: StandIn | None) -> None:
         if instance is not None and instance.may_have_caused(error):

@@ -4,8 +4,10 @@ Dynamo knows each value as a `VariableTracker`. Every look goes through Dynamo's
 it installs the same guards as traced code would, and the graph is recompiled when an answer changes.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ class Tracer:
     """The trace in progress."""
 
     def __init__(self, context: Any) -> None:
+        self.break_graph: Callable[[str], None] = context.graph_break
         self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._graph = self._translator.output
         self.on_tensor: Callable[[Variable, torch.Tensor], None] = lambda variable, fake: None
@@ -46,6 +49,37 @@ class Tracer:
 
     def local(self, name: str) -> Variable:
         return self._translator.symbolic_locals[name]
+
+    def frames(self) -> Iterator[tuple[CodeType, str, dict[str, Variable]]]:
+        """Yield the code, module name and variables of each frame that is being traced, innermost first."""
+        frame = self._translator
+        while frame is not None:
+            yield frame.f_code, frame.f_globals.get("__name__", ""), frame.symbolic_locals
+            frame = frame.parent
+
+    @property
+    def may_break(self) -> bool:
+        """Whether a graph break is allowed here."""
+        return not (self._graph.root_tx.one_graph or self._translator.error_on_graph_break or self.exporting)
+
+    def real_function(self, function: Variable) -> Callable[..., Any]:
+        """Return something that plain Python can call in place of a function which returns a constant."""
+        if function.is_python_constant():
+            return function.as_python_constant()  # type: ignore[no-any-return]
+        return lambda *arguments: self.constant(self.call(function, *arguments))
+
+    def hollow_function(self, function: Variable) -> FunctionType | None:
+        """Return a function like one that the trace has defined, but with an empty closure."""
+        if not isinstance(function, variables.NestedUserFunctionVariable):
+            return None
+        code = function.get_code()
+        copy = FunctionType(code, function.get_globals(), closure=tuple(CellType() for _ in code.co_freevars))
+        annotate = getattr(function, "annotate", None)
+        with contextlib.suppress(Exception):  # Such as a name that is not defined.
+            copy.__annotations__ = (
+                self.real_function(annotate)(1) if annotate else self.constant(function.annotations)
+            )
+        return copy
 
     def when_finished(self, hook: Callable[[], object]) -> None:
         """Call `hook` once the last operation has been traced, or the trace is abandoned."""

@@ -13,7 +13,8 @@ class NeuralTypeError(TypeError):
 
     function: str | None = None
     """The checked function, such as `"Decoder.forward"`."""
-    side: Literal["input", "output"] | None = None
+    side: Literal["input", "output", "local"] | None = None
+    """`"local"` is a value that the body of the function checked."""
     port: str | None = None
     """The name of the argument or output, such as `"features"`."""
     path: str | None = None

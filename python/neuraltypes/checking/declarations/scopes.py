@@ -1,21 +1,32 @@
 """Finds what the names in a postponed annotation stand for, when they are not globals."""
 
-import contextlib
 import functools
 import inspect
 import sys
-from annotationlib import Format, get_annotations
-from collections.abc import Iterator
-from types import FrameType, ModuleType
+from annotationlib import Format, call_annotate_function, get_annotations
+from collections.abc import Mapping
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, get_origin
 
 
-def local_names(target: Any) -> dict[str, Any]:
+def annotations_so_far(target: Any) -> dict[str, Any]:
+    """Return the annotations of a function or class that is being decorated.
+
+    `__annotations__` would remember them. A name that is about to be bound again, such as that of a
+    method's own class in a notebook cell that is run twice, would then keep its old meaning.
+    """
+    if annotate := getattr(target, "__annotate__", None):
+        try:
+            return annotate(Format.VALUE)  # type: ignore[no-any-return]
+        except Exception:  # noqa: BLE001
+            return call_annotate_function(annotate, Format.FORWARDREF, owner=target)
+    return get_annotations(target, format=Format.FORWARDREF)
+
+
+def local_names(target: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
     """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
     scopes = getattr(target, "__qualname__", "").split(".")[:-1]
-    if not scopes or not (inspect.isroutine(target) or isinstance(target, type)):
-        return {}
-    used = set(_names_in_annotations(target))
+    used = _names_in(annotations) if scopes else set()
     names: dict[str, Any] = {}
     # This function's own frame would make a cycle, which would keep the variables of every caller alive.
     frame: FrameType | None = sys._getframe(1)
@@ -35,15 +46,22 @@ def local_names(target: Any) -> dict[str, Any]:
     return names
 
 
-def _names_in_annotations(target: Any) -> Iterator[str]:
-    for text in get_annotations(target, format=Format.FORWARDREF).values():
-        if isinstance(text, str):
-            with contextlib.suppress(SyntaxError):
-                yield from compile(text.strip("'\""), "<annotation>", "eval").co_names
+def _names_in(annotations: Mapping[str, Any]) -> set[str]:
+    return {name for text in annotations.values() if isinstance(text, str) for name in _names_in_text(text)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in_text(text: str) -> tuple[str, ...]:
+    try:
+        return compile(text.strip("'\""), "<annotation>", "eval").co_names
+    except SyntaxError:
+        return ()
 
 
 def defining_function(function: Any) -> Any:
     """Return the function whose annotations `inspect.signature` gives for this callable."""
+    if type(function) is FunctionType and not hasattr(function, "__wrapped__"):
+        return function
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return defining_function(function.func)
@@ -57,7 +75,7 @@ def local_owner(method: Any) -> dict[str, type]:
     """
     owner, _, name = getattr(method, "__qualname__", "").rpartition(".")
     short = owner.rpartition(".")[2]
-    if "<locals>" not in owner or short not in _names_in_annotations(method):
+    if "<locals>" not in owner or short not in _names_in(annotations_so_far(method)):
         return {}
     waiting, found = [object], set[int]()
     while waiting:

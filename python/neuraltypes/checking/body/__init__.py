@@ -1,0 +1,1 @@
+"""Checks inside the body of a function, against the sizes of its call."""

@@ -1,0 +1,1 @@
+"""Decides what `@typecheck` wraps, and how."""

@@ -1,0 +1,169 @@
+"""Checks the methods and properties of a class, and the constructor of a record."""
+
+import copy
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from types import FunctionType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from neuraltypes.checking import switches
+from neuraltypes.checking.declarations.functions import may_declare
+from neuraltypes.checking.declarations.records import assigned_types, field_defaults, is_named_tuple
+from neuraltypes.checking.declarations.scopes import annotations_so_far, local_names
+from neuraltypes.checking.decorating.functions import check_function
+from neuraltypes.checking.site import SITE, UNSET, Site
+from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.checking.wrapper import make_wrapper
+from neuraltypes.types.exceptions import NeuralTypeWarning
+
+_NOT_METHODS = ("__annotate__", "__annotate_func__")
+
+
+def check_member(member: Any, check: Callable[..., Any], **options: Any) -> Any:
+    """Apply `check` to a function, or to those inside a property, a static method or a class method."""
+    if isinstance(member, staticmethod | classmethod):
+        function = check(member.__func__, static=isinstance(member, staticmethod), **options)
+        return member if function is member.__func__ else type(member)(function)
+    if isinstance(member, property):
+        # The types of an instance are those of `forward`, and are often properties themselves.
+        options["asks_instance"] = False
+        for name, replace in ("fget", "getter"), ("fset", "setter"), ("fdel", "deleter"):
+            function = getattr(member, name)
+            if function and (checked := check(function, **options)) is not function:
+                member = getattr(member, replace)(checked)
+            options |= {"input_types": UNSET, "output_types": UNSET}  # Dicts describe the getter.
+        return member
+    if isinstance(member, functools.cached_property):
+        checked = check(member.func, **options | {"asks_instance": False})
+        if checked is not member.func:
+            member = copy.copy(member)
+            member.func = checked
+        return member
+    return check(member, **options)
+
+
+def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
+    """Check what the body of a class defines, in place. Dicts in `options` are for a dataclass's fields."""
+    if vars(cls).get("__no_type_check__"):
+        return cls
+    if dataclasses.is_dataclass(cls) or _has_validators(cls):
+        check_constructor(cls, plain=plain, **options)
+    elif options.get("input_types", UNSET) is not UNSET or options.get("output_types", UNSET) is not UNSET:
+        raise TypeError(f"input_types and output_types go on a method of {cls.__name__}, not on the class")
+    elif _awaits_dataclass(cls):
+        warning = f"the fields of {cls.__name__} are not checked: write @typecheck above @dataclass"
+        warnings.warn(warning, NeuralTypeWarning, stacklevel=4)
+
+    for name, member in list(vars(cls).items()):
+        # A DataLoader builds a `NamedTuple` of batches, which have one axis more than its fields declare.
+        if name in _NOT_METHODS or (name == "__new__" and is_named_tuple(cls)):
+            continue
+        if isinstance(member, type):
+            if member.__qualname__ == f"{cls.__qualname__}.{name}":
+                check_class(member, plain=plain)
+            continue
+        asks_instance = name == "forward" and issubclass(cls, Typing)
+        checked = check_member(member, _check_method, plain=plain, asks_instance=asks_instance)
+        if checked is not member:
+            setattr(cls, name, checked)
+    return cls
+
+
+def _check_method(function: Any, **options: Any) -> Any:
+    if type(function) is not FunctionType or _is_generated(function):
+        return function
+    if site := getattr(function, SITE, None):
+        if site.hooked:  # The class asks for more than the import hook did.
+            site.plain |= options["plain"]
+            site.asks_instance |= options["asks_instance"]
+        return function
+    if function.__globals__.get("__name__", "").startswith("jaxtyping."):
+        return function
+    return check_function(function, unasked=True, **options)
+
+
+def _awaits_dataclass(cls: type) -> bool:
+    is_bare = cls.__bases__ == (object,) and "__init__" not in vars(cls)
+    return is_bare and may_declare(cls, annotations_so_far(cls), {})
+
+
+def _is_generated(function: Any) -> bool:
+    return bool(getattr(function, _FIELDS, None))
+
+
+def _has_validators(cls: type) -> bool:
+    """attrs and pydantic may convert or rename an argument: only the stored field has the declared type."""
+    return hasattr(cls, "__attrs_attrs__") or hasattr(cls, "__pydantic_fields__")
+
+
+_FIELDS = "_neuraltypes_checks_fields"
+"""Marks a constructor that checks the fields after it has run."""
+
+
+def check_constructor(cls: Any, **options: Any) -> Any:
+    """Have a dataclass, attrs class or pydantic model check its fields. Anything else is left as it is."""
+    if is_dynamo_compiling() or switches.DISABLED_FOR_GOOD or not switches.wrapping.on:
+        return cls
+    if not isinstance(cls, type) or vars(cls).get("__no_type_check__"):
+        return cls
+    converts = _has_validators(cls)
+    constructor = cls.__init__ if converts else vars(cls).get("__init__")  # type: ignore[misc]
+    if not (converts or (dataclasses.is_dataclass(cls) and constructor)):
+        return cls
+    if _is_generated(constructor) or (hasattr(constructor, SITE) and not converts):
+        return cls
+    annotations = {name: each for base in cls.__mro__[-2::-1] for name, each in _fields_so_far(base).items()}
+    names = local_names(cls, annotations)
+    given = options.get("input_types", UNSET) is not UNSET
+    if given or options.get("plain") or may_declare(cls, annotations, names):
+        options |= {"asks_instance": False, "local_names": names}
+        checked = (
+            _then_fields(cls, options) if converts else make_wrapper(Site(constructor, record=cls, **options))
+        )
+        cls.__init__ = checked  # type: ignore[misc]
+    return cls
+
+
+def _fields_so_far(cls: type) -> dict[str, Any]:
+    return {} if cls.__module__.startswith("pydantic.") else assigned_types(cls) | annotations_so_far(cls)
+
+
+def _then_fields(cls: Any, options: dict[str, Any]) -> Callable[..., None]:
+    """Return a constructor that runs that of `cls`, and then checks the fields."""
+    constructor, (own_names, own_check) = cls.__init__, _field_check(cls, options)
+    remembered = functools.lru_cache(maxsize=256)(functools.partial(_field_check, options=options))
+
+    def of_subclass(subclass: type) -> tuple[tuple[str, ...], Callable[..., None]]:
+        """A subclass of a pydantic model inherits this constructor, and may declare a field anew."""
+        return remembered(subclass)
+
+    @functools.wraps(constructor)
+    def checked(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        constructor(self, *args, **kwargs)
+        names, check = (own_names, own_check) if type(self) is cls else of_subclass(type(self))
+        check(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+
+    setattr(checked, _FIELDS, True)
+    setattr(checked, SITE, getattr(own_check, SITE))
+    return checked
+
+
+def _field_check(cls: Any, options: dict[str, Any]) -> tuple[tuple[str, ...], Callable[..., None]]:
+    """Return the names of a record's fields, and a checked function that takes them by keyword."""
+    defaults = field_defaults(cls)
+
+    def take(**fields: Any) -> None: ...
+
+    # As in a dataclass, a field whose default is `None` may be `None`.
+    parameters = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None if default is None else Parameter.empty)
+        for name, default in defaults.items()
+    ]
+    vars(take)["__signature__"] = Signature(parameters)
+    take.__qualname__ = f"{cls.__qualname__}.__init__"
+    return tuple(defaults), make_wrapper(Site(take, record=cls, **options))

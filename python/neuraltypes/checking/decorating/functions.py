@@ -1,0 +1,110 @@
+"""Checks one function, unless it declares nothing."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, Self
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from neuraltypes.checking import switches
+from neuraltypes.checking.body.detection import Uses, prepare_body
+from neuraltypes.checking.declarations.functions import may_declare
+from neuraltypes.checking.declarations.scopes import annotations_so_far, defining_function, local_names
+from neuraltypes.checking.decorating.jaxtyping_checker import check_for_jaxtyping, is_made_by_jaxtyping
+from neuraltypes.checking.decorating.under_dynamo import check_in_trace
+from neuraltypes.checking.site import IDLE, UNSET, Site
+from neuraltypes.checking.wrapper import make_wrapper
+from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_OPERATORS = {
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")),
+}
+"""Python offers these any operand, and they answer `NotImplemented`, whatever their annotations say."""
+
+
+@never_compiled
+def check_function(function: Any, *, unasked: bool = False, **options: Any) -> Any:
+    """Return the checked function. `options` are fields of `Site`.
+
+    A function is `unasked` if the decorator is not its own, but its class's or the import hook's.
+    """
+    if is_dynamo_compiling():
+        return check_in_trace(function, check_function, {"unasked": unasked, **options})
+    if getattr(function, "__no_type_check__", False):
+        return function
+    if not callable(function):
+        raise TypeError(
+            f"@typecheck goes on a function, a method, a property or a class, not on {function!r}"
+        )
+    original = defining_function(function)
+    wraps = switches.wrapping.on and not switches.DISABLED_FOR_GOOD
+    uses = prepare_body(original)
+    if not (wraps or Uses.SIZES in uses):
+        return function
+
+    site = Site(function, scoped=bool(uses), tells_sizes=Uses.SIZES in uses, **options)
+    by_jaxtyping = is_made_by_jaxtyping(function)
+    if unasked and original.__name__ in _OPERATORS:
+        site.plain = False
+    annotations = annotations_so_far(site.record or original)
+    site.local_names = local_names(site.record or original, annotations)
+    nested = site.hooked and original.__qualname__.endswith(f"<locals>.{original.__name__}")
+    # An inner function without types of its own uses the sizes of the call around it.
+    needs_sizes = Uses.VARIABLES in uses if nested else bool(uses)
+    may_have_dicts = site.input_types is not UNSET or site.output_types is not UNSET
+    if not by_jaxtyping:
+        may_have_dicts |= site.asks_instance and _may_be_method(site)
+    if not (
+        needs_sizes
+        or may_have_dicts
+        or site.record
+        or (annotations if site.plain else may_declare(original, annotations, site.local_names))
+    ):
+        if not unasked and type(function) is FunctionType:
+            setattr(function, IDLE, True)
+        return function
+
+    if by_jaxtyping:
+        return check_for_jaxtyping(site)
+    wrapper = make_wrapper(site)
+    if nested:  # It is defined anew by each call, and Dynamo would compile each new wrapper.
+        not_compiled_itself(wrapper)
+    if isinstance(function, MethodType | functools.partial | nn.Module):
+        return _Copyable(wrapper, function, options)
+    return wrapper
+
+
+def _may_be_method(site: Site) -> bool:
+    """Answer `site.is_method` without evaluating annotations, erring on the side of yes."""
+    function = site.function
+    if site.static or isinstance(function, MethodType):
+        return False
+    code = getattr(defining_function(function), "__code__", None)
+    owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
+    return code is None or owner not in ([], ["<locals>"]) or code.co_varnames[:1] in (("self",), ("cls",))
+
+
+class _Copyable(functools.partial[Any]):
+    """The wrapper of a callable that has state, as in `layer.forward = typecheck(...)(layer.forward)`.
+
+    A copy of the layer would share a function with the original, and so run the original's weights.
+    """
+
+    _recipe: tuple[Any, dict[str, Any]]
+
+    def __new__(cls, wrapper: Callable[..., Any], target: Any, options: dict[str, Any]) -> Self:
+        self = super().__new__(cls, wrapper)
+        functools.update_wrapper(self, wrapper)
+        vars(self).update(__wrapped__=target, __code__=wrapper.__code__, _recipe=(target, options))
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _check_again, self._recipe
+
+
+def _check_again(target: Any, options: dict[str, Any]) -> Any:
+    return check_function(target, **options)

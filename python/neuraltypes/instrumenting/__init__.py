@@ -1,0 +1,1 @@
+"""Checks code that has no decorators, by adding them as it is compiled."""
