@@ -13,9 +13,18 @@ struct Modules {
   // Where `nn.Module.__getattr__` looks, in its order.
   std::array<py::object, 3> tables{interned("_parameters"), interned("_buffers"), interned("_modules")};
 
+  mutable std::array<unsigned, 8> ordinary{};  // The versions of a few classes that are.
+
+  // Tells whether the class finds attributes as `nn.Module` does.
   bool is_ordinary(PyTypeObject* cls) const {
-    return class_attribute(cls, getattr_name.ptr()) == getattr.ptr() &&
-           class_attribute(cls, getattribute_name.ptr()) == getattribute;
+    const unsigned version = class_version(cls);
+    if (version != 0 && ordinary[version % ordinary.size()] == version) return true;
+    if (class_attribute(cls, getattr_name.ptr()) != getattr.ptr() ||
+        class_attribute(cls, getattribute_name.ptr()) != getattribute) {
+      return false;
+    }
+    ordinary[version % ordinary.size()] = version;
+    return true;
   }
 };
 const Modules* modules = nullptr;  // Never destroyed: static destructors run after the interpreter has gone.

@@ -14,34 +14,17 @@ inline Atom atom_of_float(PyObject* value) {
   return {Atom::real, bits};
 }
 
+template <typename Takes>
+[[gnu::noinline]] bool flatten_container(PyObject* value, Key& key, Takes takes, int depth);
+
 // Adds strings, numbers, tuples, lists and dicts by value, and anything else by identity if `takes` it.
 // Returns false for a value that cannot be part of a key.
 template <typename Takes>
-bool flatten(PyObject* value, Key& key, Takes takes, int depth = 0) {
-  constexpr size_t kMaxAtoms = 4096;
-  constexpr int kMaxDepth = 32;
-  if (depth > kMaxDepth || key.size() > kMaxAtoms) return false;
+[[gnu::always_inline]] inline bool flatten(PyObject* value, Key& key, Takes takes, int depth = 0) {
   if (PyUnicode_CheckExact(value)) {
     key.push_back(Atom::of_text(value));
-  } else if (PyTuple_Check(value) || PyList_CheckExact(value)) {
-    const Py_ssize_t length = PySequence_Fast_GET_SIZE(value);
-    if (PyTuple_Check(value) && !PyTuple_CheckExact(value)) {
-      auto* cls = reinterpret_cast<PyObject*>(Py_TYPE(value));
-      key.push_back(Atom::of_identity(cls));
-      if (!takes(cls)) return false;
-    }
-    key.push_back(Atom::of_length(PyTuple_Check(value) ? Atom::tuple : Atom::list, length));
-    for (Py_ssize_t index = 0; index < length; ++index) {
-      if (!flatten(PySequence_Fast_GET_ITEM(value, index), key, takes, depth + 1)) return false;
-    }
-  } else if (PyDict_CheckExact(value)) {
-    key.push_back(Atom::of_length(Atom::dict, PyDict_GET_SIZE(value)));
-    Py_ssize_t position = 0;
-    for (Py_ssize_t left = PyDict_GET_SIZE(value); left > 0; --left) {
-      PyObject *name, *item;
-      PyDict_Next(value, &position, &name, &item);
-      if (!flatten(name, key, takes, depth + 1) || !flatten(item, key, takes, depth + 1)) return false;
-    }
+  } else if (PyTuple_Check(value) || PyList_CheckExact(value) || PyDict_CheckExact(value)) {
+    return flatten_container(value, key, takes, depth + 1);
   } else if (PyLong_CheckExact(value)) {
     int overflow = 0;
     const auto number = static_cast<uint64_t>(PyLong_AsLongLongAndOverflow(value, &overflow));
@@ -53,6 +36,29 @@ bool flatten(PyObject* value, Key& key, Takes takes, int depth = 0) {
     return takes(value);
   }
   return true;
+}
+
+template <typename Takes>
+bool flatten_container(PyObject* value, Key& key, Takes takes, int depth) {
+  constexpr size_t kMaxAtoms = 4096;
+  constexpr int kMaxDepth = 32;
+  const Py_ssize_t length = PyDict_CheckExact(value) ? PyDict_GET_SIZE(value) : Py_SIZE(value);
+  if (depth > kMaxDepth || key.size() + static_cast<size_t>(length) > kMaxAtoms) return false;
+  if (PyDict_CheckExact(value)) {
+    key.push_back(Atom::of_length(Atom::dict, length));
+    for (Py_ssize_t left = length, position = 0; left > 0; --left) {
+      PyObject *name, *item;
+      PyDict_Next(value, &position, &name, &item);
+      if (!flatten(name, key, takes, depth) || !flatten(item, key, takes, depth)) return false;
+    }
+    return true;
+  }
+  if (PyTuple_Check(value) && !PyTuple_CheckExact(value)) {  // Such as `torch.Size`.
+    if (!flatten(reinterpret_cast<PyObject*>(Py_TYPE(value)), key, takes, depth)) return false;
+  }
+  key.push_back(Atom::of_length(PyTuple_Check(value) ? Atom::tuple : Atom::list, length));
+  PyObject** items = PySequence_Fast_ITEMS(value);
+  return std::all_of(items, items + length, [&](PyObject* item) { return flatten(item, key, takes, depth); });
 }
 
 }  // namespace neuraltypes

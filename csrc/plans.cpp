@@ -11,6 +11,13 @@ std::array<py::object, 2> pair_of(const py::tuple& pair) { return {pair[0], pair
 
 bool declares_nothing(const py::object& side) { return side.is_none() || side.ptr() == Py_Ellipsis; }
 
+// Adds one to a count for as long as it lives.
+struct Counted {
+  explicit Counted(unsigned& given) : count(++given) {}
+  ~Counted() { --count; }
+  unsigned& count;
+};
+
 }  // namespace
 
 Plans::Plans(py::handle site) : cache_(site.attr("plans")), given_(pair_of(cache_.attr("given"))) {
@@ -19,22 +26,36 @@ Plans::Plans(py::handle site) : cache_(site.attr("plans")), given_(pair_of(cache
   asks_instance_ = reads_[0] || reads_[1];
 }
 
+Plans::Paths* Plans::paths_of(unsigned version) {
+  if (version != recent_version_) {
+    const auto found = by_version_.find(version);
+    if (found == by_version_.end()) return nullptr;
+    recent_version_ = version;
+    recent_paths_ = &found->second;
+  }
+  return recent_paths_;
+}
+
 HeldPlan Plans::recall(PyObject* instance) {
   const unsigned version = instance ? assigned_class_version(Py_TYPE(instance)) : kNoInstance;
-  const auto found = by_version_.find(version);
-  for (auto path = found == by_version_.end() ? nullptr : found->second; path; path = path->next) {
-    Guards& guards = path->guards;
-    Guards::Values values;
-    Key key;
-    if (!guards.hold() || !guards.read(instance ? instance : Py_None, values) ||
-        !guards.make_key(values, key))
-      continue;
-    const Row* row = path->rows.find(key);
-    if (row == nullptr) continue;
-    if (row->plan.plan == nullptr) return complete(row->sides, instance);
-    HeldPlan plan = row->plan;
-    if (!guards.has_steps() && guards.is_tested()) set_latest(plan, version);
-    return plan;
+  if (Paths* paths = paths_of(version)) {
+    const Counted search(searches_);
+    for (Path& path : *paths) {
+      Guards::Values values;
+      Key key;
+      if (!path.guards.hold() || !path.guards.read(instance ? instance : Py_None, values) ||
+          !path.guards.make_key(values, key)) {
+        continue;
+      }
+      const Row* row = path.rows.find(key);
+      if (row == nullptr) continue;
+      if (row->plan.plan == nullptr) return complete(row->sides, instance);
+      HeldPlan plan = row->plan;
+      if (!path.guards.has_steps() && path.guards.is_tested()) {
+        set_latest(plan, version, path.guards.has_cells() ? &path.guards : nullptr);
+      }
+      return plan;
+    }
   }
   return evaluate(instance, version);
 }
@@ -76,22 +97,23 @@ void Plans::keep(const py::tuple& lesson, unsigned version) {
   }
   if (row.sides[0] && row.sides[1]) row.plan = look_up(row.sides);
 
-  auto path = std::make_shared<Path>(Path{Guards(lesson[0]), nullptr});
+  Guards guards(lesson[0]);
   Guards::Values values;
   for (py::handle value : py::list(lesson[1])) values.push_back(held(value.ptr()));
   Key key;
-  if (!path->guards.make_key(values, key)) return;
+  if (!guards.make_key(values, key)) return;
 
   decltype(by_version_) dropped;  // They die last, as that can run Python code.
-  if (by_version_.size() >= kMaxVersions) dropped.swap(by_version_);
-  std::shared_ptr<Path>& first = by_version_[version];
-  std::shared_ptr<Path> same = first;
-  while (same && !same->guards.source.is(path->guards.source)) same = same->next;
-  if (!same) {
-    path->next = std::move(first);
-    same = first = path;
+  if (by_version_.size() >= kMaxVersions && searches_ == 0) {
+    dropped.swap(by_version_);
+    latest_epoch_ = recent_version_ = 0;
+    recent_paths_ = nullptr;
   }
-  same->rows.store(key, std::move(row));
+  Paths& paths = by_version_[version];
+  const auto same = std::find_if(paths.begin(), paths.end(),
+                                 [&](const Path& path) { return path.guards.source.is(guards.source); });
+  (same == paths.end() ? paths.emplace_front(Path{std::move(guards)}) : *same)
+      .rows.store(key, std::move(row));
 }
 
 HeldPlan Plans::look_up(Sides sides, bool* was_known) {
@@ -119,7 +141,8 @@ HeldPlan Plans::look_up(Sides sides, bool* was_known) {
   return built;
 }
 
-void Plans::set_latest(HeldPlan plan, unsigned version) {
+void Plans::set_latest(HeldPlan plan, unsigned version, const Guards* cells) {
+  latest_cells_ = cells;
   latest_version_ = version;
   latest_epoch_ = epoch;
   std::swap(latest_, plan);  // The old one dies once this one is whole.
@@ -127,10 +150,10 @@ void Plans::set_latest(HeldPlan plan, unsigned version) {
 
 int Plans::traverse(visitproc visit, void* arg) const {
   for (const py::object* object : {&cache_, &given_[0], &given_[1], &latest_.owner}) Py_VISIT(object->ptr());
-  for (const auto& [version, first] : by_version_) {
-    for (const Path* path = first.get(); path; path = path->next.get()) {
-      Py_VISIT(path->guards.source.ptr());
-      for (const auto& [hash, row] : path->rows.rows()) {
+  for (const auto& [version, paths] : by_version_) {
+    for (const Path& path : paths) {
+      Py_VISIT(path.guards.source.ptr());
+      for (const auto& [hash, row] : path.rows.rows()) {
         Py_VISIT(row.value.plan.owner.ptr());
         for (const py::object& side : row.value.sides) Py_VISIT(side.ptr());
         for (const py::object& object : row.key.objects()) Py_VISIT(object.ptr());

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
+#include <forward_list>
 #include <limits>
-#include <memory>
 #include <unordered_map>
 
 #include "guards.h"
@@ -24,7 +24,9 @@ class Plans {
   [[gnu::always_inline]] HeldPlan find(const Arguments& arguments) {
     PyObject* instance = asks_instance_ && arguments.positional ? arguments.values[0] : nullptr;
     const unsigned version = instance ? class_version(Py_TYPE(instance)) : kNoInstance;
-    return version == latest_version_ && epoch == latest_epoch_ ? latest_ : recall(instance);
+    const bool serves = version == latest_version_ && epoch == latest_epoch_ &&
+                        (!latest_cells_ || latest_cells_->cells_hold());
+    return serves ? latest_ : recall(instance);
   }
 
   int traverse(visitproc visit, void* arg) const;
@@ -41,31 +43,37 @@ class Plans {
     Sides sides;
   };
 
-  // One path through the declarations of a class. Python code that runs during a search can only add paths
-  // in front, or drop the whole list, so whoever holds one path can go on to the next.
+  // One path through the declarations of a class.
   struct Path {
     Guards guards;
-    std::shared_ptr<Path> next;
     Memo<Row> rows{kMaxRows};
   };
+  // Python code can run during a search, and add a path. A list lets the search go on.
+  using Paths = std::forward_list<Path>;
 
   [[gnu::noinline]] HeldPlan recall(PyObject* instance);
+  Paths* paths_of(unsigned version);
   [[gnu::noinline]] HeldPlan complete(Sides sides, PyObject* instance);
   [[gnu::noinline, gnu::cold]] HeldPlan evaluate(PyObject* instance, unsigned version);
   void keep(const py::tuple& lesson, unsigned version);
   HeldPlan look_up(Sides sides, bool* was_known = nullptr);
-  void set_latest(HeldPlan plan, unsigned version);
+  void set_latest(HeldPlan plan, unsigned version, const Guards* cells = nullptr);
 
   // All that most calls read: a plan that serves every instance of a class for as long as the epoch lasts.
   bool asks_instance_;
   unsigned latest_version_ = 0;
   uint64_t latest_epoch_ = 0;
+  const Guards* latest_cells_ = nullptr;  // If it also rests on cells.
   HeldPlan latest_;
+
+  unsigned recent_version_ = 0;
+  unsigned searches_ = 0;  // How many are under way. No path is dropped meanwhile.
+  Paths* recent_paths_ = nullptr;
 
   py::object cache_;
   Sides given_;
   std::array<bool, 2> reads_;
-  std::unordered_map<unsigned, std::shared_ptr<Path>> by_version_;
+  std::unordered_map<unsigned, Paths> by_version_;
   Memo<HeldPlan> by_declaration_{kMaxPlans};
 };
 

@@ -91,7 +91,11 @@ class Parent(Base):
 class Between(Parent): ...
 
 def make():
-    cell = OLD
+    cell, source = OLD, helper
+
+    def set_source(value):
+        nonlocal source
+        source = value
 
     def set_cell(value):
         nonlocal cell
@@ -123,9 +127,9 @@ def make():
         def output_types(self):
             BODY
 
-    return Module(), set_cell
+    return Module(), set_cell, set_source
 
-self, set_cell = make()
+self, set_cell, set_source = make()
 """
 
 
@@ -169,6 +173,7 @@ LEARNT = [
     ("getattr(library, 'OTHER', OLD)", "library.OTHER = NEW"),
     ("max(OLD, 1)", "max = lambda *_: NEW"),
     ("cell", "set_cell(NEW)"),
+    ("source()", "set_source(doubled)"),
     ("helper()", "helper = doubled"),
     ("helper()", "helper.__code__ = doubled.__code__"),
     ("helper()", "helper.__defaults__ = (NEW,)"),

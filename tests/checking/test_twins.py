@@ -30,6 +30,7 @@ from neuraltypes import (
     spec,
     typecheck,
 )
+from neuraltypes.checking import calls
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.tags import KEY
 from neuraltypes.checking.walk import Walk
@@ -236,6 +237,16 @@ def test_plain_calls_which_have_a_shortcut_get_the_verdicts_and_tags_of_the_pyth
         return (x(), y()), {}
 
     assert outcome(checked, build) == outcome(partial(by_the_python_walk, getattr(checked, SITE)), build)
+
+
+def test_a_plain_call_without_the_extension_needs_no_walk(monkeypatch):
+    declared = NeuralType("BT", AudioSignal())
+    checked = typecheck({"x": declared}, {"y": declared})(lambda x: x + 1)
+    call = calls.python_call(getattr(checked, SITE))
+    monkeypatch.setattr(Walk, "__init__", None)
+    assert call(call(torch.zeros(2, 3))).neural_type is declared
+    with pytest.raises(TypeError, match="not callable"):  # Any other call does need one.
+        call(torch.zeros(2))
 
 
 Rows = Annotated[Tensor, spec("B *rest", dtype="float")]

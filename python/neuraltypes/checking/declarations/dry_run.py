@@ -186,7 +186,7 @@ class DryRun:
             )
         if cls is ModuleType and name in vars(owner):
             return self._found(self._entry(vars(owner), name))
-        is_property = type(guards.class_fact(cls, name).expected) is property
+        is_property = type(guards.inherited(cls, name)) is property
         if is_property and self._inherited(cls, "__getattribute__") is object.__getattribute__:
             return self._bind(self._inherited(cls, name), owner)
         if not any(value is owner for value in self.values):
@@ -253,8 +253,13 @@ class DryRun:
         return self.refuse()
 
     def _cell(self, name: str, cell: CellType) -> CellType:
-        read = partial(guards.cell_contents, cell)
-        shadow = self._shadow(read()) if name == "__class__" else self._step(Source.CELL, cell, 0, read)
+        value = guards.cell_contents(cell)
+        if name == "__class__":  # Only the class statement sets it.
+            shadow = self._shadow(value)
+        elif _is_constant(value):
+            shadow = self._shadow(self._fact(guards.cell_fact(cell), id(cell)))
+        else:
+            shadow = self._step(Source.CELL, cell, 0, lambda: value)
         return CellType() if shadow is ABSENT else CellType(shadow)
 
     def _construct(self, cls: type[Interned], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

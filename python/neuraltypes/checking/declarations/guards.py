@@ -6,18 +6,18 @@ reads anything else, such as an attribute of `self`. Steps are repeated at every
 they find are the key under which a plan is stored. `csrc/guards.cpp` repeats them in the same way.
 """
 
-import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
-from functools import partial
-from types import CellType, FunctionType
+from functools import cached_property, lru_cache
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from neuraltypes.checking.plan import ABSENT
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 LITERALS = frozenset({type(None), bool, int, float, str})
 SEQUENCES = frozenset({tuple, list, torch.Size})
@@ -47,48 +47,50 @@ class Step(NamedTuple):
 
 
 class Fact(NamedTuple):
-    """The claim that `read()` gives `expected`."""
+    """The claim that an expression gives `expected`."""
 
-    read: Callable[[], Any]
+    expression: str
+    """Python source, with `{0}`, `{1}` and so on for the `operands`."""
+    operands: tuple[Any, ...]
     expected: Any
     subject: Any = None
-    """The dict, or the class or a weak reference to it, that must be watched. All functions are watched."""
+    """The dict, cell or class, or a weak reference to the class, to watch. All functions are watched."""
     name: str | None = None
     """The one entry of the dict that matters, if not all do."""
 
 
 def entry_fact(namespace: dict[str, Any], name: str) -> Fact:
-    return Fact(partial(namespace.get, name, ABSENT), namespace.get(name, ABSENT), namespace, name)
+    return Fact("{0}.get({1}, ABSENT)", (namespace, name), namespace.get(name, ABSENT), namespace, name)
+
+
+def cell_fact(cell: CellType) -> Fact:
+    return Fact("{0}.cell_contents", (cell,), cell.cell_contents, cell)
 
 
 def contents_fact(entries: dict[Any, Any]) -> Fact:
-    before = dict(entries)  # It also keeps the values alive, so that their addresses stay theirs.
-    key = key_of(before)
-    return Fact(lambda: key_of(entries) == key and before, before, entries)
+    before = dict(entries)  # It keeps the values alive, so that their addresses stay theirs.
+    return Fact("key_of({0}) == {1}", (entries, key_of(before), before), True, entries)
 
 
 def attribute_fact(owner: FunctionType | type, name: str) -> Fact:
-    return Fact(
-        partial(getattr, owner, name), getattr(owner, name), owner if isinstance(owner, type) else None
-    )
+    return Fact(f"{{0}}.{name}", (owner,), getattr(owner, name), owner if isinstance(owner, type) else None)
 
 
 def class_fact(cls: type, name: str, after: type | None = None) -> Fact:
     """Return the fact of what `cls` inherits under `name`, from the bases that follow `after` if given."""
     # The class is held weakly, because torch's parametrizations make classes that hold their module.
-    reference, start = weakref.ref(cls), cls.__mro__.index(after) + 1 if after else 0
+    reference, found = weakref.ref(cls), inherited(cls, name, after)
+    if getattr(super(after, cls) if after else cls, name, ABSENT) is not found:  # Such as a class method.
+        expression = "inherited({0}(), {1}, {2})"
+    else:
+        expression = "getattr(super({2}, {0}()), {1}, ABSENT)" if after else "getattr({0}(), {1}, ABSENT)"
+    return Fact(expression, (reference, name, after), found, reference)
 
-    def inherited() -> Any:
-        for base in getattr(reference(), "__mro__", ())[start:]:
-            if name in base.__dict__:
-                return base.__dict__[name]
-        return ABSENT
 
-    found = inherited()
-    is_plain = after is None and getattr(cls, name, ABSENT) is found  # Then `getattr` is a quicker test.
-    return Fact(
-        partial(getattr, weakref.proxy(cls), name, ABSENT) if is_plain else inherited, found, reference
-    )
+def inherited(cls: type, name: str, after: type | None = None) -> Any:
+    """Return what a class holds or inherits under `name`, without running any descriptor."""
+    bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    return next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
 
 
 def cell_contents(cell: CellType) -> Any:
@@ -108,33 +110,59 @@ def key_of(value: Any) -> Hashable:
     return id(value)
 
 
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """Return the code of the one function in `source`."""
+    return next(part for part in compile(source, "<guards>", "exec").co_consts if isinstance(part, CodeType))
+
+
 class Guards:
     """The reads of one path through a declaration."""
 
     def __init__(self, steps: Sequence[Step], facts: dict[Hashable, Fact]) -> None:
         self.steps = tuple(steps)
         self._facts = tuple(facts.values())
+        self.cells = [(fact.subject, fact.expected) for fact in self._facts if type(fact.subject) is CellType]
+        """CPython does not report changes to cells, so the C++ core compares these at every call."""
         self._outline = [(step.place, step.by_class) for step in steps], [*facts]
-        self._reads = [fact.read for fact in facts.values()]
-        self._expected = [fact.expected for fact in facts.values()]
 
     def same_as(self, other: Guards) -> bool:
         """Tell whether `other`, which was recorded just now, makes the same reads and has the same facts."""
         return self._outline == other._outline and self.hold()
 
+    @never_compiled
     def subjects(self) -> list[tuple[Any, str | None]]:
         """Return the dicts and classes to watch, each with the name of its `Fact`."""
         return [
             (fact.subject() if type(fact.subject) is weakref.ref else fact.subject, fact.name)
             for fact in self._facts
+            if type(fact.subject) is not CellType
         ]
 
-    def hold(self) -> bool:
-        """Tell whether all the facts are still true."""
-        try:
-            return all(map(operator.is_, map(operator.call, self._reads), self._expected))
-        except ReferenceError:
-            return False
+    @cached_property
+    def hold(self) -> Callable[[], bool]:
+        """Tells whether all the facts are still true.
+
+        Without the extension it runs at every call, and one expression is four times as quick as a loop.
+        """
+        names: dict[str, Any] = {"ABSENT": ABSENT, "inherited": inherited, "key_of": key_of}
+
+        def name(value: Any) -> str:
+            names[made_up := f"_{len(names)}"] = value
+            return made_up
+
+        tests = "".join(
+            f" and ({fact.expression.format(*map(name, fact.operands))}) is {name(fact.expected)}"
+            for fact in self._facts
+        )
+        source = f"def hold():\n try: return True{tests}\n except Exception: return False"
+        hold: Callable[[], bool] = FunctionType(_compiled(source).replace(), names)
+        return hold
+
+    @never_compiled
+    def still_hold(self) -> bool:
+        """`hold`, for the C++ core, which may be called between two compiled graphs."""
+        return self.hold()
 
     def key_for(self, instance: Any) -> Hashable:
         """Repeat the steps, and return the key of what they find, or `None` if one fails."""
