@@ -1,4 +1,4 @@
-"""Values of the kinds that constructors are given, models that take them, and a strict way to compare them."""
+"""Values of the kinds that constructors are given, models that take them, and a strict comparison."""
 
 import dataclasses
 import enum

@@ -236,7 +236,9 @@ def test_an_edited_config_keeps_its_types(path):
 
 
 @pytest.mark.parametrize(
-    "value", [Pooling.MAX, torch.half, nn.GELU, {1, 2}, Window(1), Holder((1, 2))], ids=type
+    "value",
+    [Pooling.MAX, torch.half, nn.GELU, {1, 2}, Window(1), Namespace(a=(1,)), Holder((1, 2))],
+    ids=type,
 )
 def test_a_config_names_the_types_that_yaml_cannot_spell(value, tmp_path):
     model = Holder(value)
@@ -246,6 +248,23 @@ def test_a_config_names_the_types_that_yaml_cannot_spell(value, tmp_path):
         Holder.from_config_file(tmp_path / "config.yaml"),
     ):
         assert described(built.value) == described(value)
+
+
+def test_a_target_in_an_override_replaces_the_stored_type(path):
+    restored = again(Holder(Options()), path, override_config_path={"value": {"_target_": "torch.nn.ReLU"}})
+    assert type(restored.value) is nn.ReLU
+
+
+def test_a_failing_to_config_dict_loses_no_weights(path):
+    class Failing(Holder):
+        def to_config_dict(self):
+            raise KeyError("width")
+
+    with pytest.warns(NeuralTypeWarning, match="to_config_dict raised KeyError"):
+        Failing().save_to(path)
+    with pytest.raises(ConfigError, match="could not be stored"):
+        Failing.restore_from(path)
+    assert Failing.restore_from(path, arguments={"rate": 0.5}).rate == 0.5
 
 
 def test_a_config_that_yaml_can_spell_has_only_its_values():

@@ -4,10 +4,12 @@ import copy
 import importlib
 import pickle
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
 from configs.arguments import Configured, Holder, Pooling, described, halve
+from omegaconf import OmegaConf
 from torch import nn
 
 from neuraltypes import NeuralModule
@@ -85,7 +87,7 @@ def test_an_old_default_stays_a_default_when_the_model_is_saved_again(release, p
 
 def test_an_argument_that_was_given_is_not_dropped(release, path):
     release("rate=0.25").Base(0.25).save_to(path)
-    with pytest.raises(ConfigError, match="does not fit Base.*'rate'"):
+    with pytest.raises(ConfigError, match=r"does not fit Base.*'rate'"):
         release("").Base.restore_from(path)
 
 
@@ -145,7 +147,7 @@ class Strict(Client):
 
     def __init__(self, key, token, login):
         super().__init__(2, token)
-        self.user = login["user"]
+        self._login = login
 
 
 class Remote(NeuralModule):
@@ -153,7 +155,7 @@ class Remote(NeuralModule):
 
     def __init__(self, cfg):
         super().__init__()
-        self.width = cfg["width"]
+        self.cfg = cfg
 
 
 @pytest.mark.parametrize(
@@ -169,6 +171,8 @@ class Remote(NeuralModule):
         lambda: Holder.from_config_dict({"value": {"_target_": Client, "token": SECRET}}),
         lambda: Strict(SECRET, SECRET, {"user": "me", "password": SECRET}),
         lambda: Remote({"width": 2, "token": SECRET}),
+        lambda: Remote(Namespace(token=SECRET)),
+        lambda: Remote(OmegaConf.create({"model": {"token": SECRET}}).model),
         lambda: Remote.from_config_dict({"width": 2, "token": SECRET}),
     ],
 )

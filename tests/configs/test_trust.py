@@ -307,7 +307,7 @@ def with_note(path, value, note):
 @pytest.mark.parametrize(
     ("value", "note"),
     [
-        ({"args": "ls"}, {"type": "object", "class": "subprocess.Popen"}),
+        ({"args": "ls"}, {"type": "record", "class": "subprocess.Popen"}),
         ("made", {"type": "enum", "class": "os.mkdir"}),
         (["made"], {"type": "tuple", "class": "pathlib.Path"}),
         ({"path": "made"}, {"type": "call", "owner": "os.mkdir"}),

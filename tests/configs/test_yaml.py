@@ -171,6 +171,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         (b"width: 2\na:\n\tb: 1", "line 3: .*not tabs"),
         ("a:\n\xa0\xa0b: 1".encode(), "line 2: .*no-break space"),
         ("a:\xa01\nb: 2".encode(), "line 2: .*no-break space"),
+        (b"```yaml\nwidth: 2\n```", "line 1: .*code fence"),
         (b"width: 2\nwidth: 3", "line 2: the key 'width' appears twice"),
         (b"width: 2\na: [1, 2\nb: 3", "line 3: .*from line 2"),
         (b'width: 2\na: "C:\\Users\\me"', "line 2: .*single quotes"),

@@ -100,4 +100,4 @@ def _elements(name: str, args: Any, kwargs: dict[str, Any]) -> float:
         shape = [kwargs["steps"]] if "steps" in kwargs else numbers[2:3]
     elif name == "eye":
         shape = (numbers * 2)[:2]
-    return math.prod(length for length in shape if type(length) in (int, float))  # type: ignore[no-any-return]
+    return math.prod(length for length in shape if type(length) in (int, float))

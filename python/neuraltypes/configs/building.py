@@ -71,14 +71,18 @@ def modernized(node: Any) -> Any:
     """The values with each `cls`, and each `target` that has `params`, rewritten in Hydra's form."""
     if type(node) is list:
         return [modernized(item) for item in node]
-    if type(node) is not dict or TYPES in node or ("_target_" in node and not node.get("_recursive_", True)):
+    if (
+        type(node) not in (dict, Structured)
+        or TYPES in node
+        or ("_target_" in node and not node.get("_recursive_", True))
+    ):
         return node
     has_params = isinstance(node.get("params", 0), dict | None)
     for key in ("cls", "target") if has_params else ("cls",):
         if "_target_" not in node and is_dotted_name(node.get(key)):
             node = _renamed(node, key)
             node |= (node.pop("params") or {}) if has_params else {}
-    return {key: modernized(item) for key, item in node.items()}
+    return map_entries(lambda _, item: modernized(item), node)
 
 
 def _renamed(config: Config, key: str) -> Config:
@@ -254,8 +258,8 @@ def _instantiate(call: _Call, node: Config, convert: str) -> Any:
 
 
 def _directives(node: Config, place: Place, convert: str) -> tuple[str, bool, bool]:
-    convert = node.get("_convert_", convert)
-    convert = getattr(convert, "value", convert)  # Hydra has an enum for it
+    given = node.get("_convert_", convert)
+    convert = getattr(given, "value", given)  # Hydra has an enum for it
     if convert not in _CONVERSIONS:
         raise ConfigError(f"{dotted((*place, '_convert_'))} is {convert!r}, not one of {_CONVERSIONS}")
     if not isinstance(node.get("_args_", []), list | tuple):

@@ -1,5 +1,6 @@
 """Splits a value into its plain form and its note. The result is a copy, which keeps no object alive."""
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -23,6 +24,7 @@ from neuraltypes.configs.notes import (
     Note,
     is_pydantic,
     is_record,
+    is_transformers_config,
     notes_in,
     slots_of,
     unstored,
@@ -217,7 +219,8 @@ class _Flattener:
         return values, note
 
     def _record(self, value: Any) -> Flat:
-        note: Note = {"type": "object", "class": trust.remember(type(value))}
+        is_dataclass = dataclasses.is_dataclass(value) and not is_transformers_config(type(value))
+        note: Note = {"type": "dataclass" if is_dataclass else "record", "class": trust.remember(type(value))}
         attributes = _attributes(value)
         if is_pydantic(type(value)):
             note["fields_set"] = sorted(attributes.pop("__pydantic_fields_set__"))

@@ -168,7 +168,7 @@ def check_note(note: Any, depth: int = 0) -> Note:
 
 def note_at(note: Note | None, key: object) -> Note | None:
     """The note of one item of a container."""
-    return note.get("items", {}).get(str(key), note.get("each")) if note else None  # type: ignore[no-any-return]
+    return note.get("items", {}).get(str(key), note.get("each")) if note else None
 
 
 def notes_in(note: Note | None) -> Iterator[Note]:
@@ -177,6 +177,20 @@ def notes_in(note: Note | None) -> Iterator[Note]:
         yield note
         for inner in (*note.get("items", {}).values(), note.get("each")):
             yield from notes_in(inner)
+
+
+def fitted(note: Note, stored: Any, edited: Any) -> Note:
+    """The note for an edited config. A value that now has another `_target_` is no longer of its type."""
+    items = dict(note.get("items", {}))
+    both = stored.keys() & edited.keys() if isinstance(stored, dict) and isinstance(edited, dict) else ()
+    for key in both:
+        old, new, inner = stored[key], edited[key], items.pop(str(key), None)
+        is_replaced = (
+            isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") != new.get("_target_")
+        )
+        if inner and not is_replaced:
+            items[str(key)] = fitted(inner, old, new)
+    return note | {"items": items} if "items" in note else note
 
 
 def without(flat: Flat, place: list[str]) -> Flat:

@@ -58,10 +58,14 @@ def of_config(cls: type, config: Config) -> Origin:
 def scrubbed(origin: Origin, cls: type) -> Origin:
     """The origin without the class's unsaved arguments, whether they stand by themselves or in its `cfg`."""
     flat: Any = origin
-    for name in unsaved_names(cls):
-        for place in steps(name), ["cfg", *steps(name)], steps(name.removeprefix("cfg.")):
-            flat = without(flat, place)
+    for place in unsaved_places(unsaved_names(cls)):
+        flat = without(flat, place)
     return flat  # type: ignore[no-any-return]
+
+
+def unsaved_places(names: set[str]) -> list[list[str]]:
+    places = [steps(name.removeprefix("cfg.")) for name in names]
+    return places + [["cfg", *place] for place in places]
 
 
 def origin_of(model: Any, cls: type) -> Origin | None:

@@ -208,7 +208,7 @@ class Rebuilder:
             return self.value(value, None, place)
         return Structured(self._class(note, notes.is_schema, place), items)
 
-    def _object(self, value: Any, note: Note, place: Place) -> Any:
+    def _record(self, value: Any, note: Note, place: Place) -> Any:
         if (attributes := self._contents(value, note, place, is_mapping=True)) is None:
             return self.value(value, None, place)
         cls = self._class(note, notes.is_record, place)
@@ -277,8 +277,9 @@ class Rebuilder:
         dtype = self._numpy_dtype(note["dtype"], note, place)
         _check_numbers(value)
         if dtype.kind == "c":
-            array = np.array(value[0], dtype)
-            array.imag = value[1]
+            real, imaginary = np.array(value)
+            array = np.array(real, dtype)
+            array.imag = imaginary
         else:
             array = np.array(value, dtype)
         if "shape" not in note:
@@ -299,7 +300,8 @@ _REBUILDERS: dict[str, Callable[[Rebuilder, Any, Note, Place], Any]] = {
     "enum": Rebuilder._enum,
     "numpy": Rebuilder._numpy,
     "numpy_dtype": Rebuilder._numpy_dtype,
-    "object": Rebuilder._object,
+    "dataclass": Rebuilder._record,
+    "record": Rebuilder._record,
     "parameter": Rebuilder._tensor,
     "partial": Rebuilder._partial,
     "slice": Rebuilder._slice,
@@ -333,7 +335,7 @@ def _field_defaults(cls: Any) -> dict[str, Callable[[], object]]:
             for name, field in optional.items()
         }
     makers: dict[str, Callable[[], object]] = {}
-    if dataclasses.is_dataclass(cls) and not notes.is_transformers_config(cls):  # those rename their fields
+    if not notes.is_transformers_config(cls) and dataclasses.is_dataclass(cls):  # those rename their fields
         for field in dataclasses.fields(cls):
             if field.default_factory is not dataclasses.MISSING:
                 makers[field.name] = field.default_factory

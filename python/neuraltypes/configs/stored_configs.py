@@ -1,7 +1,6 @@
 """The config that builds an object again, as an archive stores it and as `to_config_dict` gives it."""
 
 import os
-import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -10,31 +9,23 @@ from torch import nn
 
 from neuraltypes.configs import origins
 from neuraltypes.configs.constructors import Configurable, accepts, class_of, has_own, require_config, takes
-from neuraltypes.configs.flattening import TOO_DEEP, TOO_LARGE, flatten
+from neuraltypes.configs.flattening import flatten
 from neuraltypes.configs.notes import TYPES, Flat, Note, is_record, note_at, notes_in, unstored
 from neuraltypes.configs.origins import Origin
-from neuraltypes.configs.trust import is_dotted_name, is_local, name_of, remember
+from neuraltypes.configs.storable import Checker
+from neuraltypes.configs.trust import is_dotted_name, name_of, remember
 from neuraltypes.configs.values import (
-    MAX_CONFIG_BYTES,
-    MAX_CONFIG_DEPTH,
-    MAX_CONFIG_VALUES,
-    QUESTION_MARKS,
     Config,
-    Place,
-    calls_resolver,
-    dotted,
-    entries,
     is_missing,
-    map_entries,
-    texts,
 )
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
-_SPELLED_IN_YAML = {"call", "config", "dict", "list", "tuple", "Size", "path", "object", "structured", "text"}
-_SPELLED_IN_YAML |= {"OrderedDict", "defaultdict", "mappingproxy", "str", "int", "float"}
+_SPELLED_IN_YAML = {
+    *("call", "config", "dict", "OrderedDict", "defaultdict", "mappingproxy", "dataclass", "structured"),
+    *("list", "tuple", "Size", "path", "str", "int", "float"),
+}
 """The types whose plain form serves a constructor in their place, as it does under Hydra."""
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -66,7 +57,7 @@ def config_to_store(model: Any) -> StoredConfig:
     if parts := _defaults_of_parts(modules[1:]):
         note = note | {"parts": parts}
     has_modules = sum("owner" in inner for inner in notes_in(note)) > 1
-    checker = _Checker(_unregistered_classes(modules) if has_modules else set())
+    checker = Checker(_unregistered_classes(modules) if has_modules else set())
     is_cfg = "_target_" not in config and takes(class_of(model), "cfg")
     config, note = checker.top(config, note, ("cfg",) if is_cfg else ())
     return StoredConfig(config, note, checker.unstored | checker.local)
@@ -75,7 +66,7 @@ def config_to_store(model: Any) -> StoredConfig:
 def config_for_user(model: Any, *, is_overridable: bool = False) -> Config:
     """What `to_config_dict` holds. If `is_overridable`, the class's own version of that method is asked."""
     require_config(type(model))
-    checker = _Checker(set(), is_archive=False)
+    checker = Checker(set(), is_archive=False)
     config, note = checker.top(*flat_config(model, is_overridable=is_overridable), ())
     for name, why in checker.unstored.items():
         raise ConfigError(
@@ -92,7 +83,7 @@ def with_types(config: Config, note: Note | None) -> Config:
         is_scalar = (
             inner["type"] == "numpy" and "shape" not in inner and "complex" not in inner.get("dtype", "")
         )
-        is_special = "pairs" in inner or (inner is not note and "owner" in inner)
+        is_special = "pairs" in inner or "state" in inner or (inner is not note and "owner" in inner)
         is_named_tuple = inner["type"] == "tuple" and "class" in inner
         return (inner["type"] in _SPELLED_IN_YAML or is_scalar) and not is_special and not is_named_tuple
 
@@ -121,8 +112,8 @@ def _kept_config(model: Any, cls: type) -> object:
 def _own_config(model: Any, origin: Origin | None) -> Origin:
     try:
         config, note = flatten(model.to_config_dict())
-    except ConfigError as error:
-        config, note = unstored(str(error))
+    except Exception as error:  # noqa: BLE001  (it must not cost the weights)
+        config, note = unstored(f"to_config_dict raised {error!r}")
     if not isinstance(config, dict):
         return {}, note if is_missing(config) and note else unstored("to_config_dict gave no mapping")[1]
     if TYPES in config:
@@ -195,7 +186,7 @@ def _from_origin(origin: Origin | None, cls: type) -> Origin:
     config: Config = {"_target_": name_of(cls)}
     if any(isinstance(value, dict | list) for value in values.values()):
         # These matter to one who builds the config without its note.
-        is_dotted = any("omegaconf" in inner or inner["type"] == "object" for inner in notes_in(note))
+        is_dotted = any("omegaconf" in inner or inner["type"] == "dataclass" for inner in notes_in(note))
         config |= {"_recursive_": False, "_convert_": "none" if is_dotted else "all"}
     return config | values, note
 
@@ -243,90 +234,3 @@ def _unregistered_classes(modules: list[nn.Module]) -> set[str]:
         elif is_record(type(value)):
             queue.extend(getattr(value, "__dict__", {}).values())
     return found
-
-
-class _Checker:
-    """Copies a flat config. What no reader would accept is marked as unstored in the copy."""
-
-    def __init__(self, unregistered: set[str], *, is_archive: bool = True) -> None:
-        self.unstored: dict[str, str] = {}
-        self.local: dict[str, str] = {}
-        """What only this process can restore."""
-        self._unregistered, self._is_archive = unregistered, is_archive
-        self._values = self._bytes = 0
-
-    def top(self, config: Config, note: Note, place: Place) -> Origin:
-        if note["type"] == "unstored":
-            self.unstored["cfg" if place else "NAME"] = note["why"]
-        self._note_local(note.get("class"), place)
-        if not all(map(_is_unicode, config)):
-            return self.top({}, note | unstored("one of its keys is no Unicode text")[1], place)
-        values, items = {}, {}
-        for key, value in config.items():
-            before = self._values, self._bytes
-            flat = self._copy(value, note_at(note, key), (*place, key))
-            if self._values > MAX_CONFIG_VALUES or self._bytes > MAX_CONFIG_BYTES:
-                self._values, self._bytes = before
-                flat = self._copy(*unstored(TOO_LARGE), (*place, key))
-            values[key], items[str(key)] = flat
-        return values, _with_items(note, items, is_sequence=False)
-
-    def _copy(self, value: Any, note: Note | None, place: Place) -> Flat:
-        if why := self._fault(value, note, place):
-            value, note = unstored(why)
-        # An upper bound on the size of the YAML, with its key, its indentation and its escapes.
-        self._values += 1
-        self._bytes += 2 * len(place) + _yaml_size(place[-1]) + _yaml_size(value)
-        if note:
-            if note["type"] == "unstored" and is_missing(value):
-                self.unstored[dotted(place)] = note["why"]
-            name = value if note["type"] == "callable" else note.get("class", note.get("owner"))
-            self._note_local(name, place)
-        if not isinstance(value, dict | list):
-            is_escaped = type(value) is str and value.endswith("\\???") and QUESTION_MARKS.fullmatch(value)
-            return value, {"type": "text", "value": value} if is_escaped and not note else note
-        is_mapping = isinstance(value, dict)
-        self._values += len(value) * is_mapping
-        flats = {key: self._copy(item, note_at(note, key), (*place, key)) for key, item in entries(value)}
-        items = {str(key): inner for key, (_, inner) in flats.items()}
-        if note or any(items.values()):
-            note = _with_items(note or {"type": type(value).__name__}, items, is_sequence=not is_mapping)
-        return map_entries(lambda key, _: flats[key][0], value), note
-
-    def _fault(self, value: Any, note: Note | None, place: Place) -> str | None:
-        if len(place) >= MAX_CONFIG_DEPTH and isinstance(value, dict | list):
-            return TOO_DEEP
-        if note and note.get("owner") in self._unregistered:
-            return "it is not a submodule, so its weights are not saved"
-        if type(value) is int and value.bit_length() > 14_000:
-            return "Python does not write a number of so many digits"
-        if not self._is_archive:
-            return None
-        kept = [note.get(key) for key in ("state", "private")] if note else []
-        if (type(value) is str and calls_resolver(value)) or any(calls_resolver(t) for _, t in texts(kept)):
-            return "it reads as a call of a resolver, which an archive may not hold"
-        if not all(map(_is_unicode, value if isinstance(value, dict) else [value])):
-            return "it is no Unicode text"
-        return None
-
-    def _note_local(self, name: object, place: Place) -> None:
-        if isinstance(name, str) and is_local(name):
-            self.local[dotted(place)] = f"another process cannot import the class {name}"
-
-
-def _with_items(note: Note, items: dict[str, Note | None], *, is_sequence: bool) -> Note:
-    note = {key: value for key, value in note.items() if key not in ("items", "each")}
-    inner = list(items.values())
-    if is_sequence and inner and inner[0] and inner.count(inner[0]) == len(inner):
-        return note | {"each": inner[0]}
-    return note | {"items": {key: item for key, item in items.items() if item}} if any(inner) else note
-
-
-def _is_unicode(value: object) -> bool:
-    return not isinstance(value, str) or value.isascii() or not _SURROGATE.search(value)
-
-
-def _yaml_size(value: object) -> int:
-    if isinstance(value, str):
-        return 4 + len(value) * (2 if value.isascii() and value.isprintable() else 10)
-    return 16 + 2 * len(value) if isinstance(value, bytes) else 12 + 12 * isinstance(value, float)

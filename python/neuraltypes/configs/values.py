@@ -21,7 +21,7 @@ MAX_CONFIG_BYTES = 64 * 2**20
 MAX_CONFIG_VALUES = 2_000_000
 MAX_CONFIG_DEPTH = 64
 
-SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+SCALARS: frozenset[type] = frozenset({str, int, float, bool, bytes, type(None)})
 MISSING = "???"
 """What omegaconf takes for a value that has not been given yet."""
 QUESTION_MARKS = re.compile(r"\\*\?\?\?")

@@ -163,6 +163,8 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes, source: str) -> str:
     nearby = data.splitlines()[max(0, mark.line - 1) : mark.line + 1] if mark else []
     if any(_NO_BREAK_SPACE.encode() in line for line in nearby):
         message += "; retype the no-break space here or on the line before, which is no space to YAML"
+    elif any(line.startswith(b"```") for line in nearby):
+        message += "; delete the lines of the Markdown code fence, which start with ```"
     elif "cannot start any token" in str(error.problem):
         message += "; indent with spaces, not tabs, and quote a value that starts with @, % or `"
     elif error.context and "quoted scalar" in error.context and re.search("escape|hex", str(error.problem)):

@@ -12,7 +12,7 @@ from typing import Any
 from neuraltypes.archives.archive import Archive
 from neuraltypes.configs import building, containers, references
 from neuraltypes.configs.flattening import flatten
-from neuraltypes.configs.notes import TYPES, Note, check_note
+from neuraltypes.configs.notes import TYPES, Note, check_note, fitted
 from neuraltypes.configs.stored_configs import with_types
 from neuraltypes.configs.trust import IN_FORCE
 from neuraltypes.configs.values import Config, Override, map_texts, texts
@@ -56,9 +56,9 @@ def choose(archive: Archive, override: Override, arguments: Mapping[str, Any] | 
     theirs = _texts([stored, note])
     given = theirs if override is None else _texts([config, note, flatten(config)[0]])
     given |= _texts([flatten(value)[0] for value in (arguments or {}).values()])
-    if override is not None and "target" in config:
-        note = {key: value for key, value in note.items() if key != "target"}
     note = note | check_note(config.get(TYPES))
+    if override is not None:
+        note = {key: value for key, value in fitted(note, stored, config).items() if key != "target"}
     return Choice(with_types(config, note), note, dict(arguments or {}), theirs, _vouched(given, theirs))
 
 

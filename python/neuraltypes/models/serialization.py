@@ -12,6 +12,8 @@ import torch
 
 from neuraltypes.configs import origins
 from neuraltypes.configs.constructors import Configurable, unsaved_names
+from neuraltypes.configs.notes import is_record
+from neuraltypes.configs.values import is_omegaconf
 from neuraltypes.signatures import signature_of
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ class Serialization(Configurable):
         return reduced
 
     @classmethod
-    def from_config_dict(cls, config: Mapping[str, Any] | DictConfig, trainer: object = None) -> Any:
+    def from_config_dict(cls, config: "Mapping[str, Any] | DictConfig", trainer: object = None) -> Any:
         """Build what a config describes.
 
         Args:
@@ -90,7 +92,7 @@ class Serialization(Configurable):
 
         return building.build(cls, containers.from_user(config), trainer)
 
-    def to_config_dict(self) -> DictConfig:
+    def to_config_dict(self) -> "DictConfig":
         """Get the config from which `from_config_dict` builds this object again.
 
         Returns:
@@ -118,10 +120,9 @@ def _record(instance: object, cls: type, args: tuple[Any, ...], kwargs: dict[str
         return
     attributes = instance.__dict__
     attributes["_origin"] = origins.of_call(cls, args, kwargs)
-    if type(shared := attributes.get("_hub_mixin_config")) is dict:  # what Hugging Face's mixin publishes
-        attributes["_hub_mixin_config"] = {
-            key: shared[key] for key in shared if key not in unsaved_names(cls)
-        }
+    if "_hub_mixin_config" in attributes:  # Hugging Face publishes this, with the keys of `config` at its top
+        for place in origins.unsaved_places({name.removeprefix("config.") for name in unsaved_names(cls)}):
+            attributes["_hub_mixin_config"] = _blanked(attributes["_hub_mixin_config"], place)
 
 
 def _recording_new(owner: Any) -> Any:
@@ -137,15 +138,35 @@ def _recording_new(owner: Any) -> Any:
 
 
 class _State(dict[str, Any]):
-    """An object's attributes. A copy has them all, and a pickle has None for those that are `unsaved`."""
+    """An object's attributes. A copy has them all, and a pickle has None for each unsaved argument."""
 
     def __init__(self, attributes: dict[str, Any], unsaved: set[str]) -> None:
         super().__init__(attributes)
-        self._unsaved = unsaved | {f"_{name}" for name in unsaved}
+        self._unsaved = unsaved
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return copy.deepcopy(dict(self), memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        items = ((name, None if name in self._unsaved else value) for name, value in self.items())
-        return dict, (), None, None, items
+        attributes = dict(self)
+        for first, *rest in origins.unsaved_places(self._unsaved):
+            for name in first, f"_{first}":
+                attributes = _blanked(attributes, [name, *rest])
+        return dict, (), None, None, iter(attributes.items())
+
+
+def _blanked(holder: Any, place: list[str]) -> Any:
+    """A copy of a mapping or a record with None at a place, if it has a value there."""
+    key, *rest = place
+    if is_omegaconf(holder) and key in holder:
+        from neuraltypes.configs import containers
+
+        # A copy of it would still refer to the config around it.
+        return containers.container(_blanked(containers.resolved(holder), place), containers.flags_of(holder))
+    if isinstance(holder, dict) and key in holder:
+        holder = copy.copy(holder)
+        holder[key] = _blanked(holder[key], rest) if rest else None
+    elif is_record(type(holder)) and hasattr(holder, key):
+        holder = copy.copy(holder)
+        object.__setattr__(holder, key, _blanked(getattr(holder, key), rest) if rest else None)
+    return holder
