@@ -199,6 +199,23 @@ def test_a_cfg_that_the_constructor_converts_is_given_to_it_in_its_first_type(pa
     assert again(model, path).given == Options((1, 2), Pooling.MEAN)
 
 
+class Keeping(Holder):
+    def __init__(self, value, rate):
+        super().__init__(value, rate)
+        self._cfg = OmegaConf.create({"value": value, "rate": rate})
+
+
+class Describing(Holder):
+    def to_config_dict(self):
+        return OmegaConf.create({"value": self.value, "rate": self.rate})
+
+
+@pytest.mark.parametrize("cls", [Keeping, Describing])
+def test_keywords_that_a_model_gives_itself_have_the_types_of_its_arguments(cls, path):
+    model = cls({"sizes": [1], "kernel": (3, 3)}, [0.5])
+    assert described(again(again(model, path), path)) == described(model)
+
+
 def test_a_structured_config_still_checks_its_values(path):
     restored = again(Configured(OmegaConf.structured(Schema, flags={"allow_objects": True})), path)
     with pytest.raises(ValueError, match="could not be converted"):

@@ -235,7 +235,8 @@ def _instantiate(call: _Call, node: Config, convert: str) -> Any:
     convert, is_recursive, is_partial = _directives(node, call.place, convert)
     # The note of a recorded call has given each argument its type, so there is nothing to convert.
     is_recorded = call.note.get("type") == "call"
-    is_recorded &= not is_recursive or not any(type(value) in (dict, list) for value in node.values())
+    if is_recursive and not call.note.get("verbatim"):
+        is_recorded &= not any(type(value) in (dict, list) for value in node.values())
 
     def passed(value: Any, *keys: object) -> Any:
         if is_recorded and not isinstance(value, str):

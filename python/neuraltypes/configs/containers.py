@@ -191,9 +191,10 @@ def _node(values: Any, flags: dict[str, bool] | None) -> Any:
         typed = OmegaConf.structured(values.schema, flags=flags)
         with flag_override(typed, ["readonly", "struct"], [False, False]):
             for key, item in items.items():
-                OmegaConf.update(typed, key, item, merge=False)
-    except OmegaConfBaseException:
-        # The values do not fit the fields, as when a nested `_target_` has been built. Hydra does the same.
+                OmegaConf.update(typed, str(key), item, merge=False)
+    except OmegaConfBaseException, NameError, TypeError:
+        # omegaconf cannot read the fields' annotations, or the values do not fit them, as when a nested
+        # `_target_` has been built. Hydra makes its nodes in this way too.
         typed = OmegaConf.create(dict(items), flags=flags)
         typed._metadata.object_type = values.schema
     return typed

@@ -18,6 +18,7 @@ The note of a whole config, which is a model's or that of a module among its arg
     defaults   the plain value and the note of each default that its constructor had
     parts      by class, the defaults of the submodules that were built from a part of the config
     keywords   the arguments that a config would take for directives, such as one called `_target_`
+    verbatim   true if the values are passed as they are, though the config has no directive that says so
     target     the `target` key of its `cfg`, which NeMo would refuse in the config
 """
 
@@ -190,7 +191,8 @@ def fitted(note: Note, stored: Any, edited: Any) -> Note:
         )
         if inner and not is_replaced:
             items[str(key)] = fitted(inner, old, new)
-    return note | {"items": items} if "items" in note else note
+    kept = {key: value for key, value in note.items() if key not in ("target", "verbatim")}
+    return kept | {"items": items} if "items" in note else kept
 
 
 def without(flat: Flat, place: list[str]) -> Flat:

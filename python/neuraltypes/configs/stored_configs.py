@@ -118,11 +118,21 @@ def _own_config(model: Any, origin: Origin | None) -> Origin:
         return {}, note if is_missing(config) and note else unstored("to_config_dict gave no mapping")[1]
     if TYPES in config:
         return config, config.pop(TYPES)
-    # The method may have started from ours, which gives a tuple as a list.
+    return _as_called(config, note, origin)
+
+
+def _as_called(config: Config, note: Note | None, origin: Origin | None) -> Origin:
+    """Keywords that the object gives itself. Those that equal its arguments have the types that these had."""
     given, known = origin or ({}, {})
     same = {str(key): note_at(known, key) for key in config if key in given and given[key] == config[key]}
     items = (note or {}).get("items", {}) | {key: inner for key, inner in same.items() if inner}
-    return config, {"type": "call" if known.get("type") == "call" else "config", "items": items}
+    has_targets = any(len(place) > 1 and place[-1] == "_target_" for place, _ in texts(config))
+    is_call = known.get("type") == "call"
+    return config, {
+        "type": "call" if is_call else "config",
+        "items": items,
+        "verbatim": is_call and not has_targets,
+    }
 
 
 def _from_kept(kept: Flat, origin: Origin | None, cls: type) -> Origin:
@@ -137,7 +147,7 @@ def _from_kept(kept: Flat, origin: Origin | None, cls: type) -> Origin:
     else:
         is_whole = not takes_cfg and _is_keywords(config, cls)
     if is_whole:
-        return config, {"type": "config", "items": note.get("items", {})}
+        return _as_called(config, note, origin)
     if takes_cfg and "_target_" not in values and whole["type"] == "config":
         values, whole = {}, {"type": "call"}
     # The constructor has other arguments beside its config, or calls it something else, or makes it itself.

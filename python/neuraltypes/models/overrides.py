@@ -58,7 +58,7 @@ def choose(archive: Archive, override: Override, arguments: Mapping[str, Any] | 
     given |= _texts([flatten(value)[0] for value in (arguments or {}).values()])
     note = note | check_note(config.get(TYPES))
     if override is not None:
-        note = {key: value for key, value in fitted(note, stored, config).items() if key != "target"}
+        note = fitted(note, stored, config)
     return Choice(with_types(config, note), note, dict(arguments or {}), theirs, _vouched(given, theirs))
 
 
