@@ -1,6 +1,7 @@
 """Builds the objects that a config describes, as Hydra does."""
 
 import copy
+import enum
 import json
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -259,8 +260,8 @@ def _instantiate(call: _Call, node: Config, convert: str) -> Any:
 
 
 def _directives(node: Config, place: Place, convert: str) -> tuple[str, bool, bool]:
-    given = node.get("_convert_", convert)
-    convert = getattr(given, "value", given)  # Hydra has an enum for it
+    given: Any = node.get("_convert_", convert)
+    convert = given.value if isinstance(given, enum.Enum) else given  # Hydra has an enum for it
     if convert not in _CONVERSIONS:
         raise ConfigError(f"{dotted((*place, '_convert_'))} is {convert!r}, not one of {_CONVERSIONS}")
     if not isinstance(node.get("_args_", []), list | tuple):

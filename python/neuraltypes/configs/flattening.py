@@ -119,7 +119,7 @@ class _Flattener:
         cls = type(value)
         if cls in _BUILTIN_NAMES:
             return self._builtin(value, cls)
-        if name := _LEAF_NAMES.get(cls):
+        if name := _LEAF_NAMES.get(cls) or _LEAF_NAMES.get(trust.name_of(cls)):
             return self._flat(LEAVES[name].flatten(value))[0], {"type": name}
         if cls is ConfigError:  # from an interpolation
             raise value

@@ -25,11 +25,10 @@ The note of a whole config, which is a model's or that of a module among its arg
 import argparse
 import dataclasses
 import datetime
+import pkgutil
 import re
 from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from decimal import Decimal
-from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import EllipsisType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -72,7 +71,8 @@ CONTAINERS: dict[str, Any] = {
 class Leaf(NamedTuple):
     """A type with no values of other types inside."""
 
-    cls: type
+    cls: type | str
+    """The class or, if its module is slow to import, its dotted name."""
     form: type
     """The type of its plain form."""
     flatten: Callable[[Any], Any]
@@ -102,11 +102,16 @@ LEAVES: dict[str, Leaf] = {
     "device": Leaf(torch.device, str, str, torch.device),
     "range": _parts(range, "start", "stop", "step"),
     "complex": _parts(complex, "real", "imag"),
-    "fraction": _parts(Fraction, "numerator", "denominator"),
+    "fraction": Leaf(
+        "fractions.Fraction",
+        list,
+        lambda value: list(value.as_integer_ratio()),
+        lambda parts: pkgutil.resolve_name("fractions.Fraction")(*parts),
+    ),
     "timedelta": _parts(datetime.timedelta, "days", "seconds", "microseconds"),
     "date": Leaf(datetime.date, str, str, datetime.date.fromisoformat),
     "datetime": Leaf(datetime.datetime, str, str, datetime.datetime.fromisoformat),
-    "decimal": Leaf(Decimal, str, str, Decimal),
+    "decimal": Leaf("decimal.Decimal", str, str, lambda text: pkgutil.resolve_name("decimal.Decimal")(text)),
     "pattern": Leaf(re.Pattern, list, lambda value: [value.pattern, value.flags], lambda p: re.compile(*p)),
     "bytes": Leaf(bytes, str, bytes.hex, bytes.fromhex),
     "bytearray": Leaf(bytearray, str, bytearray.hex, bytearray.fromhex),

@@ -17,6 +17,7 @@ from neuraltypes.configs.trust import is_dotted_name, name_of, remember
 from neuraltypes.configs.values import (
     Config,
     is_missing,
+    texts,
 )
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.types.exceptions import NeuralTypeWarning
