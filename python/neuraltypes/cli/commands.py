@@ -7,8 +7,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import NoReturn
 
 from neuraltypes.cli.outcomes import Outcome, UsageError, one_line
@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = _parser().parse_args(argv)
     except UsageError as error:
         return _failed(error, options)
+    if options.command == "run":
+        return _run_script(options)
     try:
         with redirect_stdout(sys.stderr):  # What a model or its libraries print is not part of the result.
             outcome = _run(options)
@@ -48,6 +50,48 @@ def _run(options: argparse.Namespace) -> Outcome:
     return check(options.target, dict(options.size), options.trust, options.causal, options.graph)
 
 
+def _run_script(options: argparse.Namespace) -> int:
+    """The script keeps stdout, unless `--json` needs it, and its own failure decides the exit status."""
+    from neuraltypes.cli.run_command import Program, run
+
+    words = options.program[options.program[:1] == ["--"] :]
+    if not words:
+        return _failed(
+            UsageError("run needs a script, or -m and a module; see `neuraltypes run --help`"), options
+        )
+    program = Program(words[0], options.module, words[1:])
+    try:
+        with _stdout_to_stderr() if options.json else nullcontext():
+            report, status, failure = run(
+                program, options.steps, options.packages, options.ignore, options.compiled
+            )
+    except Exception as error:  # noqa: BLE001
+        return _failed(error, options)
+    rank = os.environ.get("RANK", "")  # torchrun sets it. One write keeps the ranks' outputs apart.
+    if options.json:
+        data = report.to_dict() | {"ok": report.ok and not status, "script_status": status}
+        data |= ({"error": failure} if failure else {}) | ({"rank": int(rank)} if rank.isdecimal() else {})
+        _show(json.dumps(data))
+    else:
+        sys.stdout.flush()
+        sys.stderr.write(f"\nneuraltypes{f', rank {rank}' if rank else ''}:\n{report}\n")
+    return status or (PASSED if report.ok else FOUND_FAULTS)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Also what C code and child processes print."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
@@ -56,7 +100,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="neuraltypes",
-        description="Check PyTorch models against their declared types.",
+        description="Check PyTorch models and training scripts.",
         epilog="Exit status: 0 if all is well, 1 if faults were found, 2 if the command could not run.",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("neuraltypes"))
@@ -65,6 +109,31 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
+    run = command("run", "run a training script, and watch it for silent bugs")
+    run.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="as for python")
+    run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("--steps", type=_count, metavar="N", help="stop after N optimizer steps")
+    run.add_argument(
+        "--packages",
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="check the annotations in these packages, as if each function had @typecheck",
+    )
+    run.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="RULE[@PLACE]",
+        help="do not report a rule, or not at one file, line or module; repeatable",
+    )
+    run.add_argument(
+        "--no-compiled",
+        dest="compiled",
+        action="store_false",
+        help="leave torch.compile code compiled, and do not look inside it",
+    )
     check = command("check", "trace and verify a model")
     check.add_argument(
         "target", help="package.module:factory, file.py:factory, a YAML config or a .nemo archive"
@@ -94,10 +163,16 @@ def _parser() -> argparse.ArgumentParser:
     lint.add_argument("package", help="a package or module, which is imported with all its submodules")
     inspect = command("inspect", "show what an archive holds, without building its model")
     inspect.add_argument("file", help="a .nemo archive")
-    for each in check, lint, inspect:
+    for each in run, check, lint, inspect:
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error came from")
     return parser
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 def _size(text: str) -> tuple[str, int]:
@@ -123,6 +198,6 @@ def _as_json(data: object) -> str:
 def _show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has enough. Python would try again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from sys import monitoring
 from types import CodeType, FrameType
 
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
+
 type Callback = Callable[[FrameType], object]
 
 _EVENTS = monitoring.events
@@ -78,16 +80,25 @@ def _claim_tool() -> int:
     monitoring.register_callback(tool, _EVENTS.PY_START, _started)
     monitoring.register_callback(tool, _EVENTS.PY_RETURN, _ended)
     monitoring.register_callback(tool, _EVENTS.PY_UNWIND, _ended)
-    monitoring.register_callback(tool, _EVENTS.LINE, lambda *_: _started(None, 0, depth=2))
+    monitoring.register_callback(tool, _EVENTS.LINE, _line_starts)
     return tool
 
 
-def _started(code: CodeType | None, offset: int, depth: int = 1) -> None:
+@never_compiled
+def _started(code: CodeType, offset: int) -> None:
     for each in _subscriptions.get(id(code), ()):
         if each.started:
-            each.started(sys._getframe(depth))
+            each.started(sys._getframe(1))
 
 
+@never_compiled
+def _line_starts(code: CodeType, line: int) -> None:
+    for each in _subscriptions.get(id(None), ()):
+        if each.started:
+            each.started(sys._getframe(1))
+
+
+@never_compiled
 def _ended(code: CodeType, offset: int, outcome: object) -> None:
     for each in _subscriptions.get(id(code), ()):
         if each.ended:

@@ -12,10 +12,17 @@ COMPILED_CALL = next(
 """The code of the function that `torch.compile` returns."""
 
 
-def is_inside_compiled_call(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code is not COMPILED_CALL:
+def compiled_call_around(frame: FrameType | None) -> FrameType | None:
+    """Return the outermost call of a compiled function that `frame` runs in."""
+    outermost = None
+    while frame is not None:
+        outermost = frame if frame.f_code is COMPILED_CALL else outermost
         frame = frame.f_back
-    return frame is not None
+    return outermost
+
+
+def function_of(compiled_call: FrameType) -> object:
+    return compiled_call.f_locals["fn"]
 
 
 class ForcedEager:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from neuraltypes.torch_internals.autograd_engine import node_number, unobserved
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.watching.measuring import local_part, magnitude, read
 
 type Node = Any
@@ -122,6 +123,7 @@ class BackwardGraph:
                         waiting.append(below)
         return flat
 
+    @never_compiled
     def _measure(self, node: Node, gradients: Iterable[Tensor | None], _: object) -> None:
         with unobserved():
             for index, gradient in enumerate(gradients):

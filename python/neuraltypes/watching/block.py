@@ -44,18 +44,23 @@ def watch(
         >>> [finding.rule for finding in report.findings]
         ['stale gradient']
     """
-    return _watching(Ignored(ignore), compiled)
+    return watching(Ignored(ignore), compiled)
 
 
 @contextmanager
-def _watching(ignored: Ignored, compiled: bool) -> Iterator[WatchReport]:
+def watching(ignored: Ignored, compiled: bool, steps: int | None = None) -> Iterator[WatchReport]:
+    """The block of `watch`. After `steps` optimizer steps, the step raises `EnoughSteps`.
+
+    A block inside another takes over, and passes its steps and findings on.
+    """
     outer = _watchers[-1] if _watchers else None
     if outer and outer.thread != threading.get_ident():
         raise RuntimeError("another thread is inside watch(), which can follow one thread at a time")
     report = WatchReport(ignored | outer.report.ignored if outer else ignored, outer and outer.report)
-    watcher = Watcher(report, compiled)
     if outer:
+        steps = outer.last_step and outer.last_step - outer.report.steps
         outer.detach()
+    watcher = Watcher(report, compiled, steps)
     _watchers.append(watcher)
     try:
         watcher.attach()
@@ -75,6 +80,8 @@ def _watching(ignored: Ignored, compiled: bool) -> Iterator[WatchReport]:
                 watcher.conclude()
             finally:
                 if outer:
+                    outer.report.watched_steps += (outer.report.steps + at for at in report.watched_steps)
+                    outer.report.steps += report.steps
                     outer.attach()
 
 

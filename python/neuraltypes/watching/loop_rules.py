@@ -2,6 +2,8 @@
 
 import bisect
 import math
+import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -14,6 +16,7 @@ from torch.optim import Optimizer
 
 from neuraltypes.graph.flow.findings import Finding
 from neuraltypes.graph.flow.places import user_frame, user_location
+from neuraltypes.running.text import is_users
 from neuraltypes.torch_internals.autograd_engine import next_node_number, unobserved
 from neuraltypes.watching import overflows
 from neuraltypes.watching.backward_graph import BackwardGraph, Culprit, leaves_below
@@ -42,6 +45,17 @@ _NOT_CLEARED = Cause(
     "nothing has cleared them since the last step, so each step adds to the ones before",
     "call optimizer.zero_grad() once for each optimizer.step()",
 )
+
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+
+
+def _own_location() -> str | None:
+    """Return the user's line. Where an installed trainer runs the loop, it is the line that called it."""
+    for frame, line in traceback.walk_stack(user_frame()):
+        if is_users(frame) and not frame.f_code.co_filename.startswith(_INSTALLED):
+            return f"{frame.f_code.co_filename}:{line}"
+    return user_location()
 
 
 class LoopRules:
@@ -130,7 +144,7 @@ class LoopRules:
                     operation, node_number = graph.flattened[key]
                     step.flattened[key] = operation, self._place_of(node_number)[0]
                 step.reached.add(key)
-                if isinstance(leaf, nn.Parameter) and key not in self.unoptimised.held:
+                if type(leaf) is nn.Parameter and key not in self.unoptimised.held:
                     step.strays[key] = leaf
             # Only a parameter that has never had a gradient applied can be losing it.
             sizes = gradient_sizes(leaf for leaf in graph.leaves if not self.unreached.is_reached(leaf))
@@ -146,7 +160,7 @@ class LoopRules:
 
     def applying(self, optimizer: Optimizer) -> None:
         """Judge the gradients that `optimizer` is about to apply."""
-        step, location = self._step, user_location()
+        step, location = self._step, _own_location()
         self._is_applied = True
         with unobserved():
             owners, parameters = step.modules.owners(), parameters_of(optimizer)
@@ -158,6 +172,7 @@ class LoopRules:
             self.unreached.applying(optimizer, sizes, step, owners, location)
             self.unoptimised.applying(optimizer, step, owners, location)
             stale = self._stale.stale(optimizer, sizes)
+        step.strays.clear()
         self.overflows.applied(blamed, is_finite=bad is None)
         suspects = [suspect(each, owners.get(id(each)), location, _NOT_CLEARED) for each in stale]
         problem = "the gradient of {} is applied a second time"
@@ -173,7 +188,7 @@ class LoopRules:
         """Take note of `zero_grad` on an optimizer that has never stepped."""
         if not self.overflows.is_scaled and self._step.backward_passes:
             with unobserved():
-                self.unoptimised.clearing(optimizer, self._step.modules.owners(), user_location())
+                self.unoptimised.clearing(optimizer, self._step.modules.owners(), _own_location())
 
     def rest(self) -> None:
         """Forget the step, as what follows is not watched."""

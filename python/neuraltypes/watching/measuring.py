@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -17,6 +18,14 @@ def local_part(tensor: Tensor | None) -> Tensor | None:
     values = tensor._values() if tensor.is_sparse else tensor
     is_real = values.is_floating_point() and values.element_size() > 1
     return values if values.layout is torch.strided and (is_real or values.is_complex()) else None
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage:
+    """Return what to refer to weakly in place of a tensor whose local part can be read.
+
+    `Module.to` swaps some tensors, and torch refuses to swap one that has a weak reference.
+    """
+    return cast(Tensor, local_part(tensor)).untyped_storage()
 
 
 def magnitude(tensor: Tensor) -> Tensor:

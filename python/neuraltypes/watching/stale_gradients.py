@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from neuraltypes.watching.measuring import gradient_sizes, local_part, parameters_of
+from neuraltypes.watching.measuring import gradient_sizes, local_part, parameters_of, storage_of
 
 
 class _Mark(NamedTuple):
@@ -62,7 +62,7 @@ class StaleGradients:
         for parameter in marked:
             mark, size = marks[id(parameter)], sizes.get(id(parameter))
             gradient = local_part(parameter.grad)
-            if not size or gradient is None or gradient.untyped_storage() is not mark.storage():
+            if not size or gradient is None or storage_of(gradient) is not mark.storage():
                 continue
             if mark.added_to or (size == mark.size and gradient._version == mark.version):
                 kept[id(parameter)] = mark
@@ -73,16 +73,15 @@ def _has_changed(parameter: Tensor, mark: _Mark) -> bool:
     gradient = local_part(parameter.grad)
     if gradient is None:
         return False
-    return gradient._version != mark.version or gradient.untyped_storage() is not mark.storage()
+    return gradient._version != mark.version or storage_of(gradient) is not mark.storage()
 
 
 def _marks_of(parameters: Iterable[Tensor], added_to: bool) -> dict[int, _Mark]:
-    """The marks refer to storages, as torch refuses to swap a tensor that has a weak reference."""
     parameters = [*parameters]
     sizes = gradient_sizes(parameters)
     gradients = ((id(each), local_part(each.grad)) for each in parameters if sizes.get(id(each)))
     return {
-        key: _Mark(weakref.ref(gradient.untyped_storage()), gradient._version, sizes[key], added_to)
+        key: _Mark(weakref.ref(storage_of(gradient)), gradient._version, sizes[key], added_to)
         for key, gradient in gradients
         if gradient is not None
     }

@@ -25,17 +25,28 @@ class Suspect:
 
     path: str
     """Its name in its model, or `""` if it is in none."""
-    label: str
+    model: str
+    """The class of that model, or else a description of the parameter."""
     location: str | None
     cause: Cause
 
 
 def label_of(parameter: Tensor, owner: Owner | None) -> str:
-    return f"{owner.model}.{owner.name}" if owner else f"a tensor of shape {tuple(parameter.shape)}"
+    return f"{owner.name} of {owner.model}" if owner else f"a tensor of shape {tuple(parameter.shape)}"
 
 
 def suspect(parameter: Tensor, owner: Owner | None, location: str | None, cause: Cause) -> Suspect:
-    return Suspect(owner.name if owner else "", label_of(parameter, owner), location, cause)
+    if owner:
+        return Suspect(owner.name, owner.model, location, cause)
+    return Suspect("", label_of(parameter, None), location, cause)
+
+
+def _by_model(suspects: Iterable[Suspect]) -> Iterator[str]:
+    paths = defaultdict[str, list[str]](list)
+    for each in suspects:
+        paths[each.model] += [each.path] if each.path else []
+    for model in [*paths][:3]:
+        yield f"{listing(paths[model])} of {model}" if paths[model] else model
 
 
 def gathered(rule: str, problem: str, suspects: Iterable[Suspect], ignored: Ignored) -> Iterator[Finding]:
@@ -47,7 +58,7 @@ def gathered(rule: str, problem: str, suspects: Iterable[Suspect], ignored: Igno
     for location, group in places.items():
         causes = [*dict.fromkeys(each.cause for each in group)]
         evidence = (
-            ("which", listing([each.label for each in group])),
+            ("which", "; ".join(_by_model(group))),
             ("why", "; ".join(cause.why for cause in causes)),
         )
         hint = "; ".join(dict.fromkeys(cause.hint for cause in causes))

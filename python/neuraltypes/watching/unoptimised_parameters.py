@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
-from neuraltypes.watching.measuring import fingerprints, parameters_of
+from neuraltypes.watching.measuring import fingerprints, parameters_of, storage_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
 
@@ -26,7 +26,8 @@ _NEVER_STEPS = Cause(
 
 @dataclass(slots=True)
 class _Case:
-    parameter: weakref.ref[Tensor]
+    storage: weakref.ref[UntypedStorage]
+    """Tells the parameter from a later one with the same `id`."""
     suspect: Suspect
     model: str
     fingerprint: float
@@ -79,7 +80,7 @@ class UnoptimisedParameters:
         self, parameter: Tensor, mark: float, owner: Owner | None, step: StepRecord, location: str | None
     ) -> None:
         case = self._cases.get(id(parameter))
-        if case and case.parameter() is parameter:
+        if case and case.storage() is storage_of(parameter):
             case.steps += 1
             if case.fingerprint != mark:
                 self._updated_by_hand.add(case.model)
@@ -88,16 +89,14 @@ class UnoptimisedParameters:
         if owner and not owner.module.training:  # A teacher, or the network of a perceptual loss.
             return
         if owner and owner.holder:
-            call, kind = (
-                step.modules.call_of(owner.module),
-                "Dict" if "dict" in owner.holder.lower() else "List",
-            )
+            call = step.modules.call_of(owner.module)
+            kind = "Dict" if "dict" in owner.holder.lower() else "List"
             location = (call and call.location) or location
             why = f"they are kept in a plain {owner.holder}, which parameters() and state_dict() miss"
             cause = Cause(why, f"use nn.Module{kind} for layers, and nn.Parameter{kind} for parameters")
         accused, model = suspect(parameter, owner, location, cause), owner.model if owner else ""
         self._cases[id(parameter)] = _Case(
-            weakref.ref(parameter), accused, model, mark, cause is not _LEFT_OUT
+            weakref.ref(storage_of(parameter)), accused, model, mark, cause is not _LEFT_OUT
         )
         self._has_searched = False
 
@@ -107,7 +106,7 @@ class UnoptimisedParameters:
             if call.module() is None and is_inside_model and call.count == step.backward_passes == 1:
                 for name, key in call.parameters.items():
                     if key in step.reached and key not in self.held:
-                        accused = Suspect("", f"{call.kind}.{name}", call.location, _MADE_ANEW)
+                        accused = Suspect(name, call.kind, call.location, _MADE_ANEW)
                         self._short_lived[accused] = self._short_lived.get(accused, 0) + 1
 
     def search_optimizers(self) -> None:

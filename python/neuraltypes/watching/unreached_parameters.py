@@ -1,7 +1,6 @@
 """The rule "no gradient": a parameter in an optimizer that no step reaches."""
 
 import re
-import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -31,7 +30,6 @@ _UNUSED = Cause(
 
 @dataclass(slots=True)
 class _Case:
-    parameter: weakref.ref[Tensor]
     suspect: Suspect
     family: str | None
     """If its module was never called, its name without numbers, which it shares with the other experts."""
@@ -60,19 +58,16 @@ class UnreachedParameters:
         location: str | None,
     ) -> None:
         """Look at the gradients that `optimizer` is about to apply."""
-        if (
-            not step.backward_passes
-            and not sizes
-            and not type(optimizer).__module__.startswith("torch.optim")
-        ):
+        is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        if not (step.backward_passes or sizes or is_torchs):
             return  # It may need no gradients.
-        parameters = [each for each in parameters_of(optimizer) if each.requires_grad and each.numel()]
-        had_some = any(id(each) in step.nonzero for each in parameters)
-        cleared = (
-            had_some and not any(sizes.values()) and all(id(each) in sizes for each in _having(parameters))
-        )
+        parameters = parameters_of(optimizer)
+        is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
+        cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
         self._is_selective |= step.routed
         for parameter in parameters:
+            if not parameter.requires_grad or not parameter.numel():
+                continue
             key, owner = id(parameter), owners.get(id(parameter))
             is_flat = key in step.flattened and sizes.get(key) == 0
             if not cleared and not is_flat and (key in step.reached or parameter.grad is not None):
@@ -83,23 +78,16 @@ class UnreachedParameters:
                 cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
                 family = _family(owner) if owner and cause is _NEVER_CALLED else None
                 accused = suspect(parameter, owner, place or location, cause)
-                self._accuse(parameter, accused, family)
+                steps = self.cases[key].steps + 1 if key in self.cases else 1
+                self.cases[key] = _Case(accused, family, parameter.grad is not None, steps)
 
-    def glance(self) -> None:
+    def glance(self, optimizer: Optimizer) -> None:
         """Acquit those that have a gradient now. It runs at every step while there are cases."""
-        for key, case in [*self.cases.items()]:
-            if (
-                not case.is_zero
-                and (parameter := case.parameter()) is not None
-                and parameter.grad is not None
-            ):
-                self._acquit(key, None)
-
-    def _accuse(self, parameter: Tensor, accused: Suspect, family: str | None) -> None:
-        before = self.cases.get(id(parameter))
-        steps = before.steps if before and before.parameter() is parameter else 0
-        is_zero = parameter.grad is not None
-        self.cases[id(parameter)] = _Case(weakref.ref(parameter), accused, family, is_zero, steps + 1)
+        for group in optimizer.param_groups if self.cases else ():
+            for parameter in group["params"]:
+                case = self.cases.get(id(parameter))
+                if case and not case.is_zero and parameter.grad is not None:
+                    self._acquit(id(parameter), None)
 
     def _acquit(self, key: int, owner: Owner | None) -> None:
         if key not in self._reached:
@@ -121,10 +109,6 @@ class UnreachedParameters:
     @property
     def nothing_trains(self) -> bool:
         return bool(self.cases) and not self._reached
-
-
-def _having(parameters: list[Tensor]) -> Iterator[Tensor]:
-    return (each for each in parameters if each.grad is not None)
 
 
 def _family(owner: Owner) -> str:

@@ -16,8 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from neuraltypes.running.text import is_users
 from neuraltypes.torch_internals.autograd_engine import is_in_backward
 from neuraltypes.torch_internals.call_events import Subscription, on_lines
-from neuraltypes.torch_internals.compiled_regions import is_inside_compiled_call
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.watching.compiled_steps import CompiledSteps
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.loop_rules import LoopRules
 from neuraltypes.watching.schedule import FIRST_STEPS, Schedule
@@ -25,14 +25,19 @@ from neuraltypes.watching.watch_report import WatchReport
 from neuraltypes.watching.window import Window
 
 
+class EnoughSteps(BaseException):
+    """Ends a program after its last step. A trainer that retries after an `Exception` does not catch it."""
+
+
 class Watcher:
     """Opens and closes the windows in which a program is watched. Between them, it only counts steps."""
 
-    def __init__(self, report: WatchReport, compiled: bool) -> None:
-        self.report, self.thread = report, threading.get_ident()
+    def __init__(self, report: WatchReport, compiled: bool, last_step: int | None) -> None:
+        self.report, self.thread, self.last_step = report, threading.get_ident(), last_step
         self._compiled = compiled
         self._schedule, self._rules = Schedule(), LoopRules(report)
         self._evaluations = Evaluations(report, self._rules.unoptimised.held, self._evaluating)
+        self._compiled_steps = CompiledSteps(report, self._after_compiled_step)
         self._attached = ExitStack()
         self._window: Window | None = None
         self._waiting: Subscription | None = None
@@ -44,6 +49,7 @@ class Watcher:
         self._attached.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._attached.enter_context(register_optimizer_step_post_hook(self._after_step))
         self._attached.enter_context(self._evaluations.awaited())
+        self._attached.callback(self._compiled_steps.close)
         self._attached.callback(self._close)
         if not self.report.steps:
             self._open(training=False)
@@ -88,12 +94,15 @@ class Watcher:
 
     def _plan_next(self, optimizer: Optimizer, steps: int) -> None:
         rules, schedule, window = self._rules, self._schedule, self._window
-        rules.unreached.glance()
+        rules.unreached.glance(optimizer)
         if is_new := schedule.is_new(optimizer):
             rules.unoptimised.hold(optimizer)
         watched = window is not None and window.covers_step
         if watched:
             self.report.watched_steps.append(steps)
+            self._compiled_steps.learn(optimizer)
+        if self.last_step and steps >= self.last_step:
+            raise EnoughSteps
         if watched or is_new or schedule.is_waiting or steps >= schedule.due:
             worked = window is None or not window.budget.is_untouched
             goes_on = schedule.stepped(optimizer, steps, watched, worked)
@@ -103,9 +112,14 @@ class Watcher:
             self._change(self._open_for_step if goes_on else self._close)
         if goes_on and self._window and self._is_in_reach():
             rules.applied(optimizer)
-        self._quiet_until = 0 if goes_on or rules.unreached.cases else schedule.due
+        self._quiet_until = 0 if goes_on or rules.unreached.cases or self.last_step else schedule.due
         if watched and steps >= FIRST_STEPS:
             rules.judge()
+
+    def _after_compiled_step(self, optimizer: Optimizer) -> None:
+        if self._window is None:  # In a window it ran eagerly, and so has not stepped this time.
+            self._is_stepping = True
+            self._after_step(optimizer, (), {})
 
     def _evaluating(self) -> bool:
         """Open a window for an evaluation, and tell whether that was needed."""
@@ -121,7 +135,7 @@ class Watcher:
         self._quiet_until = 0
         if self._window:
             self._window.renew(training)
-        elif not is_inside_compiled_call(sys._getframe()) and not _is_capturing():
+        elif not self._compiled_steps.is_inside and not _is_capturing():
             window = Window(self._rules, self._evaluations, self.report.ignored, self._compiled, self._cut)
             window.covers_step, self._window = covers_step, window
             window.open(training)

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import count
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from neuraltypes.graph.flow.engine import Engine
 from neuraltypes.torch_internals.autograd_engine import BACKWARD_PASS, is_in_backward, roots_of, unobserved
 from neuraltypes.torch_internals.call_events import Callback, on_calls
 from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, ForcedEager
+from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 from neuraltypes.watching.called_modules import outermost_caller
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.ignoring import Ignored
@@ -164,42 +166,42 @@ class Window:
     def stepping(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Judge a step that is starting, and leave the optimizer's own arithmetic alone.
 
-        With a closure, the gradients are ready only after its first call. This returns the step's
+        With a closure, the gradients are ready only after its first call. Then this returns the step's
         arguments with a closure that watches that call.
         """
-        self.engine.stop()
-        self._is_in_step = True
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure) or isinstance(closure, nn.Module):
             self._applying(optimizer)
             return None
-        is_first = True
+        self._pause()
+        calls = count()
 
+        @not_compiled_itself
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_first
-            if not is_first or not self._is_open:
+            if next(calls):
                 return closure(*args, **kwargs)
-            is_first = False
             self._resume()
             loss = closure(*args, **kwargs)
-            if self._is_open:
-                self.engine.stop()
-                self._is_in_step = True
-                self._applying(optimizer)
+            self._applying(optimizer)
             return loss
 
-        return (
-            ((args[0], watched, *args[2:]), kwargs)
-            if len(args) > 1
-            else (args, {**kwargs, "closure": watched})
-        )
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, {**kwargs, "closure": watched}
 
+    def _pause(self) -> None:
+        self._is_in_step = True
+        self.engine.stop()
+
+    @never_compiled
     def _resume(self) -> None:
         self._is_in_step = False
-        if not self._compiled_depth:
+        if self._is_open and not self._compiled_depth:
             self.engine.start()
 
+    @never_compiled
     def _applying(self, optimizer: Optimizer) -> None:
-        # A scaler lets a fused optimizer skip the step by itself.
-        if self.covers_step and not getattr(optimizer, "found_inf", False):
+        self._pause()
+        is_skipped = getattr(optimizer, "found_inf", False)  # A scaler leaves that to a fused optimizer.
+        if self._is_open and self.covers_step and not is_skipped:
             self._rules.applying(optimizer)
