@@ -10,7 +10,7 @@ _SCALES = {
 
 @dataclass(frozen=True)
 class Result:
-    """A value in "s", "B" or "%". `margin` is the half-width of its 95% confidence interval, where known."""
+    """A value and its unit. `margin` is the half-width of its 95% confidence interval, where known."""
 
     value: float
     unit: str
@@ -19,7 +19,7 @@ class Result:
     def __str__(self) -> str:
         if self.unit == "%":
             return f"{self.value:.2f} ± {self.margin:.2f}%" if self.margin else f"{self.value:g}%"
-        scales = _SCALES[self.unit]
+        scales = _SCALES.get(self.unit, [(1.0, self.unit)])
         scale, name = next((step for step in scales if abs(self.value) >= step[0]), scales[-1])
         return f"{rounded(self.value / scale)} {name}"
 

@@ -1,4 +1,4 @@
-"""Train a small typed transformer to predict the next character of a text, then miswire it."""
+"""Train a small typed transformer to predict the next character of a text, then miswire it and watch."""
 
 import argparse
 import sys
@@ -19,6 +19,7 @@ from neuraltypes import (
     backend,
     spec,
     typecheck,
+    watch,
 )
 from torch import Tensor, nn
 from tqdm import trange
@@ -109,7 +110,8 @@ def batch_loss(model: nn.Module, text: Tensor) -> Tensor:
     """The loss on a batch of random passages."""
     windows = text.unfold(0, CONTEXT + 1, 1)
     passages = windows[torch.randint(len(windows), (BATCH,))]
-    return negative_log_likelihood(model(passages[:, :-1]), passages[:, 1:])
+    predictions = model(passages[:, :-1]).float().view(BATCH, CONTEXT, -1)
+    return negative_log_likelihood(predictions, passages[:, 1:])
 
 
 @torch.no_grad()
@@ -135,15 +137,16 @@ def compare_step_times(step: Callable[[], float]) -> None:
     print(f"Step time, best of 30: {min(checked):.1f} ms with checks, {min(unchecked):.1f} ms without")
 
 
-def miswire(model: nn.Sequential, text: Tensor) -> None:
+def miswire(model: nn.Sequential, step: Callable[[], float]) -> None:
     del model[-1]
-    print("\nNow the model loses its LogSoftmax. Every shape and dtype is still right.")
-    with typecheck.disable_checks():
-        print(f"Without checks it would train on, with a meaningless loss of {batch_loss(model, text):.2f}.")
+    print("\nNow the model loses its LogSoftmax. Every shape and dtype is still right, and its output")
+    print("goes through .float() and .view() before it reaches the loss.")
+    print(f"Without watch() it trains on, with a meaningless loss of {step():.2f}.")
     try:
-        batch_loss(model, text)
+        with watch():
+            step()
     except NeuralTypeError as error:
-        print(f"With checks:\n\n{type(error).__name__}: {error}")
+        print(f"With watch():\n\n{type(error).__name__}: {error}")
 
 
 def read_text(path: Path | None) -> str:
@@ -190,17 +193,20 @@ def main(argv: list[str] | None = None) -> None:
 
     print(f"Training on {len(source):,} characters, checked by the {backend()} backend")
     losses = []
-    for _ in (progress := trange(arguments.steps, unit="step")):
-        losses.append(step())
-        progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
+    with watch() as report:
+        for _ in (progress := trange(arguments.steps, unit="step")):
+            losses.append(step())
+            progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
     print(f"Loss: {losses[0]:.2f} at first, {losses[-1]:.2f} at last")
+    print(report)
     compare_step_times(step)
 
     sample = (alphabet[code] for code in continuation(model, text[:16], 200))
     printable = "".join(character if character.isprintable() else " " for character in sample)
     print("\nA sample:", textwrap.indent(textwrap.fill(printable), "  "), sep="\n")
-    miswire(model, text)
+    miswire(model, step)
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The model is so small that more threads would only wait for each other.
     main()

@@ -73,6 +73,8 @@ def test_the_demo_learns_and_then_catches_the_miswiring(demo, capsys):
     error = printed.partition("NeuralTypeError: ")[2]
     assert error.startswith("negative_log_likelihood: input 'predictions'")
     assert "log_softmax" in error
+    assert re.search(r"through +float, view", error)
+    assert "0 findings. Watched 5 of 20 optimizer steps." in printed
 
 
 @pytest.mark.parametrize(
