@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from neuraltypes.checking.plan import ABSENT
+from neuraltypes.torch_internals.execution_state import is_jit_tracing, untraced_shape
 
 COLLECTIONS = (Sequence, abc.Set, abc.ValuesView)
 """The iterables whose items can be looked at without using them up."""
 BUILTIN_COLLECTIONS = frozenset({list, tuple, set, frozenset, deque, dict, OrderedDict, defaultdict})
 """The only ones that are looked into for plain items. Any other, such as a data set, may be costly."""
-
-is_jit_tracing = torch._C._is_tracing
 
 
 def shape_of(value: Any) -> Sequence[Any] | None:
@@ -23,15 +22,7 @@ def shape_of(value: Any) -> Sequence[Any] | None:
         return tuple(shape) if isinstance(shape, Sequence) else None
     if value.is_nested and value.layout is torch.strided:
         return (None,) * value.dim()
-    if not is_jit_tracing():
-        return value.shape
-    # `torch.jit.trace` would hand out the sizes as tensors, and warn when they are compared.
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        return value.shape
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+    return untraced_shape(value) if is_jit_tracing() else value.shape
 
 
 def field_names(value: Any) -> Mapping[str, Any]:

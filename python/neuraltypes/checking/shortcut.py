@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
 from neuraltypes.checking.plan import Plan
 from neuraltypes.checking.tags import KEY, Tag, accepts, tag_output
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.execution_state import is_transforming
 from neuraltypes.torch_internals.version_counters import stamp
 
 
@@ -20,7 +20,7 @@ from neuraltypes.torch_internals.version_counters import stamp
 def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
     """Return `Walk.seen` if the arguments pass."""
     ports = plan.plain_inputs
-    if ports is None or len(ports) != len(args) or _are_functorch_transforms_active():
+    if ports is None or len(ports) != len(args) or is_transforming():
         return None
     seen = {}
     for position, rank, declared, default in ports:

@@ -191,7 +191,7 @@ class Sizes:
         except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
             problem, detail = Problem.FORMULA, (dim, repr(error))
         else:
-            if not self._differ(axis.size, wanted, fixed=isinstance(dim.formula, int | Lookup)):
+            if not self._differ(axis.size, wanted):
                 return None
             problem, detail = Problem.SIZE, (dim, axis.size, wanted)
         return Fault(problem, axis.leaf, axis.value, axis.place, detail, _visible(bindings, axis.scope))
@@ -238,7 +238,7 @@ class Sizes:
             return argument
         raise _Unreadable if scope.outer else LookupError(f"{name!r} is not an argument of this call")
 
-    def _differ(self, first: Any, second: Any, *, fixed: bool = False) -> bool:
+    def _differ(self, first: Any, second: Any) -> bool:
         """Tell whether two sizes are known to differ. A size that depends on data is not known."""
         unequal = first != second
         if not isinstance(unequal, torch.SymBool):
@@ -247,10 +247,11 @@ class Sizes:
 
         if getattr(unequal.node, "hint", None) is None:
             return statically_known_true(unequal)
-        # A compiled graph needs a guard, to be traced again for sizes that break the rule. But a guard
-        # would tie together an export's independent dimensions, or pin a dynamic size to a static one.
-        both = isinstance(first, torch.SymInt) and isinstance(second, torch.SymInt)
-        return bool(unequal if self._guard and (both or fixed) else unequal.node.hint)
+        if not self._guard:  # A guard would tie together an export's independent dimensions.
+            return bool(unequal.node.hint)
+        from neuraltypes.torch_internals.dynamo_variables import decide
+
+        return decide(unequal)
 
 
 def _visible(bindings: Bindings, scope: Scope) -> dict[str, Bound]:

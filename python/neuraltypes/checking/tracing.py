@@ -13,13 +13,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from neuraltypes.checking import switches, tags
-from neuraltypes.checking.declarations.properties import Attribute
+from neuraltypes.checking.declarations.traced_properties import traced_sides
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
-from neuraltypes.checking.plan import ABSENT, Leaf, Plan, Port, Undeclared, Unresolved, leaves
+from neuraltypes.checking.plan import (
+    ABSENT,
+    Instance,
+    Leaf,
+    Plan,
+    Port,
+    Undeclared,
+    Unresolved,
+    descendants,
+    leaves,
+)
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.walk import Walk
-from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, on_locals
 from neuraltypes.torch_internals.version_counters import stamp
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
@@ -39,6 +49,10 @@ class Call:
     """A checked call that is being traced."""
 
     site: Site
+    token: Variable
+    """Held, since its address names the call."""
+    is_checked: bool
+    """False if it only binds sizes for its body."""
     walk: Any = None
     untouched: list[Variable] = field(default_factory=list)
     """Arguments that nothing is declared about. Looking at one would add a guard for it."""
@@ -46,6 +60,7 @@ class Call:
     """Those of `untouched` that have a name."""
     tensors: dict[int, tuple[Variable, torch.Tensor]] = field(default_factory=dict)
     """The tensors that came in, or that the body has checked, by the address of their fakes."""
+    semantic_checks: switches.Switch = field(default_factory=switches.Switch)
 
     def resume(self, tracer: Tracer) -> None:
         """Have the tensors that `tracer` comes across count as inputs of this call."""
@@ -55,70 +70,71 @@ class Call:
             self.tensors[id(fake)] = variable, fake
 
         tracer.on_tensor = note
+        self.semantic_checks.on = _is_on(tracer, switches.semantic_checks)
 
     def show_arguments(self, tracer: Tracer, plan: Plan) -> None:
         """Let the walk see the untouched arguments that the `{...}` of one more value read."""
         for name in _looked_up(plan) & self.arguments.keys():
-            position, value = (
-                self.walk.plan.by_name[name].position,
-                tracer.view(self.arguments[name].realize()),
-            )
+            position = self.walk.plan.by_name[name].position
+            value = tracer.view(self.arguments[name], guard_text=True)
             if position < len(self.walk.args):
                 self.walk.args[position] = value
             else:
                 self.walk.kwargs[name] = value
 
 
-_calls: dict[int, Call] = {}
-"""The calls that are being traced, by the address of their token."""
 _promised: dict[str, tags.Tag] = {}
 """The tags that compiled code gives to its outputs, by the key that it was compiled with."""
 
 
-def enter(python_call: Any, args: Any, kwargs: Any) -> list[None] | None:
+def enter(python_call: Any, args: Any, kwargs: Any) -> list[Any]:
     """Dynamo traces this to have the arguments of a call checked. It returns what `leave` needs."""
-    if not (switches.checks.on or python_call.tells_sizes):
-        return None
-    token: list[None] = []
-    at_trace_time(_enter, token, python_call, args, kwargs, switches.semantic_checks.on)
+    token = [python_call, args, kwargs]
+    at_trace_time(_enter, token)
     return token
 
 
-def leave(token: list[None] | None, result: Any) -> Any:
+def leave(token: list[Any], result: Any) -> Any:
     """Dynamo traces this to have the result of a call checked and tagged."""
-    if token is not None:
-        at_trace_time(_leave, token, result)
+    at_trace_time(_leave, token, result)
     return result
 
 
-def yielded(token: list[None] | None, item: Any) -> Any:
+def yielded(token: list[Any], item: Any) -> Any:
     """Dynamo traces this to have an item of a generator checked and tagged."""
-    if token is not None:
-        at_trace_time(_yielded, token, item)
+    at_trace_time(_yielded, token, item)
     return item
 
 
-def call_of(token: Variable | None) -> Call | None:
+def call_of(tracer: Tracer, token: Variable | None) -> Call | None:
     """Return the call for which `enter` gave this token, while it is being traced."""
-    return _calls.get(id(token))
+    return tracer.memo.get(id(token))
 
 
-def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any, semantic: Any) -> None:
-    tracer.constant(semantic)  # The walk reads the switch itself; this guards on it.
-    call = _calls[id(token)] = Call(python_call.realize().fn.site)
-    tracer.when_finished(lambda: _calls.pop(id(token), None))
+def _is_on(tracer: Tracer, switch: switches.Switch) -> bool:
+    """Read a switch as the traced code sees it, and guard on it."""
+    return bool(tracer.constant(tracer.call(getattr, tracer.reach(switch), "on")))
+
+
+def _enter(tracer: Tracer, token: Variable) -> None:
+    python_call, args, kwargs = tracer.unpack(token)
+    call = Call(tracer.real(python_call).site, token, _is_on(tracer, switches.checks))
+    if not (call.is_checked or call.site.tells_sizes):
+        return
     call.resume(tracer)
     positional = tracer.unpack(args)
     instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
-        plan = _plan(tracer, call.site, instance)
+        plan = call.site.plans.plan_from(
+            *traced_sides(tracer, call.site.plans.sources(instance.__class__), instance)
+        )
     except NeuralTypeError as error:
         raise TracedTypeError(*error.args) from None
     looked_up = _looked_up(plan)
 
     def view(port: Port | None, variable: Variable) -> Any:
-        if port is not None and port.name in looked_up:
-            return tracer.view(variable.realize())
+        if port is not None and (port.name in looked_up or _names_values(port)):
+            return tracer.view(variable, guard_text=True)
         if port is None or _takes_anything(port):
             call.untouched.append(variable)
             if port is not None and port.name in plan.by_name:
@@ -138,29 +154,35 @@ def _enter(tracer: Tracer, token: Any, python_call: Any, args: Any, kwargs: Any,
         tracer, call.tensors.get(id(fake), (None,))[0], fake, leaf.type
     )
     call.walk.guard = not tracer.exporting
-    if switches.checks.on:
+    call.walk.semantic_checks = call.semantic_checks
+    if call.is_checked:
         _raise(call, call.walk.check_inputs(), "input")
     else:
         call.walk.visit_inputs()  # Only to bind the sizes.
+    tracer.memo[id(token)] = call
 
 
 def _leave(tracer: Tracer, token: Any, result: Any) -> None:
-    call = _calls.pop(id(token), None)
+    call = tracer.memo.pop(id(token), None)
     if call is not None and call.walk.plan.outputs is not None:
         _check_output(tracer, call, result, call.walk.check_outputs)
 
 
 def _yielded(tracer: Tracer, token: Any, item: Any) -> None:
-    if (call := call_of(token)) and (expected := call.site.yields):
+    if (call := call_of(tracer, token)) and (expected := call.site.yields):
         call.show_arguments(tracer, expected.plan)
         _check_output(tracer, call, item, partial(call.walk.check_value, expected.plan))
 
 
+ENTER = on_locals(_enter, "_nt_state")
+LEAVE = on_locals(_leave, "_nt_state", "_nt_result")
+
+
 def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any], Fault | None]) -> None:
-    if not switches.checks.on:
+    if not call.is_checked:
         return
     for variable in call.untouched:
-        if variable.is_realized() and isinstance(fake := tracer.view(variable), torch.Tensor):
+        if tracer.is_touched(variable) and isinstance(fake := tracer.view(variable), torch.Tensor):
             call.walk.seen[id(fake)] = stamp(fake)
     outputs = []
 
@@ -171,22 +193,11 @@ def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any]
     tracer.on_tensor = note
     _raise(call, check(tracer.view(result)), "output")
     for variable, fake, before in outputs:
-        if variable.source is not None and before is None and stamp(fake) == 0 and tags.KEY in vars(fake):
+        if tracer.is_input(variable) and before is None and stamp(fake) == 0 and tags.KEY in vars(fake):
             # It comes from outside the graph, as a buffer does, and may have a tag that is older.
             vars(fake)[tags.KEY] = vars(fake)[tags.KEY]._replace(counts=False)
         if vars(fake).get(tags.KEY) is not before:
             _export_tag(tracer, variable, fake)
-
-
-def _plan(tracer: Tracer, site: Site, instance: Any) -> Plan:
-    """Trace each declaration, so that what it reads is guarded."""
-
-    def read(source: Any) -> Any:
-        if type(source) is not Attribute:
-            return source
-        return tracer.constant(tracer.call(getattr, instance, source.value))
-
-    return site.plans.plan_from(*map(read, site.plans.sources(instance.__class__)))
 
 
 def _raise(call: Call, fault: Fault | None, side: Side) -> None:
@@ -204,6 +215,11 @@ def _takes_anything(port: Port) -> bool:
         case Undeclared():
             return port.default is not ABSENT
     return port.node is None or isinstance(port.node, Unresolved)
+
+
+def _names_values(port: Port) -> bool:
+    """Tell whether the port has a `Literal`, so that the verdict depends on which string it gets."""
+    return any(isinstance(node, Instance) and node.values is not None for node in descendants(port.node))
 
 
 def _looked_up(plan: Plan) -> set[str]:

@@ -36,6 +36,8 @@ class Walk(ContainerWalk):
         before_input: Called with an input tensor and its leaf, just before the tensor's tag is compared.
     """
 
+    semantic_checks = switches.semantic_checks
+    """The switch for comparing tags. Traced code has its own, as it sets the real one only when it runs."""
     _uses_tags = True
 
     def __init__(
@@ -229,7 +231,7 @@ class Walk(ContainerWalk):
         if self.before_input is not None:
             self.before_input(tensor, leaf)
         tag = tensor.__dict__.get(KEY)
-        if type(tag) is Tag and tag.neural_type is not leaf.type and switches.semantic_checks.on:
+        if type(tag) is Tag and tag.neural_type is not leaf.type and self.semantic_checks.on:
             actual = live_type(tensor)
             if actual is not None and not accepts(leaf.type, actual):
                 return Fault(Problem.TAG, leaf, tensor, place, actual)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from neuraltypes.checking import plan as nodes
-from neuraltypes.checking.arrays import BUILTIN_COLLECTIONS, COLLECTIONS, is_jit_tracing, named_part
+from neuraltypes.checking.arrays import BUILTIN_COLLECTIONS, COLLECTIONS, named_part
 from neuraltypes.checking.faults import Fault, Place, Problem, Visit
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH, MAX_VALUES, Leaf, leaves
 from neuraltypes.checking.sizes import Bindings, Sizes
+from neuraltypes.torch_internals.execution_state import is_jit_tracing
 
 MAX_SEARCHES = 256
 """How often one side of a call looks through a container again, for another arm of a union that it fits."""

@@ -40,9 +40,16 @@ def scope(_nt, _nt_entry, _nt_call, _nt_function, {free}):
             if not _nt.is_dynamo_compiling(): _nt.calls.hide_frames(_nt_state)
             raise
 """
+# This spells out `tracing.enter` and `tracing.leave`, to spare Dynamo four frames for each call. What is
+# imported has one set of guards for all wrappers.
 _TRACED = """
-            _nt_state = _nt.tracing.enter(_nt_call, {arguments})
-            return _nt.tracing.leave(_nt_state, _nt_function({passed}))"""
+            from neuraltypes.torch_internals.dynamo_frames import comptime as _nt_comptime
+            from neuraltypes.checking.tracing import ENTER as _nt_enter, LEAVE as _nt_leave
+            _nt_state = [_nt_call, {arguments}]
+            _nt_comptime(_nt_enter)
+            _nt_result = _nt_function({passed})
+            _nt_comptime(_nt_leave)
+            return _nt_result"""
 _BODY = (
     """
             if not _nt.is_dynamo_compiling(): return {entered}"""

@@ -129,9 +129,9 @@ def training_only_inputs(model: object) -> list[str]:
     return [name for name in needed if inputs.evaluation[name].optional]
 
 
-def _read_for_dynamo(_: Any, variable: Any) -> None:
+def _read_for_dynamo(tracer: Any, variable: Any) -> None:
     """Fill the real model's memo before Dynamo reads it, since it cannot trace `_describe`."""
-    model = variable.realize().value
+    model = tracer.real(variable)
     model._inputs = model._inputs or _describe(model)
 
 

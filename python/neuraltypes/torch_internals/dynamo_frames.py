@@ -1,23 +1,67 @@
-"""Runs our code as plain Python, both while Dynamo traces and between its graphs."""
+"""Runs our code as plain Python, both while Dynamo traces and between its graphs.
 
-import threading
+All of this rests on private interfaces. Where a release of torch has changed one, the model still compiles:
+what was to run at trace time is left out, and one warning says so.
+"""
+
+import contextlib
+import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+comptime: Callable[[Callable[[Any], None]], None]
+"""Dynamo's own. Traced code passes it the result of `on_locals`. It is imported when first looked up."""
 
-_eval_frame: Any = torch._C._dynamo.eval_frame
-_constants = ModuleType(f"{__name__}.constants")
-_latest = threading.local()
+_causes: list[str] = []
+"""Why the warning was given, if it has been."""
+_results = ModuleType(f"{__name__}.results")
+_this = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "comptime":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:  # With this module, the import would take seconds.
+        from neuraltypes.torch_internals.dynamo_variables import comptime
+    except (ImportError, AttributeError) as error:
+        _warn(error)
+        return _leave_out
+    return globals().setdefault(name, comptime)
+
+
+def _leave_out(hook: Callable[[Any], None]) -> None:
+    pass
+
+
+def _warn(cause: BaseException | None) -> None:
+    if not _causes:
+        _causes.append(repr(cause))
+        warnings.warn(
+            "the compiled part of this model is unchecked, because neuraltypes cannot work with the "
+            f"internals of torch.compile in torch {torch.__version__} ({cause!r}). Calls outside compiled "
+            "code are still checked. A newer neuraltypes may support this torch.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _skip(function: Callable[..., Any], *, callees: bool) -> None:
+    with contextlib.suppress(AttributeError, TypeError):  # Dynamo then wastes time on the function.
+        frames: Any = torch._C._dynamo.eval_frame
+        actions = (
+            frames._FrameAction.SKIP,
+            frames._FrameAction.SKIP if callees else frames._FrameAction.DEFAULT,
+        )
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
 
 
 def not_compiled_itself[F: Callable[..., Any]](function: F) -> F:
     """Keep Dynamo from compiling `function` when eager code calls it. What it calls may be compiled."""
-    actions = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
-    _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(*actions))
+    _skip(function, callees=False)
     return function
 
 
@@ -27,45 +71,64 @@ def never_compiled[F: Callable[..., Any]](function: F) -> F:
     Between two graphs Dynamo tries to compile every frame that starts. `torch.compiler.disable` would
     stop that too, but it imports Dynamo and adds a microsecond to each call.
     """
-    skip = _eval_frame._FrameAction.SKIP
-    _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    _skip(function, callees=True)
     return function
 
 
-def at_trace_time(function: Callable[..., Any], *arguments: Any) -> None:
-    """From traced code, call `function(tracer, *variables)` once, now. The compiled code has no such call.
-
-    `tracer` is a `variables.Tracer`, and the variables are Dynamo's stand-ins for `arguments`.
-    """
-    from torch._dynamo.comptime import comptime
-
-    comptime(_call)
-
-
-def constant_at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Like `at_trace_time`, and the traced code gets the result, as a constant."""
-    at_trace_time(_keep, function, *arguments)
+def constant_result(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """From traced code, call a function on constants once, now. This works where `at_trace_time` does not."""
     # Dynamo takes a literal from nowhere, but can use an object only if guards have a way to reach it.
-    return getattr(_constants, _name_of_constant())
+    return getattr(_results, _name_of_result(function, *args, **kwargs))
 
 
-def _call(context: Any) -> None:
-    from neuraltypes.torch_internals.dynamo_variables import Tracer
-
-    tracer = Tracer(context)
-    function = context.get_local("function").as_python_constant()
-    function(tracer, *tracer.unpack(tracer.local("arguments")))
-
-
-def _keep(tracer: Any, function: Any, *variables: Any) -> None:
-    constant = function.as_python_constant()(tracer, *variables)
-    _latest.name = f"at_{id(constant)}"
-    setattr(_constants, _latest.name, constant)
-
-
-def _name_of_constant() -> str:
-    return str(_latest.name)
+@never_compiled
+def _name_of_result(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    result = function(*args, **kwargs)
+    setattr(_results, name := f"at_{id(result)}", result)
+    return name
 
 
 # What `torch.compiler.assume_constant_result` does, less the import of Dynamo.
-_name_of_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_name_of_result._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+def on_locals(function: Callable[..., Any], *names: str) -> Callable[[Any], None]:
+    """Return a hook for `comptime` that calls `function(tracer, *variables)` with these traced locals.
+
+    It is `at_trace_time` for the code around every checked call, where each further frame slows the trace.
+    """
+
+    def hook(context: Any) -> None:
+        from neuraltypes.torch_internals.dynamo_variables import InterfaceChanged, Tracer
+
+        try:
+            tracer = Tracer(context)
+            function(tracer, *map(tracer.local, names))
+        except InterfaceChanged as error:
+            _warn(error.__cause__)
+
+    return hook
+
+
+def at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
+    """From traced code, call `function(tracer, *variables)` once, now. The compiled code has no such call.
+
+    `tracer` is a `dynamo_variables.Tracer`, and the variables are Dynamo's stand-ins for `arguments`. The
+    traced code gets the result as a constant, or `None` if the call had to be left out.
+    """
+    results: list[Any] = []
+    _this.comptime(_CALL)
+    return results[0] if results else None
+
+
+def _call(tracer: Any, function: Any, arguments: Any, results: Any) -> None:
+    result = tracer.constant(function)(tracer, *tracer.unpack(arguments))
+    if result is not None:
+        tracer.append(results, tracer.reach(result))
+
+
+_CALL = on_locals(_call, "function", "arguments", "results")

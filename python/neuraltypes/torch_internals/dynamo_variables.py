@@ -5,18 +5,81 @@ it installs the same guards as traced code would, and the graph is recompiled wh
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, is_constant_source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+__all__ = ["InterfaceChanged", "Tracer", "Variable", "comptime", "decide"]
+
 Variable = Any
+
+# A guard finds its value by a path of attributes, so whatever of ours needs one is kept in these two.
+_objects = ModuleType(f"{__name__}.objects")
+_conditions = type("Conditions", (), {})()
+
+
+class InterfaceChanged(BaseException):
+    """Dynamo did not behave as expected. No `except Exception` may take this for a fault of the model."""
+
+
+def _private[F: Callable[..., Any]](function: F) -> F:
+    """Turn a failure in the use of Dynamo's internals into `InterfaceChanged`.
+
+    Dynamo's own exceptions steer the trace, and pass. So do those from the rest of this package, which traced
+    code can call back into, such as the error for a bad shape.
+    """
+
+    @functools.wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TorchDynamoException:
+            raise
+        except Exception as error:
+            modules = (
+                frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+            )
+            if [name for name in modules if name.startswith("neuraltypes.")][-1] != __name__:
+                raise
+            raise InterfaceChanged from error
+
+    return guarded  # type: ignore[return-value]
+
+
+def _all_private[T](cls: type[T]) -> type[T]:
+    for name, member in vars(cls).items():
+        if isinstance(member, FunctionType):
+            setattr(cls, name, _private(member))
+    return cls
+
+
+@_private
+def decide(unequal: torch.SymBool) -> bool:
+    """Return whether two sizes differ, and have the code traced again when the answer may be another.
+
+    An ordinary guard that a dynamic size equals a static one would make it static, which `mark_dynamic`
+    forbids. So that guard is put on the input's size directly, and the graph stays as it is.
+    """
+    node: Any = unequal.node
+    if not node.hint and len(symbols := node.expr.free_symbols) == 1:
+        sources = node.shape_env.var_to_sources.get(*symbols)
+        if sources and not sources[0].is_ephemeral() and all(side.is_polynomial() for side in node.expr.args):
+            install_guard(sources[0].make_guard(GuardBuilder.EQUALS_MATCH))
+            return False
+    return bool(unequal)
 
 
 def _is_unread_text(variable: Variable) -> bool:
@@ -33,33 +96,36 @@ def _is_plain(tensor: Variable) -> bool:
     return type(tensor) is variables.TensorVariable
 
 
+@_all_private
 class Tracer:
     """The trace in progress."""
 
     def __init__(self, context: Any) -> None:
-        self.break_graph: Callable[[str], None] = context.graph_break
+        self._context = context
         self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._graph = self._translator.output
         self.on_tensor: Callable[[Variable, torch.Tensor], None] = lambda variable, fake: None
         """Told of each tensor that `view` comes across."""
-
-    @property
-    def exporting(self) -> bool:
-        return bool(self._graph.export or getattr(torch.compiler, "is_exporting", bool)())
+        self.exporting = bool(self._graph.export or torch.compiler.is_exporting())
+        self.memo: dict[Hashable, Any] = vars(self._graph).setdefault("_neuraltypes_memo", {})
+        """Keeps things for as long as this graph is being traced."""
 
     def local(self, name: str) -> Variable:
         return self._translator.symbolic_locals[name]
 
-    def frames(self) -> Iterator[tuple[CodeType, str, dict[str, Variable]]]:
-        """Yield the code, module name and variables of each frame that is being traced, innermost first."""
-        frame = self._translator
+    def frames(self) -> list[tuple[CodeType, str, dict[str, Variable]]]:
+        """Return the code, module name and variables of each frame that is being traced, innermost first."""
+        frame, found = self._translator, []
         while frame is not None:
-            yield frame.f_code, frame.f_globals.get("__name__", ""), frame.symbolic_locals
+            found.append((frame.f_code, frame.f_globals.get("__name__", ""), frame.symbolic_locals))
             frame = frame.parent
+        return found
 
-    @property
+    def break_graph(self, reason: str) -> None:
+        self._context.graph_break(reason)
+
     def may_break(self) -> bool:
-        """Whether a graph break is allowed here."""
+        """Tell whether a graph break is allowed here."""
         return not (self._graph.root_tx.one_graph or self._translator.error_on_graph_break or self.exporting)
 
     def real_function(self, function: Variable) -> Callable[..., Any]:
@@ -67,6 +133,9 @@ class Tracer:
         if function.is_python_constant():
             return function.as_python_constant()  # type: ignore[no-any-return]
         return lambda *arguments: self.constant(self.call(function, *arguments))
+
+    def globals_of(self, function: Variable) -> dict[str, Any]:
+        return function.get_globals()  # type: ignore[no-any-return]
 
     def hollow_function(self, function: Variable) -> FunctionType | None:
         """Return a function like one that the trace has defined, but with an empty closure."""
@@ -97,6 +166,62 @@ class Tracer:
             return value.realize()
         return VariableTracker.build(self._translator, value)
 
+    def _source(self, holder: str, name: str) -> Any:
+        return AttrSource(AttrSource(self._translator.import_source(__name__), holder), name)
+
+    def reach(self, value: Any) -> Variable:
+        """Return a variable for any object. Dynamo guards on what the trace reads from it."""
+        if variables.ConstantVariable.is_literal(value):
+            return self._variable(value)
+        name = f"at_{id(value)}"
+        setattr(_objects, name, value)
+        return VariableTracker.build(self._translator, value, self._source("_objects", name))
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Have the compiled code run only while `condition()` is true, as it is now."""
+        name = f"at_{id(condition)}"
+        setattr(type(_conditions), name, property(lambda _: condition()))
+        install_guard(self._source("_conditions", name).make_guard(GuardBuilder.EQUALS_MATCH))
+
+    def may_have_changed(self, dicts: Iterable[Any]) -> bool:
+        """Tell whether the traced code has written to a global, a cell, a class or one of these dicts.
+
+        The real ones change only after the graph has run.
+        """
+        effects = self._graph.side_effects
+        instances = (variables.TensorVariable, variables.UserDefinedObjectVariable)
+        return any(
+            variable.source is not None and not isinstance(variable, instances)
+            for variable in effects.store_attr_mutations
+        ) or any(each in effects and effects.is_modified(effects[each]) for each in dicts)
+
+    def real(self, variable: Variable | View) -> Any:
+        """Return the function or object that a variable stands for, as it was before the trace."""
+        variable = self._variable(variable)
+        return variable.fn if isinstance(variable, variables.UserFunctionVariable) else variable.value
+
+    def is_input(self, variable: Variable | View) -> bool:
+        """Tell whether the value comes from outside the traced code."""
+        return self._variable(variable).source is not None
+
+    def class_of(self, variable: Variable) -> Any:
+        try:
+            return variable.python_type()
+        except NotImplementedError:
+            return object
+
+    def is_instance(self, variable: Variable) -> bool:
+        """Tell whether the value can have attributes that its class lacks."""
+        is_module = issubclass(self.class_of(variable), torch.nn.Module)
+        return is_module or isinstance(variable, variables.UserDefinedObjectVariable)
+
+    def is_touched(self, variable: Variable) -> bool:
+        """Tell whether the trace has looked at the variable, so that another look adds no guard."""
+        return bool(variable.is_realized())
+
+    def append(self, sequence: Variable, item: Variable) -> None:
+        sequence.call_method(self._translator, "append", [item], {})
+
     def unpack(self, variable: Variable) -> list[Variable]:
         """Return the items of an iterable, without touching them."""
         sequence = variable if isinstance(variable, BaseListVariable) else self.call(list, variable)
@@ -119,14 +244,16 @@ class Tracer:
                 for key in self.unpack(variable)
             }
         if isinstance(variable, variables.UserDefinedObjectVariable):
-            if variable.source is not None and not torch._dynamo.source.is_constant_source(variable.source):
+            if variable.source is not None and not is_constant_source(variable.source):
                 self.call(id, variable)  # Guards on its identity.
             return variable.value
+        if not variable.is_python_constant():
+            self.break_graph("a declaration holds a value that is known only at run time")
         return variable.as_python_constant()
 
-    def view(self, variable: Variable) -> Any:
+    def view(self, variable: Variable, *, guard_text: bool = False) -> Any:
         """Return something that reads like the variable: a fake tensor, a number, a literal or a `View`."""
-        if _is_unread_text(variable):
+        if not guard_text and _is_unread_text(variable):
             return variable.peek_value()
         variable = variable.realize()
         if isinstance(variable, SymNodeVariable):
@@ -203,17 +330,13 @@ class View:
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """Makes `isinstance` answer for the traced value."""
-        try:
-            return self._variable.python_type()
-        except NotImplementedError:
-            return object
+        return self._tracer.class_of(self._variable)
 
     def __getattr__(self, name: str) -> Any:
-        if not hasattr(self.__class__, name):
-            plain = not isinstance(self._variable, variables.UserDefinedObjectVariable)
-            if (plain and not issubclass(self.__class__, torch.nn.Module)) or not self._apply(hasattr, name):
-                raise AttributeError(name)
-        return self._apply(getattr, name)
+        is_instance = self._tracer.is_instance(self._variable)
+        if hasattr(self.__class__, name) or (is_instance and self._apply(hasattr, name)):
+            return self._apply(getattr, name)
+        raise AttributeError(name)
 
     def __len__(self) -> int:
         return int(self._apply(len))

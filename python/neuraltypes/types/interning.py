@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from neuraltypes import extension
-from neuraltypes.torch_internals.dynamo_frames import constant_at_trace_time, never_compiled
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, constant_result, never_compiled
 
 # Weak, so it holds only the values that something else is using.
 _table: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -26,7 +26,9 @@ class Interned:
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         built: Self
         if is_dynamo_compiling():
-            built = constant_at_trace_time(_construct_traced, cls, args, kwargs)
+            built = at_trace_time(_construct_traced, cls, args, kwargs)
+            if built is None:
+                built = constant_result(cls, *args, **kwargs)
         else:
             built = _construct(cls, args, kwargs)
         return built

@@ -11,7 +11,7 @@ from neuraltypes.checking import tracing
 from neuraltypes.checking.body import expectations
 from neuraltypes.checking.body.frames import STATE, call_around, is_written_in
 from neuraltypes.checking.site import ValuePlan
-from neuraltypes.torch_internals.dynamo_frames import at_trace_time, constant_at_trace_time
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, graph_break
 from neuraltypes.types.exceptions import NeuralTypeError
 
 if TYPE_CHECKING:
@@ -28,13 +28,14 @@ def check_variable(value: Any, annotation: Callable[[], Any], name: str, plain: 
 
 def sizes() -> dict[str, Any]:
     found: dict[str, Any] = {}
-    at_trace_time(_fill, found)
+    if not at_trace_time(_fill, found):
+        graph_break()  # The body needs its sizes, so the call is left to Python.
     return found
 
 
 def is_instance(value: Any, cls: Any) -> bool:
-    if constant_at_trace_time(_is_ours, cls):
-        return constant_at_trace_time(_fits, value, cls)  # type: ignore[no-any-return]
+    if at_trace_time(_is_ours, cls):
+        return at_trace_time(_fits, value, cls)  # type: ignore[no-any-return]
     return isinstance(value, cls)
 
 
@@ -46,11 +47,11 @@ def _call(tracer: Tracer, *, needed: bool) -> tracing.Call | None:
     """
     code, *_ = next(frame for frame in tracer.frames() if not frame[1].startswith("neuraltypes."))
     for _, _, variables in tracer.frames():
-        call = tracing.call_of(variables.get(STATE))
+        call = tracing.call_of(tracer, variables.get(STATE))
         if call and is_written_in(code, call.site):
             call.resume(tracer)
             return call
-    if call_around(sys._getframe(), code) and (needed or tracer.may_break):
+    if call_around(sys._getframe(), code) and (needed or tracer.may_break()):
         tracer.break_graph("the sizes of this checked call were bound before the graph began")
     return None
 
@@ -62,7 +63,7 @@ def _check(tracer: Tracer, value: Variable, declared: Variable) -> None:
 def _check_variable(tracer: Tracer, value: Variable, annotation: Variable, *options: Variable) -> None:
     name, plain = map(tracer.constant, options)
     evaluate = tracer.real_function(annotation)
-    if expected := expectations.plan_for_annotation(evaluate, annotation.get_globals(), name, plain):
+    if expected := expectations.plan_for_annotation(evaluate, tracer.globals_of(annotation), name, plain):
         _require(tracer, expected, value)
 
 
@@ -102,9 +103,9 @@ def _fits(tracer: Tracer, value: Variable, cls: Variable) -> bool:
     return fits(tracer.constant(cls))
 
 
-def _fill(tracer: Tracer, found: Variable) -> None:
+def _fill(tracer: Tracer, found: Variable) -> bool:
     if (call := _call(tracer, needed=True)) is None:
-        return
+        return True
 
     def variable_for(size: Any) -> Any:
         """A symbolic size gets into the traced code as the size of a tensor that has it."""
@@ -120,6 +121,7 @@ def _fill(tracer: Tracer, found: Variable) -> None:
 
     for name, size in call.walk.sizes.known().items():
         tracer.call(operator.setitem, found, name, variable_for(size))
+    return True
 
 
 def _as_tuple(*items: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from neuraltypes.checking import calls, tracing
 from neuraltypes.checking.declarations.functions import kind_of
 from neuraltypes.checking.site import SITE
-from neuraltypes.torch_internals.dynamo_frames import constant_at_trace_time
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time
 from neuraltypes.types.exceptions import NeuralTypeError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def check_in_trace(function: Any, check: Callable[..., Any], options: dict[str, Any]) -> Any:
     """Dynamo cannot trace the making of a wrapper, so `check` decorates a copy of the function instead."""
-    python_call = constant_at_trace_time(_python_call, function, check, options)
+    python_call = at_trace_time(_python_call, function, check, options)
     if python_call is None:
         return function
 

@@ -1,0 +1,20 @@
+"""Asks torch which of its tracers and transforms are running."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+is_jit_tracing = torch._C._is_tracing
+is_transforming = torch._C._are_functorch_transforms_active
+"""Tells whether the call is inside `vmap`, `grad` or another transform of `torch.func`."""
+
+
+def untraced_shape(tensor: torch.Tensor) -> Sequence[Any]:
+    """Return the sizes inside `torch.jit.trace`, which would give tensors and warn when they are compared."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return tensor.shape
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
