@@ -1,6 +1,7 @@
 """`install_import_hook`."""
 
 import asyncio
+import gc
 import importlib
 import inspect
 import pickle
@@ -8,6 +9,7 @@ import runpy
 import sys
 import traceback
 import warnings
+import weakref
 
 import cloudpickle
 import pytest
@@ -386,3 +388,38 @@ def test_a_spawned_worker_is_checked_too(write, run_python, tmp_path):
     assert (
         run_python(program, tmp_path / "train.py", PYTHONPATH=str(tmp_path)) == "torch.Size([1, 1])\nrejected"
     )
+
+
+def test_an_inner_function_does_not_keep_its_closure_alive(hooked):
+    nets = hooked("""
+        def step(x):
+            def scale(y: Float[Tensor, "2"]): return nt.check(y * x, "2")
+            def shift(y: Float[Tensor, "2"]): return y + x
+            shift(scale(x))
+    """)
+    x = zeros(2)
+    gc.disable()
+    try:
+        nets.step(x)
+        x = weakref.ref(x)
+        assert x() is None
+    finally:
+        gc.enable()
+
+
+def test_a_record_that_only_jaxtyping_annotates_is_checked_when_built_and_not_when_passed(hooked):
+    nets = hooked("""
+        class Loose(typing.NamedTuple):
+            x: Float[Tensor, "2"]
+        class Strict(typing.NamedTuple):
+            x: typing.Annotated[Tensor, nt.spec("2")]
+        @dataclasses.dataclass
+        class Converting:
+            x: Float[Tensor, "2"]
+            def __init__(self, x): self.x = torch.tensor(x)
+        def take(loose: Loose, strict: Strict, x: Float[Tensor, "2"] | Converting): ...
+    """)
+    right, wrong = zeros(2), zeros(3)
+    assert_verdict(PASS, nets.take, nets.Loose(wrong), nets.Strict(right), nets.Converting([1.0]))
+    assert rejection(nets.take, nets.Loose(right), nets.Strict(wrong), right).port == "strict"
+    assert rejection(nets.take, nets.Loose(right), nets.Strict(right), wrong).port == "x"

@@ -16,7 +16,6 @@ from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compil
 def python_call(site: Site) -> Callable[..., Any]:
     """Return a function that checks a call of `site.function` and makes it. It has `site` as an attribute."""
 
-    @not_compiled_itself
     def call(*args: Any, **kwargs: Any) -> Any:
         if not switches.checks.on:
             return site.function(*args, **kwargs)
@@ -34,6 +33,9 @@ def python_call(site: Site) -> Callable[..., Any]:
 
     vars(call).update(site=site, tells_sizes=site.tells_sizes)
     return call
+
+
+not_compiled_itself(python_call(Site(print)))  # It marks the code, which all of them share.
 
 
 class Pending:

@@ -132,7 +132,8 @@ class Site:
 
     def _read(self, annotation: Any, context: Context) -> Node | None:
         try:
-            node = read_annotation(annotation, context)
+            # Nothing has ever checked such fields in a codebase that jaxtyping passes, and many are wrong.
+            node = read_annotation(annotation, context.but(like_jaxtyping=True) if self.hooked else context)
         except NeuralTypeError as error:
             if self.hooked:
                 return Unresolved(type_repr(annotation), str(error))

@@ -77,7 +77,7 @@ def plan_for_annotation(
     try:
         annotation = evaluate()
         text = type_repr(annotation)
-        node = read_annotation(annotation, Context(scope, {}, plain=plain))
+        node = read_annotation(annotation, Context(scope, {}, plain=plain, like_jaxtyping=True))
     except Exception as error:  # noqa: BLE001 - Python itself never evaluates it.
         node = Unresolved(text, f"{type(error).__name__}: {error}")
     return node and ValuePlan.of(node, name)

@@ -40,6 +40,8 @@ class Context:
     locals: Mapping[str, Any]
     plain: bool = False
     """Whether annotations that say nothing about arrays count too."""
+    like_jaxtyping: bool = False
+    """Whether a record that only jaxtyping annotates is judged by its class alone, as jaxtyping does."""
     variables: Mapping[Any, tuple[Any, Context]] = dataclasses.field(default_factory=dict)
     """The arguments of the generic record or alias that is being read."""
     declared: NeuralType | None = None
@@ -324,10 +326,14 @@ def _read_record(cls: type, arguments: tuple[Any, ...], context: Context) -> Nod
     """Return `None` for a record without arrays. Its plain fields are checked only when it is built."""
     if cls in _without_arrays and not arguments:
         return None
-    inner = _bind(cls, arguments, context).but(declared=None, in_union=False, plain=False)
+    inner = _bind(cls, arguments, context).but(
+        declared=None, in_union=False, plain=False, like_jaxtyping=False
+    )
     node = _guarding_recursion((cls, repr(arguments)), inner, lambda inside: _read_fields(cls, inside))
     if node is None and not arguments:
         _without_arrays.add(cls)
+    if context.like_jaxtyping and not any(leaf.tags for leaf in nodes.leaves(node)):
+        return None
     return node
 
 

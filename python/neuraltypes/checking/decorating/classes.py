@@ -22,6 +22,8 @@ from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
 _NOT_METHODS = ("__annotate__", "__annotate_func__")
+_FIELDS = "_neuraltypes_checks_fields"
+"""Marks a constructor that checks the fields after it has run."""
 
 
 def check_member(member: Any, check: Callable[..., Any], **options: Any) -> Any:
@@ -75,7 +77,7 @@ def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
 
 
 def _check_method(function: Any, **options: Any) -> Any:
-    if type(function) is not FunctionType or _is_generated(function):
+    if type(function) is not FunctionType or hasattr(function, _FIELDS):
         return function
     if site := getattr(function, SITE, None):
         if site.hooked:  # The class asks for more than the import hook did.
@@ -92,17 +94,9 @@ def _awaits_dataclass(cls: type) -> bool:
     return is_bare and may_declare(cls, annotations_so_far(cls), {})
 
 
-def _is_generated(function: Any) -> bool:
-    return bool(getattr(function, _FIELDS, None))
-
-
 def _has_validators(cls: type) -> bool:
     """attrs and pydantic may convert or rename an argument: only the stored field has the declared type."""
     return hasattr(cls, "__attrs_attrs__") or hasattr(cls, "__pydantic_fields__")
-
-
-_FIELDS = "_neuraltypes_checks_fields"
-"""Marks a constructor that checks the fields after it has run."""
 
 
 def check_constructor(cls: Any, **options: Any) -> Any:
@@ -113,10 +107,12 @@ def check_constructor(cls: Any, **options: Any) -> Any:
         return cls
     converts = _has_validators(cls)
     constructor = cls.__init__ if converts else vars(cls).get("__init__")  # type: ignore[misc]
-    if not (converts or (dataclasses.is_dataclass(cls) and constructor)):
+    if not (converts or (dataclasses.is_dataclass(cls) and type(constructor) is FunctionType)):
         return cls
-    if _is_generated(constructor) or (hasattr(constructor, SITE) and not converts):
+    if hasattr(constructor, _FIELDS) or (hasattr(constructor, SITE) and not converts):
         return cls
+    if options.get("hooked") and not converts and constructor.__code__.co_filename != "<string>":
+        return cls  # It was written by hand, and the hook has already seen it as a method.
     annotations = {name: each for base in cls.__mro__[-2::-1] for name, each in _fields_so_far(base).items()}
     names = local_names(cls, annotations)
     given = options.get("input_types", UNSET) is not UNSET
