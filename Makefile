@@ -25,7 +25,7 @@ test: $(VENV)/.built
 	NEURALTYPES_BACKEND=native $(VENV)/bin/$(PYTEST) -p public_getters $(WALK_TESTS)
 	NEURALTYPES_BACKEND=python $(VENV)/bin/$(PYTEST) $(WALK_TESTS)
 
-test-peers: $(PEERS)/.built
+test-peers: $(PEERS)/.built $(PEERS)/.jaxtyping-packages
 	$(PEERS)/bin/$(PYTEST) --dist=loadfile tests/peers
 
 test-install: $(VENV)/.built
@@ -83,6 +83,10 @@ $(UV):
 	test -d $* || $(UV) venv --quiet --relocatable --python $(PYTHON) $*
 	$(UV) pip install --quiet --python $* --compile-bytecode torch==$(TORCH) \
 		--requirements pyproject.toml $(EXTRAS) --group build $(GROUPS)
+	touch $@
+
+%/.jaxtyping-packages: %/.requirements
+	$(UV) pip install --quiet --python $* --no-deps --group jaxtyping-packages
 	touch $@
 
 %/.built: %/.requirements $(CORE)
