@@ -32,13 +32,17 @@ def tensor(contender: Contender, shape: str, dtype: DType = "float", array: type
 
 def checked(contender: Contender, target: Any) -> Any:
     """The function or dataclass, with its annotations enforced."""
+    return decorator_for(contender, target)(target)
+
+
+def decorator_for(contender: Contender, target: Any) -> Any:
     if contender in IN_NEMOS_SPELLING:
         return _with_ports(target)
     if contender == JAXTYPING:
-        return jaxtyping.jaxtyped(typechecker=beartype.beartype)(target)
+        return jaxtyping.jaxtyped(typechecker=beartype.beartype)
     if contender == DLTYPE:
-        return (dltype.dltyped_dataclass if isinstance(target, type) else dltype.dltyped)()(target)
-    return _ours().typecheck(target)
+        return (dltype.dltyped_dataclass if isinstance(target, type) else dltype.dltyped)()
+    return _ours().typecheck
 
 
 def module_with(contender: Contender, forward: Callable[..., object]) -> Any:
@@ -74,7 +78,7 @@ def _with_ports(function: Any) -> Any:
     return typecheck(
         input_types={name: _port(part) for name, part in inputs.items()} or None,
         output_types={name: _port(part) for name, part in outputs.items()} or None,
-    )(function)
+    )
 
 
 def _port(annotation: Any) -> Any:

@@ -162,7 +162,12 @@ def cases(name: str, signature: Signature) -> list[Case]:
     ]
 
 
+def module_by_position(contender: Contender) -> Overhead:
+    return replace(call(REFERENCE, contender, fresh=True), statement="module(x, n)")
+
+
 CASES = [
+    Case("module(x, n), fresh outputs", module_by_position, [AtMost(NATIVE, 2, of=WRAPS)]),
     *(case for name, signature in SIGNATURES.items() for case in cases(name, signature)),
     Case("types in the decorator", partial(call, REFERENCE, in_decorator=True), [Cheaper(NATIVE, NEMO, 20)]),
 ]

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.annotating import checked, module_with, tensor
+from benchmarks.annotating import checked, decorator_for, module_with, tensor
 from benchmarks.cases import Case
 from benchmarks.cases.interfaces import generated
-from benchmarks.contenders import NATIVE, PEERS, SPEC, Contender
+from benchmarks.contenders import NATIVE, NEMO, PEERS, SPEC, Contender
 from benchmarks.measures import Call, FirstTime
-from benchmarks.targets import BeatsFastest
+from benchmarks.targets import AtMost, BeatsFastest
 
 METHODS = 1_000
 _serials = count()
@@ -37,6 +37,16 @@ def first_calls(contender: Contender) -> Call:
     return lambda: [module.forward(**arguments) for module, arguments in calls]
 
 
+def decorating_and_calling(contender: Contender) -> Call:
+    """NeMo's dicts are built beforehand, as the annotations of the others are."""
+    x, module = torch.zeros(4, 16, 32), module_with(contender, lambda self: None)
+    calls = [
+        (decorator_for(contender, forward), forward, {f"{stem}{index}": x for index in range(3)})
+        for stem, forward in methods(contender, METHODS)
+    ]
+    return lambda: [decorate(forward).__get__(module)(**arguments) for decorate, forward, arguments in calls]
+
+
 STEPS = {
     "decorating 1,000, all different": partial(decorating, METHODS),
     "decorating 1,000 of 10 signatures": partial(decorating, 10),
@@ -47,4 +57,10 @@ TARGETS = [BeatsFastest(ours, PEERS, None) for ours in (NATIVE, SPEC)]
 CASES = [
     Case(title, lambda contender, step=step: FirstTime(partial(step, contender), 2), TARGETS)
     for title, step in STEPS.items()
+] + [
+    Case(
+        "decorating 1,000 and their first calls",
+        lambda contender: FirstTime(partial(decorating_and_calling, contender)),
+        [AtMost(ours, 2, of=NEMO) for ours in (NATIVE, SPEC)],
+    )
 ]
