@@ -119,6 +119,20 @@ def gan_whose_generator_has_yet_to_start():
 
 
 @sound
+def gan_that_ends_before_its_generators_turn():
+    gan(2, generator_starts=100)
+
+
+@sound
+def gradients_thrown_away_after_training():
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), lr=0)
+    train(model, optimizer, 2)
+    for _ in range(3):
+        loss_of(model).backward()
+        optimizer.zero_grad()
+
+
+@sound
 def two_optimizers_after_one_backward_pass():
     model = mlp()
     optimizers = sgd(model[0]), torch.optim.Adam(model[2].parameters())
@@ -303,6 +317,33 @@ def frozen_layer_in_the_optimizer():
     model = mlp()
     model[0].requires_grad_(False)
     train(model)
+
+
+def distilled(teacher):
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+        return self.student(x) - target
+
+    return Net(forward, student=mlp(), teacher=teacher)
+
+
+@bug("no gradient", "teacher.0.weight", "no_grad()")
+def part_in_training_mode_under_no_grad():
+    train(distilled(mlp()))
+
+
+@sound
+def teacher_in_evaluation_mode_in_the_optimizer():
+    train(distilled(mlp().eval()))
+
+
+@sound
+def moving_average_in_the_optimizer():
+    optimizer = sgd(model := distilled(mlp()))
+    for _ in range(4):
+        train(model, optimizer, 1)
+        model.teacher[0].weight.data.lerp_(model.student[0].weight.data, 0.01)
 
 
 @sound
@@ -568,6 +609,15 @@ def nan_that_no_scale_repairs():
         return y + (y - y.detach()).square().sum().sqrt()  # here
 
     scaled(Net(forward, body=mlp()), 20, scale=2.0**16)
+
+
+@bug("not finite", "sqrt")
+def nan_in_float32_that_makes_a_scaler_skip_every_step():
+    def forward(self, x):
+        y = self.body(x).float()
+        return y + (y - y.detach()).square().sum().sqrt()  # here
+
+    scaled(Net(forward, body=mlp()), 3, scale=2.0**16)
 
 
 @pytest.mark.parametrize(("program", "rule", "words"), BUGS)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
@@ -78,6 +79,7 @@ class Culprit(NamedTuple):
     node_number: int
     value: float
     leaf: Tensor
+    in_float16: bool
 
 
 class BackwardGraph:
@@ -141,7 +143,10 @@ class BackwardGraph:
             if edge := self._bad_edge_into(end, bad):
                 while earlier := self._bad_edge_into(edge[0], bad):
                     edge = earlier
-                return Culprit(operation_of(edge[0].name()), node_number(edge[0]), bad[edge], end.variable)
+                node, in_float16 = edge[0], self._sizes[edge].dtype is torch.float16
+                return Culprit(
+                    operation_of(node.name()), node_number(node), bad[edge], end.variable, in_float16
+                )
         return None
 
     def _bad_edge_into(self, node: Node, bad: dict[Edge, float]) -> Edge | None:

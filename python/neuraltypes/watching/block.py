@@ -56,7 +56,9 @@ def watching(ignored: Ignored, compiled: bool, steps: int | None = None) -> Iter
     outer = _watchers[-1] if _watchers else None
     if outer and outer.thread != threading.get_ident():
         raise RuntimeError("another thread is inside watch(), which can follow one thread at a time")
-    report = WatchReport(ignored | outer.report.ignored if outer else ignored, outer and outer.report)
+    report = WatchReport(
+        ignored | outer.report.ignored if outer else ignored, outer.report if outer else None
+    )
     if outer:
         steps = outer.last_step and outer.last_step - outer.report.steps
         outer.detach()

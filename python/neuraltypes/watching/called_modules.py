@@ -77,7 +77,7 @@ class CalledModules:
         owners: dict[int, Owner] = {}
         seen: set[int] = set()
         for call in self.calls.values():
-            for model in (call.caller and call.caller(), call.module()):
+            for model in (call.caller() if call.caller else None, call.module()):
                 if model is not None and id(model) not in seen:
                     for owner in _owners_in(model, seen):
                         owners.setdefault(id(owner.parameter), owner)

@@ -21,6 +21,7 @@ from neuraltypes.torch_internals.autograd_engine import next_node_number, unobse
 from neuraltypes.watching import overflows
 from neuraltypes.watching.backward_graph import BackwardGraph, Culprit, leaves_below
 from neuraltypes.watching.measuring import gradient_sizes, local_part, magnitude, parameters_of, read
+from neuraltypes.watching.schedule import FIRST_STEPS
 from neuraltypes.watching.stale_gradients import StaleGradients
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, gathered, label_of, suspect
@@ -85,7 +86,7 @@ class LoopRules:
     def found(self, finding: Finding) -> None:
         """Take a finding about the forward pass."""
         if finding.rule == overflows.RULE:
-            self.overflows.found(finding, in_backward=False)
+            self.overflows.found_in_forward(finding)
         else:
             self._report.add(finding)
 
@@ -135,7 +136,7 @@ class LoopRules:
         with unobserved():
             culprit = graph.finish()
             if culprit and step.losses_finite:
-                self.overflows.found(self._blame(culprit), in_backward=True)
+                self.overflows.found_in_backward(self._blame(culprit), culprit.in_float16)
             for leaf in graph.leaves:
                 key = id(leaf)
                 if key not in graph.flattened:
@@ -185,8 +186,9 @@ class LoopRules:
             self._stale.applied(optimizer)
 
     def clearing(self, optimizer: Optimizer) -> None:
-        """Take note of `zero_grad` on an optimizer that has never stepped."""
-        if not self.overflows.is_scaled and self._step.backward_passes:
+        """Take note of `zero_grad`, if the optimizer has never stepped."""
+        is_idle = self.unoptimised.held.isdisjoint(map(id, parameters_of(optimizer)))
+        if is_idle and self._step.backward_passes and not self.overflows.is_scaled:
             with unobserved():
                 self.unoptimised.clearing(optimizer, self._step.modules.owners(), _own_location())
 
@@ -205,9 +207,10 @@ class LoopRules:
         """Give the verdicts that the steps so far allow."""
         is_long_run = self._report.steps >= PATIENCE
         is_due = is_final or is_long_run
+        is_hopeless = self._report.steps >= FIRST_STEPS and self.unreached.nothing_trains
         self.unoptimised.search_optimizers()
         idle = self.unoptimised.suspects(all_of_them=is_due)
-        unreached = self.unreached.suspects(is_long_run) if is_due or self.unreached.nothing_trains else ()
+        unreached = self.unreached.suspects(is_long_run) if is_due or is_hopeless else ()
         ignored = self._report.ignored
         self._report.revise(
             chain(

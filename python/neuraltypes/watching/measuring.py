@@ -33,7 +33,7 @@ def magnitude(tensor: Tensor) -> Tensor:
     if tensor.dtype is torch.float16 and tensor.numel():  # Its norm would overflow before its values do.
         low, high = torch.aminmax(tensor)
         return torch.maximum(-low, high)
-    return torch.linalg.vector_norm(tensor)
+    return cast(Tensor, torch.linalg.vector_norm(tensor))
 
 
 def read[K](numbers: Mapping[K, Tensor]) -> dict[K, float]:

@@ -7,6 +7,9 @@ from neuraltypes.watching.backward_graph import Culprit
 
 RULE = "not finite"
 
+_SAFE_IN_FLOAT32 = 2.0**32
+"""No scale up to this one makes a sane gradient overflow outside float16."""
+
 _AT_ZERO = "its derivative is infinite at 0: add a small epsilon to its input, or clamp the input"
 _MASKED = "where() and masks hide a bad value only in the forward pass, so make the input safe first"
 _HINTS = {
@@ -40,14 +43,16 @@ class Overflows:
         self._report = report
         self._forward: Finding | None = None
         self._backward: Finding | None = None
-        self._skipped_forward: list[Finding] = []
-        self._has_applied = self.is_scaled = False
+        self._unrepaired: list[Finding] = []
+        """Those of the skipped steps at the start that the scale cannot have caused."""
+        self._has_applied = self._in_float16 = self.is_scaled = False
 
-    def found(self, finding: Finding, in_backward: bool) -> None:
-        if in_backward:
-            self._backward = self._backward or finding
-        else:
-            self._forward = self._forward or finding
+    def found_in_forward(self, finding: Finding) -> None:
+        self._forward = self._forward or finding
+
+    def found_in_backward(self, finding: Finding, in_float16: bool) -> None:
+        if self._backward is None:
+            self._backward, self._in_float16 = finding, in_float16
 
     def applied(self, bad_gradient: Finding | None, is_finite: bool) -> None:
         """An optimizer is applying gradients. `bad_gradient` is for when no operation is to blame."""
@@ -61,21 +66,23 @@ class Overflows:
     def scaler_updates(self, scale: Callable[[], float]) -> None:
         """A scaler is ending a step. What is still held belongs to a step that it skipped."""
         forward, backward = self._take()
-        if (first := forward or backward) and scale() < 1:  # It has run out of ways to help.
+        if not (first := forward or backward):
+            return
+        if scale() < 1:  # It has run out of ways to help.
             self._report(first)
-        elif forward and not self._has_applied:
-            self._skipped_forward.append(forward)
+        elif not self._has_applied and (forward or (not self._in_float16 and scale() <= _SAFE_IN_FLOAT32)):
+            self._unrepaired.append(first)
 
     def settle(self) -> None:
         """Report what is held, now that no step will be seen."""
         forward, backward = self._take()
-        if not self.is_scaled and (first := forward or (None if self._has_applied else backward)):
+        if not self.is_scaled and (first := forward or backward):
             self._report(first)
 
     def conclude(self) -> None:
-        """No scale repairs a forward pass, so a run that never got a step through had a bug."""
-        if not self._has_applied and len(self._skipped_forward) >= 3:
-            self._report(self._skipped_forward[0])
+        """A run that never got a step through had a bug, unless a smaller scale would have helped."""
+        if not self._has_applied and len(self._unrepaired) >= 3:
+            self._report(self._unrepaired[0])
 
     def _take(self) -> tuple[Finding | None, Finding | None]:
         taken, self._forward, self._backward = (self._forward, self._backward), None, None

@@ -1,7 +1,7 @@
 """What has been seen since the last optimizer step."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -29,7 +29,7 @@ class StepRecord:
     """Whether a module has read a tensor's values in Python, as a router does to pick its experts."""
     losses_finite: bool = True
 
-    def with_gradients(self, owners: dict[int, Owner]) -> Iterator[Tensor]:
+    def with_gradients(self, owners: Mapping[int, Owner]) -> Iterator[Tensor]:
         """Yield the strays and the parameters of the called modules, if they have a gradient now."""
         parameters = {**self.strays, **{key: owner.parameter for key, owner in owners.items()}}
         return (each for each in parameters.values() if each.is_leaf and each.grad is not None)

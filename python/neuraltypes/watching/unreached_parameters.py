@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
-from neuraltypes.watching.measuring import parameters_of
+from neuraltypes.watching.measuring import fingerprints, parameters_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
 
@@ -36,6 +36,10 @@ class _Case:
     is_zero: bool
     """Whether it has a gradient of zeros, and not none."""
     steps: int
+    branch: str
+    """Its model, and the part of that model in which it lies."""
+    fingerprint: float | None
+    is_evaluating: bool
 
 
 class UnreachedParameters:
@@ -46,6 +50,9 @@ class UnreachedParameters:
         self._reached: set[int] = set()
         self._families: set[str] = set()
         """The families of the parameters that were reached."""
+        self._updated_by_hand: set[str] = set()
+        """The branches in which a parameter has changed without a gradient, as a moving average does."""
+        self._uses_training_mode = False
         self._is_selective = False
         """Whether the model has shown that it picks which of its parts to run."""
 
@@ -65,6 +72,7 @@ class UnreachedParameters:
         is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
         cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
         self._is_selective |= step.routed
+        accused = []
         for parameter in parameters:
             if not parameter.requires_grad or not parameter.numel():
                 continue
@@ -76,10 +84,25 @@ class UnreachedParameters:
                 self._is_selective |= step.backward_passes > 0
             else:
                 cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
-                family = _family(owner) if owner and cause is _NEVER_CALLED else None
-                accused = suspect(parameter, owner, place or location, cause)
-                steps = self.cases[key].steps + 1 if key in self.cases else 1
-                self.cases[key] = _Case(accused, family, parameter.grad is not None, steps)
+                accused.append((parameter, owner, suspect(parameter, owner, place or location, cause)))
+        marks = fingerprints(parameter for parameter, *_ in accused if parameter.grad is None)
+        for parameter, owner, described in accused:
+            self._accuse(parameter, owner, described, marks.get(id(parameter)))
+
+    def _accuse(self, parameter: Tensor, owner: Owner | None, accused: Suspect, mark: float | None) -> None:
+        before = self.cases.get(id(parameter))
+        branch = f"{accused.model} {accused.path.partition('.')[0]}"
+        if before and None not in (mark, before.fingerprint) and mark != before.fingerprint:
+            self._updated_by_hand.add(branch)
+        self.cases[id(parameter)] = _Case(
+            accused,
+            family=_family(owner) if owner and accused.cause is _NEVER_CALLED else None,
+            is_zero=parameter.grad is not None,
+            steps=before.steps + 1 if before else 1,
+            branch=branch,
+            fingerprint=mark,
+            is_evaluating=owner is not None and not owner.module.training,
+        )
 
     def glance(self, optimizer: Optimizer) -> None:
         """Acquit those that have a gradient now. It runs at every step while there are cases."""
@@ -95,12 +118,16 @@ class UnreachedParameters:
             self._is_selective |= self.cases.pop(key, None) is not None
             if owner:
                 self._families.add(_family(owner))
+                self._uses_training_mode |= owner.module.training
 
     def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
         """Yield those that stand. In a short run, an expert or a dropped layer may not have had its turn."""
         for case in self.cases.values():
             awaits_turn = self._is_selective and case.family in self._families and not is_long_run
-            if case.steps >= 2 and not awaits_turn:
+            is_teacher = case.branch in self._updated_by_hand or (
+                case.is_evaluating and self._uses_training_mode
+            )
+            if case.steps >= 2 and not awaits_turn and not is_teacher:
                 yield case.suspect
 
     def is_reached(self, parameter: Tensor) -> bool:

@@ -20,7 +20,7 @@ from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.watching.compiled_steps import CompiledSteps
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.loop_rules import LoopRules
-from neuraltypes.watching.schedule import FIRST_STEPS, Schedule
+from neuraltypes.watching.schedule import Schedule
 from neuraltypes.watching.watch_report import WatchReport
 from neuraltypes.watching.window import Window
 
@@ -113,7 +113,7 @@ class Watcher:
         if goes_on and self._window and self._is_in_reach():
             rules.applied(optimizer)
         self._quiet_until = 0 if goes_on or rules.unreached.cases or self.last_step else schedule.due
-        if watched and steps >= FIRST_STEPS:
+        if watched:
             rules.judge()
 
     def _after_compiled_step(self, optimizer: Optimizer) -> None:
@@ -183,4 +183,4 @@ class Watcher:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
