@@ -42,7 +42,7 @@ def test_the_json_is_valid_and_has_the_same(run):
     data = run("inspect", "--json", "my tagger.nemo").json
     assert (data["config"]["note"], data["config"]["limit"]) == ("naïve\x1b[31m", "Infinity")
     assert data["tensors"]["head.bias"] == {"shape": [400], "dtype": "bfloat16"}
-    assert (list(data["artifacts"].values()), data["format_version"]) == ([4], 1)
+    assert (list(data["artifacts"].values()), data["format_version"]) == ([4], 2)
 
 
 @pytest.mark.parametrize("name", ["absent.nemo", "words.txt", "."])
@@ -58,3 +58,10 @@ def test_an_ascii_terminal_and_a_closed_pipe_cause_no_error():
     ) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_it_reads_a_safetensors_file(run):
+    Tagger.restore_from("my tagger.nemo").save_to("tagger.safetensors")
+    assert "Format  version 2, in safetensors" in run("inspect", "tagger.safetensors").out
+    tar, ours = (run("inspect", "--json", name).json for name in ["my tagger.nemo", "tagger.safetensors"])
+    assert ours == tar | {"container": "safetensors"}

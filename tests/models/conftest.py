@@ -21,3 +21,9 @@ def vocabulary(tmp_path):
     file.parent.mkdir()
     file.write_text("ja nein", encoding="utf-8")
     return file
+
+
+@pytest.fixture(params=[".nemo", ".safetensors"])
+def any_path(request, path):
+    """A path for each of the formats."""
+    return path.with_suffix(request.param)

@@ -81,3 +81,36 @@ def handmade(path, config, state=None, **members):
 
 def flipped(data, position):
     return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+def unpacked(path, members=None):
+    """Replace a tar file with a directory of its members, or of these."""
+    members = members or members_of(path)
+    path.unlink()
+    path.mkdir()
+    for name, data in members.items():
+        (path / name).write_bytes(data)
+    return path
+
+
+def nemos_members(path):
+    """The members that NeMo would have written. No manifest holds their checksums."""
+    return {name: data for name, data in members_of(path).items() if name != MANIFEST}
+
+
+def everything(model):
+    """Each tensor's bytes and properties, which tensors are one or share memory, and each module's mode."""
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    tensors |= dict(model.named_buffers(remove_duplicate=False))
+    firsts, found = {}, {}
+    for name, tensor in sorted(tensors.items()):
+        dense = tensor.detach().to_dense()
+        storage = dense.untyped_storage()
+        first, start = firsts.setdefault(storage, (name, dense.data_ptr()))
+        found[name] = (
+            (type(tensor), tensor.requires_grad, tensor.dtype, tensor.layout, tensor.shape, dense.stride()),
+            (firsts.setdefault(id(tensor), name), first, dense.data_ptr() - start),
+            hash(dense.cpu().contiguous().flatten().clone().view(torch.uint8).numpy().tobytes()),
+        )
+    modules = sorted(model.named_modules(remove_duplicate=False), key=lambda item: item[0])
+    return found | {f"module {name}": (m.training, firsts.setdefault(id(m), name)) for name, m in modules}

@@ -1,7 +1,8 @@
 import io
 import pickle
+import re
+import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from models.networks import (
     flipped,
     handmade,
     members_of,
+    nemos_members,
+    unpacked,
     write_tar,
 )
 from omegaconf import OmegaConf
@@ -25,17 +28,6 @@ from torch import nn
 from neuraltypes import Model, NeuralModule, SaveRestoreConnector
 from neuraltypes.models.describing import TensorInfo, describe_archive
 from neuraltypes.models.errors import ArchiveError, ConfigError, WeightsMismatchError
-
-VERSION_1 = Path(__file__).with_name("format_version_1.nemo")
-
-
-def test_an_archive_of_format_version_1_opens():
-    """Never write this file again: it stands for what users have stored."""
-    model = Model.restore_from(VERSION_1)
-    assert (type(model), model.cfg.name, model.words) == (Child, "größe ${kept}", ["ja", "nein"])
-    assert (model.part.width, Path(model.part.path).read_text()) == (1, "part")
-    assert model.linear.weight.tolist() == [[0, 1], [2, 3]]
-    assert describe_archive(VERSION_1).format_version == 1
 
 
 @pytest.mark.parametrize(
@@ -85,9 +77,7 @@ def test_a_users_config_may_restore_a_model(model, path):
 @pytest.mark.parametrize("old_name", ["__main__.Net", "moved_away.Net", "models.networks.old.Net"])
 def test_a_class_that_has_moved_restores_itself(old_name, model, path):
     members = members_of(path)
-    write_tar(
-        path, members | {MANIFEST: members[MANIFEST].replace(b"models.networks.Net", old_name.encode())}
-    )
+    unpacked(path, members | {MANIFEST: members[MANIFEST].replace(b"models.networks.Net", old_name.encode())})
     assert_same_weights(Net.restore_from(path), model)
     with pytest.raises(ConfigError, match=r"cannot find .*override_config_path"):
         Layer.restore_from(path)
@@ -97,13 +87,6 @@ def test_a_class_that_has_moved_restores_itself(old_name, model, path):
 def test_a_failing_constructor_is_not_replaced_by_another(path):
     with pytest.raises(KeyError, match="width"):
         Layer.restore_from(handmade(path, {"target": "models.networks.Net"}))
-
-
-def unpacked(path, members):
-    path.unlink()
-    path.mkdir()
-    for name, data in members.items():
-        (path / name).write_bytes(data)
 
 
 def recompressed(data):
@@ -130,8 +113,10 @@ FORMS = {
     "whole run": lambda path, m: write_tar(
         path, {CONFIG: b"n: 80\nmodel: {width: '${n}'}", WEIGHTS: m[WEIGHTS]}
     ),
-    "deflated": lambda path, m: write_tar(path, m | {WEIGHTS: recompressed(m[WEIGHTS])}),
-    "no CRCs": lambda path, m: write_tar(path, m | {WEIGHTS: rewritten(m[WEIGHTS], crcs=False)}),
+    "deflated": lambda path, m: write_tar(path, {CONFIG: m[CONFIG], WEIGHTS: recompressed(m[WEIGHTS])}),
+    "no CRCs": lambda path, m: write_tar(
+        path, {CONFIG: m[CONFIG], WEIGHTS: rewritten(m[WEIGHTS], crcs=False)}
+    ),
 }
 
 
@@ -142,7 +127,7 @@ def test_each_form_of_archive_loads(form, model, path):
 
 
 def test_weights_from_before_torch_1_6_load_wherever_torch_loads_them_safely(model, path):
-    members = members_of(path)
+    members = nemos_members(path)
     old = rewritten(members[WEIGHTS], _use_new_zipfile_serialization=False)
     write_tar(path, members | {WEIGHTS: old})
     try:
@@ -152,6 +137,56 @@ def test_weights_from_before_torch_1_6_load_wherever_torch_loads_them_safely(mod
             Net.restore_from(path)
     else:
         assert_same_weights(Net.restore_from(path), model)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("has_extra_state", [False, True])
+def test_weights_in_a_pickle_protocol_that_torch_refuses_are_not_called_damaged(
+    protocol, has_extra_state, path
+):
+    state = Layer().state_dict() | ({"_extra_state": {1, 2}} if has_extra_state else {})
+    write_tar(path, {CONFIG: b"width: 2", WEIGHTS: checkpoint(state, pickle_protocol=protocol)})
+    with pytest.raises(
+        ArchiveError, match=f"written with pickle protocol {protocol}, which torch cannot load"
+    ):
+        Net.restore_from(path)
+
+
+def test_a_sparse_member_is_named_with_the_way_out(path):
+    entry = tarfile.TarInfo(WEIGHTS)
+    entry.type = tarfile.GNUTYPE_SPARSE
+    path.write_bytes(entry.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+    with pytest.raises(ArchiveError, match=r"stored as a sparse file.*without --sparse") as caught:
+        Net.restore_from(path)
+    assert caught.type is ArchiveError
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_full_disk_while_unpacking_is_explained(mode, vocabulary, path):
+    resource = pytest.importorskip("resource")
+    vocabulary.write_text("word " * 4000)
+    Net({"width": 80, "vocabulary": vocabulary}).save_to(path)
+    write_tar(path, members_of(path), mode)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(ArchiveError, match=r"no room in .* to unpack .*a model\.nemo.*TMPDIR"):
+            Net.restore_from(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_shows_the_progress_of_a_long_save_and_restore(is_terminal, any_path, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    Net({"width": 80}).save_to(any_path)
+    assert screen.getvalue() == ""
+    monkeypatch.setattr("neuraltypes.archives.progress._LARGE", 0)
+    Net({"width": 80}).save_to(any_path)
+    Net.restore_from(any_path)
+    assert re.findall(r"(\w+): +0%", screen.getvalue())[-2:] == ["Saving", "Restoring"] * is_terminal
 
 
 @pytest.mark.parametrize("shard", ["mp_rank_00", "tp_rank_00_pp_rank_000"])
@@ -214,8 +249,10 @@ def test_a_class_with_its_own_config_methods_has_them_used(path):
 
 
 def test_a_description_builds_nothing_and_reads_no_weights(path, vocabulary):
-    Net({"width": 80, "vocabulary": vocabulary}).save_to(path)
-    path.write_bytes(flipped(path.read_bytes(), 15_000).replace(b"models.networks", b"absent.networks"))
+    type("Net", (Net,), {"__module__": "absent.networks"})({"width": 80, "vocabulary": vocabulary}).save_to(
+        path
+    )
+    path.write_bytes(flipped(path.read_bytes(), 15_000))
     info = describe_archive(path)
     ((member, size),) = info.artifacts.items()
     assert (info.model_class, size) == ("absent.networks.Net", 7)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from models.networks import CONFIG, MANIFEST, Layer, Net, handmade, members_of
+from models.networks import CONFIG, Layer, Net, assert_same_weights, handmade, members_of
 from torch import nn
 
 from neuraltypes import FileIO, NeuralModule
@@ -232,8 +232,45 @@ def test_a_missing_artifact_is_named(vocabulary, path):
     with pytest.raises(FileNotFoundError, match="vocabulary must be a file"):
         Layer(vocabulary=vocabulary.parent)
     assert Layer().register_artifact("optional", "absent.txt", verify_src_exists=False) is None
-    model = Layer(vocabulary=vocabulary)
-    vocabulary.unlink()
-    with pytest.raises(FileNotFoundError, match=vocabulary.name):
-        model.save_to(path)
-    assert MANIFEST not in members_of(path)
+
+
+def rewrite_keeping_size_and_time(file):
+    status = file.stat()
+    file.write_text("nein ja")
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [rewrite_keeping_size_and_time, Path.unlink])
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_an_artifact_is_packed_as_it_was_when_it_was_registered(duplicate, change, vocabulary, any_path):
+    model = Net({"width": 2, "vocabulary": vocabulary})
+    change(vocabulary)
+    duplicate(model).save_to(any_path)
+    again = Net.restore_from(any_path)
+    change(Path(again.path))  # as a cleaner of temporary files may
+    again.save_to(any_path)
+    assert Net.restore_from(any_path).words == ["ja", "nein"]
+
+
+@pytest.mark.parametrize("change", [rewrite_keeping_size_and_time, Path.unlink])
+def test_a_change_to_a_large_artifact_costs_neither_the_old_archive_nor_the_weights(
+    change, vocabulary, any_path, monkeypatch
+):
+    monkeypatch.setattr("neuraltypes.models.artifacts.MAX_COPIED_BYTES", 3)
+    model = Net({"width": 2, "vocabulary": vocabulary})
+    vocabulary.touch()
+    model.save_to(any_path)
+    change(vocabulary)
+    model.linear.reset_parameters()
+    with pytest.raises(ArchiveError, match=r"wörter\.txt has .* since it was registered.*a model\.weights"):
+        model.save_to(any_path)
+    again = Net.restore_from(any_path)
+    assert again.words == ["ja", "nein"]
+    again.load_weights(any_path.with_suffix(f".weights{any_path.suffix}"))
+    assert_same_weights(again, model)
+
+
+@pytest.mark.parametrize("text", ["nemo:/x", "nemo:../x", f"nemo:{CONFIG}"])
+def test_text_that_looks_like_a_members_name_stays_text(text, path):
+    Layer(extra=text).save_to(path)
+    assert Layer.restore_from(path).extra == text

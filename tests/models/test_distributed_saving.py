@@ -1,11 +1,15 @@
+import importlib
+import sys
 import time
+from contextlib import closing, suppress
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from models.networks import Net, assert_same_weights
+from models.networks import Net, assert_same_weights, everything
 from ranks import on_two_ranks
+from workers import Worker
 
 from neuraltypes import Model, SaveRestoreConnector
 from neuraltypes.models.errors import ArchiveError
@@ -28,7 +32,7 @@ def test_rank_0_writes_and_every_rank_can_then_read(slow_rank, path):
             model.cfg["step"] = step, dist.get_rank()
             late(slow_rank)
             model.save_to(path)
-            seen.append(list(Net.restore_from(path).cfg.step))
+            seen.append(list(Net.restore_from(path).cfg["step"]))
             dist.barrier()
         return seen
 
@@ -98,6 +102,47 @@ def test_the_other_ranks_may_save_after_waiting_for_rank_0(path):
     assert on_two_ranks(run) == [True, True]
 
 
+def test_a_rank_that_is_several_saves_behind_waits_for_none_that_is_over(path):
+    def run():
+        model, start = same_on_each_rank(), time.monotonic()
+        late(1)
+        for _ in range(3):
+            model.linear.weight.data.add_(1)
+            model.save_to(path)
+        dist.barrier()
+        return time.monotonic() - start < 9
+
+    assert on_two_ranks(run) == [True, True]
+
+
+def restart():
+    """What torchrun does to a rank: the process forgets everything, and the store nothing."""
+    dist.barrier()
+    importlib.reload(sys.modules["neuraltypes.models"])
+    importlib.reload(sys.modules["neuraltypes.models.ranks"])
+    dist.barrier()
+
+
+@pytest.mark.parametrize("ranks_that_saved", [[0], [0, 1], [1]])
+def test_saves_from_before_a_restart_neither_hang_nor_release_the_other_ranks(ranks_that_saved, path):
+    def run():
+        model = same_on_each_rank()
+        if dist.get_rank() in ranks_that_saved:
+            # A rank whose partner has died is killed while it waits.
+            killing = KeyboardInterrupt if ranks_that_saved == [1] else time.sleep
+            with suppress(KeyboardInterrupt), mock.patch("time.sleep", side_effect=killing):
+                model.save_to(path)
+        restart()
+        if dist.get_rank() == 0:
+            path.unlink(missing_ok=True)
+        dist.barrier()
+        late(0)
+        model.save_to(path)
+        return path.exists()
+
+    assert on_two_ranks(run) == [True, True]
+
+
 def test_a_failure_on_rank_0_is_raised_on_every_rank(tmp_path):
     def run():
         with pytest.raises((FileExistsError, ArchiveError), match="over a directory") as caught:
@@ -108,17 +153,44 @@ def test_a_failure_on_rank_0_is_raised_on_every_rank(tmp_path):
     assert on_two_ranks(run) == [FileExistsError, ArchiveError]
 
 
-def test_a_sharded_model_saves_its_full_weights_and_its_own_class(path):
+def test_a_sharded_model_saves_its_full_weights_and_its_own_class(any_path):
+    path = any_path
+
     def run():
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         model, mesh = same_on_each_rank(), init_device_mesh("cpu", (2,))
+        model.part.eval().linear.bias.requires_grad_(False)
+        expected = everything(model)
         fully_shard(model.part, mesh=mesh)
         fully_shard(model, mesh=mesh)
         model.save_to(path)
         again = Model.restore_from(path)
-        assert_same_weights(again, same_on_each_rank())
+        assert everything(again) == expected
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        model.load_weights(path)
+        assert torch.equal(model.linear.weight.full_tensor(), again.linear.weight)
         return type(again), model.linear.weight.to_local().shape
 
     assert on_two_ranks(run) == [(Net, (40, 80))] * 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_shards_that_are_offloaded_to_the_cpu_are_gathered_over_nccl(path, tmp_path):
+    def run():
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+        torch.cuda.set_device(0)
+        dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+        model = fully_shard(same_on_each_rank(), offload_policy=CPUOffloadPolicy())
+        model(torch.ones(2, 80, device="cuda")).sum().backward()
+        model.save_to(path)
+        device = model.linear.weight.to_local().device.type
+        dist.destroy_process_group()
+        return device
+
+    with closing(Worker()) as worker:
+        assert worker(run) == "cpu"
+    assert_same_weights(Net.restore_from(path), same_on_each_rank())

@@ -6,8 +6,11 @@ import os
 import shutil
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import safetensors.torch
+import torch
 from models.networks import CONFIG, WEIGHTS, Net, members_of
 from models.servers import Reply, serving
 from workers import Worker
@@ -37,6 +40,7 @@ def hub(shared):
     shutil.rmtree(home / "hub", ignore_errors=True)
     server.replies.clear()
     server.otherwise = Reply(status=404, headers={"X-Error-Code": "EntryNotFound"})
+    server.run = worker
     server.words = lambda **options: worker(lambda: Net.from_pretrained("team/tiny", **options).words)
     return server
 
@@ -55,15 +59,22 @@ def publish(hub, files):
     hub.replies[f"/api/models/team/tiny/tree/{commit}"] = Reply(json.dumps(tree).encode())
 
 
-@pytest.fixture(params=["archive", "snapshot"])
+@pytest.fixture(params=["tiny.nemo", "exports/other.nemo", "model.safetensors", "snapshot"])
 def files_with(request, vocabulary, path):
     def files(words):
         vocabulary.write_text(words)
-        Net({"width": 2, "vocabulary": vocabulary}).save_to(path)
-        packed = {"tiny.nemo": path.read_bytes()}
-        return {"README.md": b"# tiny"} | (packed if request.param == "archive" else members_of(path))
+        file = path.with_suffix(Path(request.param).suffix)
+        Net({"width": 2, "vocabulary": vocabulary}).save_to(file)
+        model = members_of(file) if request.param == "snapshot" else {request.param: file.read_bytes()}
+        return {"README.md": b"# tiny"} | model
 
     return files
+
+
+def refuse_weights(hub):
+    for url, reply in hub.replies.items():
+        if url.endswith((WEIGHTS, ".nemo", ".safetensors")):
+            reply.status, reply.body = 403, b""
 
 
 def test_a_model_is_fetched_cached_and_refreshed(hub, files_with):
@@ -79,9 +90,7 @@ def test_a_model_is_fetched_cached_and_refreshed(hub, files_with):
 def test_a_download_that_failed_half_way_is_not_taken_for_the_model(hub, files_with):
     files = files_with("whole")
     publish(hub, files)
-    for url, reply in hub.replies.items():
-        if Path(url).name in (WEIGHTS, "tiny.nemo"):
-            reply.status = 403
+    refuse_weights(hub)
     with pytest.raises(DownloadError, match=r"cannot download team/tiny from Hugging Face: .*403"):
         hub.words()
     publish(hub, files)
@@ -101,9 +110,56 @@ def test_a_repository_that_cannot_be_had_is_explained(code, error, message, hub)
         hub.words()
 
 
-def test_a_repository_of_another_kind_is_not_downloaded(hub):
-    publish(hub, {"model.safetensors": b"large"})
+@pytest.mark.parametrize("failure", ["refused", "damaged"])
+def test_a_refresh_that_fails_leaves_the_good_copy_in_use(failure, hub, files_with):
+    publish(hub, files_with("old"))
+    hub.words()
+    new = files_with("new")
+    if failure == "damaged":
+        new = {name: body[:999] for name, body in new.items()}
+    publish(hub, new)
+    if failure == "refused":
+        refuse_weights(hub)
+    with pytest.raises((DownloadError, UnknownModelError)):
+        hub.words(refresh_cache=True)
     hub.requests.clear()
-    with pytest.raises(UnknownModelError, match=f"has neither tiny.nemo nor {CONFIG}"):
+    assert (hub.words(), hub.requests) == (["old"], [])
+
+
+def in_another_program(hub, function, *args):
+    def call():
+        import huggingface_hub
+
+        getattr(huggingface_hub, function)("team/tiny", *args)
+
+    hub.run(call)
+
+
+def test_a_config_that_another_program_has_cached_is_not_taken_for_the_model(hub, files_with):
+    publish(hub, {CONFIG: b"width: 2"} | files_with("whole"))
+    in_another_program(hub, "hf_hub_download", CONFIG)
+    assert hub.words() == ["whole"]
+
+
+def test_a_snapshot_that_another_program_has_downloaded_loads_without_the_hub(hub, files_with):
+    publish(hub, files_with("whole"))
+    in_another_program(hub, "snapshot_download")
+
+    def offline():
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+            return Net.from_pretrained("team/tiny").words
+
+    assert hub.run(offline) == ["whole"]
+
+
+def test_a_repository_with_several_archives_lists_them(hub):
+    publish(hub, {"small.nemo": b"", "large.nemo": b""})
+    with pytest.raises(UnknownModelError, match=r"several archives: large\.nemo, small\.nemo"):
         hub.words()
-    assert not any("safetensors" in url for _, url in hub.requests)
+
+
+def test_a_repository_of_another_kind_is_not_downloaded(hub, shared):
+    publish(hub, {"model.safetensors": safetensors.torch.save({"weight": torch.ones(2)})})
+    with pytest.raises(UnknownModelError, match=rf"has no \.nemo archive, no {CONFIG}"):
+        hub.words()
+    assert not list(shared[2].rglob("blobs/*"))

@@ -1,12 +1,13 @@
-"""A restore skips work, and must still give exactly what a constructor and `load_state_dict` give."""
+"""A restore reads straight into the model, and must give what a constructor and `load_state_dict` give."""
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
-from models.networks import WEIGHTS, handmade, members_of, write_tar
+from models.networks import WEIGHTS, everything, handmade, members_of, write_tar
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,6 +45,17 @@ def read_while_building(m):
     m.register_buffer("norm", torch.tensor(m.first.weight.norm().item()), persistent=False)
     m.register_buffer("initial", torch.cat([m.first.weight.data]), persistent=False)
     m.register_buffer("array", torch.from_numpy(nn.Linear(N, N).weight.detach().numpy()), persistent=False)
+
+
+def in_another_thread(m):
+    with ThreadPoolExecutor(1) as pool:
+        m.register_buffer("seen", pool.submit(torch.tanh, m.first.weight.data).result(), persistent=False)
+        m.register_buffer("drawn", pool.submit(torch.randn, N).result(), persistent=False)
+
+
+def through_dlpack(m):
+    shared = torch.from_dlpack(torch.utils.dlpack.to_dlpack(m.first.weight.data))
+    m.register_buffer("seen", shared.clone(), persistent=False)
 
 
 def mapped(m):
@@ -149,7 +161,7 @@ RECIPES = {
     for recipe in [
         *(tied, views, partly_saved, unsaved_buffers, read_while_building, seeded, reinitialised),
         *(wrapped_initialisers, overwritten, layers, parametrized, dtypes, sparse, hooks, extra_state),
-        mapped,
+        *(mapped, in_another_thread, through_dlpack),
     ]
 }
 
@@ -161,23 +173,6 @@ class Subject(NeuralModule):
         if recipe:
             RECIPES[recipe](self)
         self.last = nn.Linear(N, N)
-
-
-def everything(model):
-    """Each tensor's bytes and properties, and which tensors share memory."""
-    tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(
-        model.named_buffers(remove_duplicate=False)
-    )
-    dense = {name: tensor.detach().to_dense() for name, tensor in tensors.items()}
-    owners = {}
-    return {
-        name: (
-            (type(tensors[name]), tensors[name].requires_grad, tensor.dtype, tensor.shape, tensor.stride()),
-            owners.setdefault(tensor.untyped_storage().data_ptr(), name),
-            hash(tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes()),
-        )
-        for name, tensor in dense.items()
-    }
 
 
 def halved(state):
@@ -211,6 +206,16 @@ def test_a_restore_equals_a_plain_load(recipe, change, path):
     assert everything(Subject.restore_from(path, strict=strict)) == everything(plain)
 
 
+@pytest.mark.parametrize(
+    "convert", [lambda model: model, lambda model: model.double().eval()], ids=["", "double"]
+)
+@pytest.mark.parametrize("recipe", [r for r in RECIPES if r not in ("hooks", "extra_state")])
+def test_a_restore_gives_back_each_kind_of_model(recipe, convert, any_path):
+    model = convert(Subject(recipe))
+    model.save_to(any_path)
+    assert everything(Subject.restore_from(any_path)) == everything(model)
+
+
 def test_a_lazy_module_takes_its_shape_from_the_archive(path):
     state = nn.Linear(N, N).state_dict()
     again = Subject.restore_from(
@@ -234,26 +239,42 @@ def test_a_constructor_may_restore_another_model(path, tmp_path):
     assert (everything(again), everything(again.teachers[0])) == (everything(student), everything(teacher))
 
 
-class Counting(TorchDispatchMode):
+class Copies(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.large = []
+        self.large = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func._schema.is_mutable and args[0].numel() >= N * N and "set_" not in func.__name__:
-            self.large.append(func.__name__)
+        if func is torch.ops.aten.copy_.default and args[0].numel() >= N * N:
+            self.large += args[0].data_ptr() != args[1].data_ptr()
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("recipe", [None, "tied", "wrapped_initialisers"])
-def test_a_restore_neither_initialises_nor_copies_large_weights(recipe, path):
-    with Counting() as building:
-        model = Subject(recipe)
-    model.save_to(path)
-    with Counting() as restoring:
-        Subject.restore_from(path)
-    assert "uniform_.default" in building.large
-    assert restoring.large == []
+@pytest.mark.parametrize(("recipe", "copies"), [(None, 0), ("tied", 0), ("hooks", 2)])
+def test_large_weights_are_read_straight_into_a_model_without_loading_hooks(recipe, copies, any_path):
+    Subject(recipe).save_to(any_path)
+    with Copies() as counted:
+        Subject.restore_from(any_path)
+    assert counted.large == copies
+
+
+class Summary:
+    """Looks at a tensor while it is being unpickled."""
+
+    def __setstate__(self, state):
+        self.total = state["values"].sum().item()
+
+
+def test_an_allowed_class_sees_the_values_of_its_tensors_while_it_is_unpickled(path):
+    class Noted(Subject):
+        def set_extra_state(self, state):
+            self.total = state.total
+
+    summary = Summary()
+    summary.values = torch.ones(N, N)
+    handmade(path, {"recipe": None}, Subject().state_dict() | {"_extra_state": summary})
+    with torch.serialization.safe_globals([Summary]):
+        assert Noted.restore_from(path).total == N * N
 
 
 @pytest.mark.parametrize("recipe", [None, "hooks", "views", "sparse"])

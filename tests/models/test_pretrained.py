@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from models.networks import Child, Net, assert_same_weights
 from models.servers import Reply, serving
+from torch import nn
 
-from neuraltypes import Model, PretrainedModelInfo
+from neuraltypes import Model, NeuralModule, PretrainedModelInfo
 from neuraltypes.models.errors import DownloadError, UnknownModelError
 
 
@@ -51,7 +52,7 @@ def test_a_model_is_downloaded_once_with_progress_and_then_needs_no_network(serv
 def test_the_listed_class_and_the_options_are_used(server, path):
     cls, trainer = zoo(tiny(server, class_=Child)), object()
     model = cls.from_pretrained("tiny_en", override_config_path={"width": 80, "a": 1}, trainer=trainer)
-    assert (type(model), model.cfg.a, model.trainer) == (Child, 1, trainer)
+    assert (type(model), model.cfg["a"], model.trainer) == (Child, 1, trainer)
     assert cls.from_pretrained("tiny_en", return_config=True) == {"width": 80}
     assert Path(cls.from_pretrained("tiny_en", return_model_file=True)).read_bytes() == path.read_bytes()
 
@@ -66,12 +67,12 @@ def test_a_refresh_downloads_again_and_a_failed_one_keeps_the_cache(server, path
     cls.from_pretrained("tiny_en")
     Net({"width": 3}).save_to(path)
     server.replies["/tiny.nemo"] = Reply(path.read_bytes())
-    assert cls.from_pretrained("tiny_en").cfg.width == 80
-    assert cls.from_pretrained("tiny_en", refresh_cache=True).cfg.width == 3
+    assert cls.from_pretrained("tiny_en").cfg["width"] == 80
+    assert cls.from_pretrained("tiny_en", refresh_cache=True).cfg["width"] == 3
     server.replies.clear()
     with pytest.raises(DownloadError, match="404"):
         cls.from_pretrained("tiny_en", refresh_cache=True)
-    assert cls.from_pretrained("tiny_en").cfg.width == 3
+    assert cls.from_pretrained("tiny_en").cfg["width"] == 3
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_eight_processes_share_one_download_even_if_the_first_try_breaks_off(ser
         def fetch(_):
             together.wait()
             try:
-                return Net.from_pretrained("tiny").cfg.width
+                return Net.from_pretrained("tiny").cfg["width"]
             except ModelError:
                 return 0
 
@@ -163,3 +164,41 @@ def test_equality_hash_and_order_agree():
     assert (a, hash(a)) == (also_a, hash(also_a))
     assert a <= also_a <= a < elsewhere < b
     assert sorted({b, elsewhere, also_a, a}) == [a, elsewhere, b]
+
+
+def test_a_pretrained_model_is_in_evaluation_mode_and_takes_arguments(path):
+    class Dropping(Net):
+        def __init__(self, cfg, rate=0.5):
+            super().__init__(cfg)
+            self.drop = nn.Dropout(rate)
+
+        @classmethod
+        def list_available_models(cls):
+            return [PretrainedModelInfo("local", "", str(path))]
+
+    Net({"width": 2}).save_to(path)
+    model = Dropping.from_pretrained("local", arguments={"rate": 0.25})
+    assert (model.training, model.drop.training, model.drop.p) == (False, False, 0.25)
+    assert model.linear.weight.requires_grad
+    with pytest.raises(TypeError, match="unexpected keyword argument 'revision'"):
+        Dropping.from_pretrained("local", revision="main")
+
+
+def test_a_server_that_stays_silent_is_given_up_on(server, monkeypatch):
+    monkeypatch.setattr("neuraltypes.models.downloads._TIMEOUT_SECONDS", 0.05)
+    server.replies["/tiny.nemo"] = lambda: time.sleep(0.5) or Reply()
+    with pytest.raises(DownloadError, match="timed out"):
+        zoo(tiny(server)).from_pretrained("tiny_en")
+
+
+def test_a_directory_goes_to_the_hubs_mixin_if_that_is_a_later_base(tmp_path):
+    from huggingface_hub import PyTorchModelHubMixin
+
+    class Shared(NeuralModule, Model, PyTorchModelHubMixin):
+        def __init__(self, width: int = 2):
+            super().__init__()
+            self.linear = nn.Linear(width, width)
+
+    model = Shared(3)
+    model.save_pretrained(tmp_path / "folder")
+    assert_same_weights(Shared.from_pretrained(tmp_path / "folder"), model)

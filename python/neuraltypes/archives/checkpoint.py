@@ -1,64 +1,51 @@
-"""Reads an archive's weights, checking the CRC of every byte.
+"""Reads and writes the weights in the format of `torch.save`: a zip file with a pickle and the storages."""
 
-torch's reader skips the CRCs, and puts each tensor in new memory, from which it is copied into the model.
-So torch is left to unpickle, and the bytes of large tensors are read here, wherever they are wanted.
-"""
-
-import ctypes
+import hashlib
 import io
 import pickle
+import pickletools
 import re
 import struct
 import sys
 import warnings
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
-from neuraltypes.archives.archive import Archive
-from neuraltypes.archives.layout import WEIGHTS
-from neuraltypes.archives.members import Window
-from neuraltypes.archives.random_fills import new_storage
+from neuraltypes.archives.members import Member, Window
+from neuraltypes.archives.portable_state import State, metadata_of, refused_class, with_metadata
+from neuraltypes.archives.tensor_memory import is_dense
+from neuraltypes.archives.weights import Record, WeightsReader
 from neuraltypes.models.errors import ArchiveError, UntrustedError
 
-_CHUNK = 2**19  # is still in the processor's cache when its CRC is taken
 _LARGE = 2**14
 _LOCAL_HEADER = struct.Struct("<26xHH")
-_DATA_BLIND_REBUILDERS = {b"_rebuild_tensor_v2", b"_rebuild_tensor_v3", b"_rebuild_parameter"}
+_BLIND_GLOBALS = re.compile(
+    r"collections OrderedDict|torch\._utils _rebuild_(tensor_v2|tensor_v3|parameter)"
+    r"|torch(\.storage)? \w+Storage|torch (b?float|u?int|complex)\d\w*"
+)
+"""What a pickle may name if its tensors are to be filled later: none of these looks at a tensor's values."""
+_SAFE_PROTOCOLS = 2, 3
 
 
-@dataclass(frozen=True)
-class Record:
-    """A stored entry of the checkpoint's zip file."""
+class CheckpointReader(WeightsReader):
+    def __init__(self, source: str, name: str, member: Member, checksum: str | None = None) -> None:
+        """`checksum` is the `frame_checksum` that the file must have."""
+        super().__init__(source, name, member)
+        self._checksum = checksum
+        self._protocol = 2
 
-    start: int
-    size: int
-    crc: int | None
-
-
-class Checkpoint:
-    def __init__(self, archive: Archive) -> None:
-        self.source, self._member = archive.source, archive.weights()
-        self._file = self._member.open()
-        self.unread: WeakKeyDictionary[UntypedStorage, Record] = WeakKeyDictionary()
-        """The storages that `outline` left without their bytes."""
-        self._unchecked: set[Record] = set()
-
-    def outline(self) -> dict[str, Any]:
-        """The state dict on the CPU. The storages in `unread` are allocated, but hold nothing yet."""
+    def outline(self) -> State:
         with self._explaining():
             file = _Skipping(self._member.open(), self._large_records())
 
             def note(storage: UntypedStorage, _location: str) -> UntypedStorage:
                 if file.skipped is not None:
-                    if file.skipped.size != storage.nbytes():  # what keeps `_read` inside the storage
+                    if file.skipped.size != storage.nbytes():
                         raise self._damage("a tensor and its data differ in size")
                     self.unread[storage], file.skipped = file.skipped, None
                 return storage
@@ -67,106 +54,38 @@ class Checkpoint:
                 warnings.filterwarnings("ignore", "Detected pickle protocol")
                 state = torch.load(file, map_location=note, weights_only=True, mmap=False)  # type: ignore[arg-type]
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-            raise ArchiveError(f"{self.source}: {WEIGHTS} holds a {type(state).__name__}, not a state dict")
+            raise ArchiveError(
+                f"{self.source}: {self._name} holds a {type(state).__name__}, not a state dict"
+            )
         return state  # type: ignore[return-value]
 
     def verify(self) -> None:
-        """Check every CRC, without unpickling anything."""
         with self._explaining():
             self._large_records()
-        self.fill_all()
-
-    def fill(self, storage: UntypedStorage) -> None:
-        """Give a storage its bytes, if it lacks them."""
-        if (record := self.unread.pop(storage, None)) is not None:
-            self._read(record, storage.data_ptr())
-
-    def fill_all(self) -> None:
-        """Fill the storages that are still in use, and check the records that nothing has read."""
-        for storage in list(self.unread):
-            self.fill(storage)
-        for record in list(self._unchecked):
-            self._read(record, None)
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        """Do `target.copy_(source)` for a source that is `unread`, and stays so."""
-        record = self.unread[source.untyped_storage()]
-        if source.nbytes == record.size and _is_bytewise(target, source):
-            self._read(record, target.data_ptr())
-        elif source.nbytes < record.size:  # one of several views, which share one reading
-            self.fill(source.untyped_storage())
-            target.copy_(source)
-        else:
-            scratch = new_storage(record.size)
-            self._read(record, scratch.data_ptr())
-            layout = source.storage_offset(), source.shape, source.stride()
-            target.copy_(source.new_empty(0).set_(scratch, *layout))
+        self.check()
 
     def _large_records(self) -> dict[int, Record]:
-        """Check the small records, and return the large ones by where they start."""
-        if self._file.read(4) != b"PK\x03\x04":
+        """Check the records that torch will read, and return the others by where they start."""
+        file = self._member.open()
+        head = file.read(4)
+        if head != b"PK\x03\x04" and self._checksum is None:
+            self._protocol = _protocol(head)
             return {}  # the format before torch 1.6, which has no checksums
-        with zipfile.ZipFile(self._file) as zipped:
-            entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
-            if sum(entry.compress_size for entry in entries.values()) > self._file.size:
-                raise self._damage("its records overlap")
-            has_crcs = entries["data.pkl"].CRC != 0  # torch can be told to leave them out
-            records = {}
-            for name, entry in entries.items():
-                if entry.compress_type == zipfile.ZIP_STORED:
-                    records[name] = self._record(entry, has_crcs)
-                else:
-                    zipped.read(entry)
-        large = {
-            n: record for n, record in records.items() if n.startswith("data/") and record.size >= _LARGE
-        }
-        if not self._unpickles_blindly(records):
-            large = {}
-        for name in records.keys() - large.keys():
-            self._read(records[name], None)
-        self._unchecked = set(large.values())
-        return {record.start: record for record in large.values()}
-
-    def _record(self, entry: zipfile.ZipInfo, has_crc: bool) -> Record:
-        self._file.seek(entry.header_offset)
-        lengths = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
-        return Record(self._file.tell() + sum(lengths), entry.file_size, entry.CRC if has_crc else None)
-
-    def _unpickles_blindly(self, records: Mapping[str, Record]) -> bool:
-        """Sparse and quantized tensors, subclasses and swapped bytes need their data while unpickling."""
-
-        def content(name: str) -> bytes:
-            self._file.seek(records[name].start)
-            return self._file.read(min(records[name].size, self._file.size))
-
-        if "data.pkl" not in records:
-            return False
-        order = content("byteorder") if "byteorder" in records else b"little"
-        rebuilders = set(re.findall(rb"_rebuild_\w+", content("data.pkl")))
-        return order == sys.byteorder.encode() and rebuilders <= _DATA_BLIND_REBUILDERS
-
-    def _read(self, record: Record, address: int | None) -> None:
-        """Check a record, and put it at `address`, where the caller has room for `record.size` bytes."""
-        room: Any
-        if address is None:
-            room = bytearray(min(record.size, _CHUNK))
-        else:
-            room = (ctypes.c_char * record.size).from_address(address)
-        view, crc, count = memoryview(room).cast("B"), 0, 0
-        self._file.seek(record.start)
-        for start in range(0, min(record.size, self._file.size), _CHUNK):
-            chunk = view[0 if address is None else start :][: min(_CHUNK, record.size - start)]
-            count += self._file.readinto(chunk)
-            crc = zlib.crc32(chunk, crc)
-        if count != record.size or record.crc not in (None, crc):
+        records, pickled, order = _records(file)
+        if self._checksum not in (None, _frame_checksum(file, records)):
             raise self._damage("a checksum does not match")
-        self._unchecked.discard(record)
-
-    def _damage(self, detail: object) -> ArchiveError:
-        return ArchiveError(f"{self.source}: {WEIGHTS} is damaged ({detail}): copy or download it again")
+        self._protocol = _protocol(pickled)
+        can_wait = order == sys.byteorder.encode() and _unpickles_blindly(pickled)
+        large = {
+            r for name, r in records.items() if can_wait and name.startswith("data/") and r.size >= _LARGE
+        }
+        self._unchecked = set(records.values())
+        self._check(self._unchecked - large)
+        return {record.start: record for record in large}
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        where = f"{self.source}: {self._name}"
         try:
             yield
         except ArchiveError, MemoryError:
@@ -174,18 +93,95 @@ class Checkpoint:
         except pickle.UnpicklingError as error:
             if "zipfile format" in str(error):
                 raise ArchiveError(
-                    f"{self.source}: {WEIGHTS} is damaged, or is in the format from before torch 1.6, which "
+                    f"{where} is damaged, or is in the format from before torch 1.6, which "
                     "this torch cannot load safely. Restore it with torch 2.14 or older, and save it again"
                 ) from None
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            if named is None:
+            if self._protocol not in _SAFE_PROTOCOLS:
+                raise ArchiveError(
+                    f"{where} was written with pickle protocol {self._protocol}, which torch cannot load "
+                    "safely. If you trust it, load it with torch.load(weights_only=False), and write it "
+                    "again with torch.save's default protocol"
+                ) from None
+            if (name := refused_class(error)) is None:
                 raise self._damage("it is no checkpoint of tensors") from error
             raise UntrustedError(
-                f"{self.source}: {WEIGHTS} holds a {named[1]}, but only tensors and plain data are loaded. "
-                f"If you trust it, restore inside torch.serialization.safe_globals([{named[1]}])"
+                f"{where} holds a {name}, but only tensors and plain data are loaded. "
+                f"If you trust it, restore inside torch.serialization.safe_globals([{name}])"
             ) from None
         except Exception as error:  # zipfile, torch and pickle raise nearly every kind on bad bytes
             raise self._damage(str(error).partition("\n")[0] or type(error).__name__) from error
+
+
+def write_checkpoint(state: State, write: Callable[[Any], object]) -> None:
+    """Give the bytes of `torch.save(state)`, with their CRCs, to `write`."""
+    computed_crcs = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    sink = _Sink(write)
+    try:
+        torch.save(_with_one_dtype_per_storage(state), sink)  # type: ignore[arg-type]
+    finally:
+        torch.serialization.set_crc32_options(computed_crcs)
+    if sink.error is not None:
+        raise sink.error
+
+
+def frame_checksum(file: Window) -> str:
+    """The SHA-256 of all that lies between a checkpoint's records. That includes the CRC of each record."""
+    return _frame_checksum(file, _records(file)[0])
+
+
+def _frame_checksum(file: Window, records: Mapping[str, Record]) -> str:
+    digest, position = hashlib.sha256(), 0
+    for start, size in [*sorted((record.start, record.size) for record in records.values()), (file.size, 0)]:
+        file.seek(position)
+        digest.update(file.read(max(0, min(start, file.size) - position)))
+        position = start + size
+    return digest.hexdigest()
+
+
+def _records(file: Window) -> tuple[dict[str, Record], bytes, bytes]:
+    """The zip file's uncompressed entries by name, its pickle and its byte order."""
+    with zipfile.ZipFile(file) as zipped:
+        entries = {entry.filename.partition("/")[2]: entry for entry in zipped.infolist()}
+        if sum(entry.compress_size for entry in entries.values()) > file.size:
+            raise zipfile.BadZipFile("its records overlap")
+        has_crcs = entries["data.pkl"].CRC != 0  # torch can be told to leave them out
+        records, small = {}, {"data.pkl": b"", "byteorder": b"little"}
+        for name, entry in entries.items():
+            if entry.compress_type == zipfile.ZIP_STORED:
+                file.seek(entry.header_offset)
+                lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+                start = file.seek(sum(lengths), io.SEEK_CUR)
+                records[name] = Record(start, entry.file_size, entry.CRC if has_crcs else None)
+                data = file.read(min(entry.file_size, file.size)) if name in small else b""
+            else:
+                data = zipped.read(entry)  # which checks its CRC
+            if name in small:
+                small[name] = data
+    return records, small["data.pkl"], small["byteorder"]
+
+
+def _protocol(pickled: bytes) -> int:
+    return pickled[1] if len(pickled) > 1 and pickled.startswith(pickle.PROTO) else 1
+
+
+def _unpickles_blindly(pickled: bytes) -> bool:
+    """Sparse and quantized tensors, and classes that the user allows, may look at values as they load."""
+    try:
+        names = {name for operation, name, _ in pickletools.genops(pickled) if "GLOBAL" in operation.name}
+    except ValueError:
+        return False
+    return all(_BLIND_GLOBALS.fullmatch(str(name)) for name in names)
+
+
+def _with_one_dtype_per_storage(state: State) -> State:
+    """torch cannot save views of one storage that differ in dtype. The manifest has a restore join them."""
+    dtypes: dict[UntypedStorage, torch.dtype] = {}
+
+    def clashes(value: Any) -> bool:
+        return is_dense(value) and dtypes.setdefault(value.untyped_storage(), value.dtype) != value.dtype
+
+    return with_metadata(((k, v.clone() if clashes(v) else v) for k, v in state.items()), metadata_of(state))
 
 
 class _Skipping(io.RawIOBase):
@@ -207,11 +203,19 @@ class _Skipping(io.RawIOBase):
         return self.skipped.size
 
 
-def _is_bytewise(target: Tensor, source: Tensor) -> bool:
-    """Whether copying the one to the other copies bytes from one address to another."""
-    return (
-        target.is_cpu
-        and (target.dtype, target.shape) == (source.dtype, source.shape)
-        and all(t.is_contiguous() and not t.is_conj() and not t.is_neg() for t in (target, source))
-        and target.untyped_storage().nbytes() >= target.storage_offset() * target.itemsize + target.nbytes
-    )
+class _Sink:
+    """Keeps the first failure for later. If it were raised, torch would turn it into "unexpected pos"."""
+
+    def __init__(self, write: Callable[[Any], object]) -> None:
+        self._write = write
+        self.error: BaseException | None = None
+
+    def write(self, data: Any) -> None:
+        if self.error is None:
+            try:
+                self._write(data)
+            except (OSError, KeyboardInterrupt) as error:
+                self.error = error
+
+    def flush(self) -> None:
+        """torch asks for this, but the file is flushed when it is whole."""

@@ -1,9 +1,13 @@
-"""The members of a `.nemo` archive, and the limits on what is read from one."""
+"""The members of an archive, and the limits on what is read from one."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "neuraltypes.json"
 CONFIG = "model_config.yaml"
 WEIGHTS = "model_weights.ckpt"
+BUFFERS = "nonpersistent_buffers.bin"
+"""The bytes of the buffers that a state dict leaves out. NeMo would refuse them among the weights."""
+INDEX = "state_dict.json"
+"""In a safetensors file: what the state dict holds beside the file's tensors."""
 ARTIFACT_PREFIX = "nemo:"
 """What a config value starts with when it names a member."""
 

@@ -1,203 +1,324 @@
-"""Builds a model and loads its weights without the work whose result the weights would overwrite.
+"""Loads an archive's weights into a model, through `load_state_dict` but without a second copy of them.
 
-The constructor and `load_state_dict` run unchanged, under a mode that sees their torch calls. It postpones
-random fills, and has a parameter's `copy_` read from the file. Any other use of a tensor that is waiting for
-its values first gets them.
+Where only torch's own loading code would see a tensor, its bytes are read straight into the model, and the
+state dict is given the model's own tensor, which torch then copies onto itself at no cost. Every other tensor
+is read into memory first. So no code sees a tensor that lacks its values.
 """
 
 import re
-from collections import OrderedDict
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from neuraltypes.archives.checkpoint import Checkpoint
-from neuraltypes.archives.random_fills import RandomFills
-from neuraltypes.models.errors import ArchiveError
+from neuraltypes.archives import structure
+from neuraltypes.archives.archive import Archive
+from neuraltypes.archives.formats import open_weights
+from neuraltypes.archives.layout import BUFFERS
+from neuraltypes.archives.portable_state import State, metadata_of, with_metadata, with_numpy
+from neuraltypes.archives.structure import COMPILED, Structure
+from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, view_of
+from neuraltypes.archives.weights import WeightsReader
+from neuraltypes.models.errors import ArchiveError, WeightsMismatchError
+from neuraltypes.types.exceptions import NeuralTypeWarning
 
-_INITIALISERS = {
-    name: vars(nn.init)[name] for name in ["uniform_", "normal_", "kaiming_uniform_", "constant_"]
-}
-"""Those of `nn.init` that a mode sees whole. It sees the others as the tensor methods that they call."""
-_UPDATES = {Tensor.zero_, Tensor.fill_, Tensor.mul_, Tensor.div_, nn.init.constant_}
-_FILLS = {Tensor.uniform_, Tensor.normal_, *_INITIALISERS.values(), *_UPDATES}
-_RANDOM_FACTORIES: dict[Any, Callable[[Tensor], object]] = {
-    torch.rand: Tensor.uniform_,
-    torch.randn: Tensor.normal_,
-}
-_DRAWS = re.compile(
-    "rand|normal|uniform|bernoulli|nomial|poisson|exponential|geometric|cauchy|gamma|dirichlet|gumbel"
-    "|dropout|rrelu"
+_PACKAGE = str(Path(__file__).parents[1])
+_SIZE_MISMATCH = re.compile(r"^\tsize mismatch for (.+?): copying a param", re.MULTILINE)
+_RESTORE_HINT = (
+    "If the model was changed after it was built (a new head, pruning, LoRA), build it, change it in the "
+    "same way, and call its load_weights(path). strict=False loads only what fits"
 )
-"""Finds the calls that may draw random numbers. Finding too many costs only time."""
-_BLIND = re.compile(
-    "__(get|set|len|hash)__|size|dim|ndimension|numel|stride|element_size|requires_grad_|register_hook"
-    "|is_(contiguous|floating_point|complex)|(empty|zeros|ones)_like|detach|view|t|transpose|unsqueeze|chunk"
-)
-"""Calls that read no values. Those that make views are safe, since it is storages that wait."""
-_COMPILED = "_orig_mod"
+_LOAD_HINT = "strict=False loads only what fits"
 
 
-class Loading(TorchFunctionMode):
-    """Build the model and load its `state_dict` inside this. After the block, every tensor has its values."""
+class LoadResult(NamedTuple):
+    """What `load_weights` has left alone. All three lists are empty after a strict load."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__()
-        self.source = checkpoint.source
-        self._checkpoint = checkpoint
-        self._fills = RandomFills()
-        self._is_on = True
-        self._damage: ArchiveError | None = None
+    missing_keys: list[str]
+    """In the model, but not in the archive."""
+    unexpected_keys: list[str]
+    """In the archive, but not in the model."""
+    skipped_keys: list[str]
+    """In both, but with another shape, or with two values for what is one tensor in the model."""
 
-    def state_dict(self, model: nn.Module, *, is_lazy: bool) -> dict[str, Any]:
-        """The checkpoint: if `is_lazy`, for `model.load_state_dict` alone, and otherwise for any use."""
-        self._is_on = False
-        try:
-            state = _uncompiled(self._checkpoint.outline(), model)
-            lazy = _seen_only_by_torch(model, state) if is_lazy else set()
-            for storage in set(self._checkpoint.unread) - lazy:
-                self._checkpoint.fill(storage)
-        finally:
-            self._is_on = True
+
+class Hooks(NamedTuple):
+    """A connector's steps."""
+
+    modify: Callable[[State], State]
+    load: Callable[[nn.Module, State, bool], Any]
+    are_stock: bool
+    """Whether they are known to look at no tensor's values."""
+
+
+class Loader:
+    """Loads one archive into one model."""
+
+    def __init__(self, archive: Archive, reader: WeightsReader, outline: State) -> None:
+        self._archive, self._reader, self._state = archive, reader, outline
+        self.tensor_count, self.nbytes = len(outline), reader.size
+        self._saved = archive.manifest.structure if archive.manifest else None
+
+    def restore(self, model: nn.Module, hooks: Hooks, *, strict: bool, is_as_saved: bool) -> None:
+        """Make a newly built model the one that was saved.
+
+        Unless its constructor was called `as_saved`, it keeps its own layers and non-persistent buffers.
+        """
+        saved = self._saved
+        if saved is None:
+            self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
+            return
+        is_as_saved = is_as_saved and not self._archive.is_edited()
+        if is_as_saved and (replaced := structure.replaced_layers(model, saved)):
+            if strict:
+                raise self._mismatch(replaced, _RESTORE_HINT)
+            self._warn(replaced)
+        structure.share_modules(model, saved)
+        structure.lay_out_tensors(model, saved)
+        # Some layers change their weights when their mode changes, as LoRA's do, so the modes come first.
+        structure.set_modes(model, saved)
+        if is_as_saved and BUFFERS in self._archive.members:
+            structure.fill_buffers(model, saved, self._buffers(saved))
+        self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
+        structure.set_modes(model, saved)  # others compute a cache from their weights
+        structure.set_flags(model, saved)
+
+    def move(self, model: nn.Module, device: torch.device | str | int) -> None:
+        """Do `model.to(device)`, which by itself would separate views of one storage."""
+        model.to(device)
+        if self._saved is not None:
+            structure.lay_out_tensors(model, self._saved, only_shared=True)
+            structure.set_flags(model, self._saved)
+
+    def load_weights(self, model: nn.Module, hooks: Hooks, *, strict: bool) -> LoadResult:
+        """Change only the values of a model that is in use, and none if the archive is damaged."""
+        self._reader.check()
+        state = self._state_for(model)
+        targets = _plain_targets(model) if hooks.are_stock else {}
+        conflicts = self._tie_conflicts(targets, state)
+        if strict and (problems := [*conflicts.values(), *_misfits(model, targets, state)]):
+            raise self._mismatch(problems, _LOAD_HINT)
+        return self._load(model, state, hooks, strict, _LOAD_HINT, conflicts)
+
+    def _state_for(self, model: nn.Module) -> State:
+        """The outline, with the keys that this model would have saved."""
+        state = _renamed(self._state, model)
+        own = model.state_dict(keep_vars=True) if self._reader.omits_ties else {}
+        present = {view_of(t): state[key] for key, t in own.items() if key in state and is_dense(t)}
+        for key, tensor in own.items():
+            if key not in state and is_dense(tensor) and view_of(tensor) in present:
+                state[key] = present[view_of(tensor)]
+        saved = self._saved.tensors if self._saved else {}
+        for key, tensor in _tensors(model):
+            if nn.parameter.is_lazy(tensor) and key in saved and saved[key].shape is None:
+                state.setdefault(key, tensor)  # it had not been run when it was saved
         return state
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
-        self._fills.finish()
-        if self._damage is not None:
-            raise self._damage from None
-        if kind is None:
-            self._checkpoint.fill_all()
+    def _load(
+        self,
+        model: nn.Module,
+        state: State,
+        hooks: Hooks,
+        strict: bool,
+        hint: str,
+        conflicts: Mapping[str, str] = {},
+    ) -> LoadResult:
+        skipped = dict(conflicts)
+        targets = _plain_targets(model) if hooks.are_stock else {}
+        for key, target in targets.items():
+            if not strict and _has_other_shape(state.get(key), target):
+                skipped[key] = _shapes(key, state[key], target)
+        for key in skipped:
+            del state[key]
+        self._read(state, targets)
+        state = _sharded_like(model, hooks.modify(state))
+        while True:
+            try:
+                result = hooks.load(model, state, strict)
+                break
+            except RuntimeError as error:
+                if not str(error).startswith("Error(s) in loading state_dict"):
+                    raise
+                # A module with its own loading code may resize itself, so only trying shows what fits it.
+                misfits = (
+                    [] if strict else [key for key in _SIZE_MISMATCH.findall(str(error)) if key in state]
+                )
+                if not misfits:
+                    raise self._mismatch(str(error).split("\n\t")[1:], hint) from None
+                skipped |= {key: f"{key} has another shape in the archive" for key in misfits}
+                state = with_metadata(
+                    (item for item in state.items() if item[0] not in skipped), metadata_of(state)
+                )
+        self._warn(skipped.values())
+        missing = [key for key in getattr(result, "missing_keys", ()) if key not in skipped]
+        return LoadResult(missing, list(getattr(result, "unexpected_keys", ())), list(skipped))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self._call(func, args, kwargs or {})
-        except ArchiveError as error:
-            self._damage = error  # load_state_dict turns whatever copy_ raises into a line of its own error
-            raise
+    def _read(self, state: State, targets: Mapping[str, Tensor]) -> None:
+        """Give every entry of `state` its values: those of `targets` in the model, and the rest in memory."""
+        self._read_in_place(state, targets)
+        self._state.clear()  # which frees the storages whose bytes went into the model
+        for storage in list(self._reader.unread):
+            self._reader.fill(storage)
+        for key, dtypes in (self._archive.manifest.numpy_leaves if self._archive.manifest else {}).items():
+            if key in state:
+                state[key] = with_numpy(state[key], dtypes)
 
-    def _call(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        is_slicing = name == "__getitem__" and type(args[1]) in (int, slice)
-        if not self._is_on or is_slicing or _BLIND.fullmatch(name):
-            return func(*args, **kwargs)
-        if func is Tensor.copy_ and len(args) == 2 and not kwargs and all(map(_is_ordinary, args)):
-            return self._copy(*args)
-        if "tensor" in kwargs:
-            # An initialiser reports itself by its name in nn.init, where transformers puts a wrapper.
-            func = _INITIALISERS.get(name, func)
-        if func in _FILLS:
-            if (tensor := self._postponed(func, args, kwargs)) is not None:
-                return tensor
-        elif func in _RANDOM_FACTORIES and kwargs.keys() <= {"dtype", "device"}:
-            tensor = torch.empty(*args, **kwargs)
-            if _can_wait(tensor):
-                self._fills.postpone(tensor, _RANDOM_FACTORIES[func])
-                return tensor
-        if _DRAWS.search(name):
-            self._fills.catch_up()
-        for tensor in _tensors([*args, *kwargs.values()]):
-            if _is_ordinary(tensor):
-                self._settle(tensor.untyped_storage())
-            elif not nn.parameter.is_lazy(tensor):  # there is no telling which storages it wraps
-                self._fills.catch_up()
-                self._checkpoint.fill_all()
-        return func(*args, **kwargs)
+    def _read_in_place(self, state: State, targets: Mapping[str, Tensor]) -> None:
+        done: dict[object, object] = {}
+        for key, target in targets.items():
+            if is_dense(state.get(key)) and state[key].shape == target.shape:
+                if done.get(view_of(target)) != view_of(state[key]):
+                    done[view_of(target)] = view_of(state[key])
+                    self._reader.copy(*_unexpanded(target.detach(), state[key].detach()))
+                state[key] = target
 
-    def _postponed(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
-        keywords = dict(kwargs)
-        tensor, *rest = args or [keywords.pop("tensor")]
-        has_constants = all(isinstance(v, int | float | str | None) for v in [*rest, *keywords.values()])
-        if not (has_constants and _can_wait(tensor)):
-            return None
-        storage = tensor.untyped_storage()
-        is_recorded = tensor.requires_grad and torch.is_grad_enabled() and bool(args)  # nn.init turns it off
-        if is_recorded or storage in self._checkpoint.unread:
-            return None
-        if func in _UPDATES and storage not in self._fills.waiting:
-            return None
-        self._fills.postpone(tensor, lambda alias: func(alias, *rest, **keywords))
-        return tensor  # type: ignore[no-any-return]
+    def _tie_conflicts(self, targets: Mapping[str, Tensor], state: State) -> dict[str, str]:
+        """The keys whose values would overwrite the different values of a key that they are tied to."""
+        first_keys: dict[object, str] = {}
+        conflicts = {}
+        for key, target in targets.items():
+            if is_dense(state.get(key)) and state[key].shape == target.shape:
+                first = first_keys.setdefault(view_of(target), key)
+                if not self._are_equal(state[first], state[key]):
+                    conflicts[key] = (
+                        f"{key} and {first} are one tensor in the model, but differ in the archive"
+                    )
+        return conflicts
 
-    def _copy(self, target: Tensor, source: Tensor) -> Tensor:
-        into, out_of = target.untyped_storage(), source.untyped_storage()
-        is_from_file = (
-            out_of in self._checkpoint.unread and into is not out_of and not torch.is_grad_enabled()
-        )
-        if not is_from_file:
-            self._settle(out_of)
-        if target.is_contiguous() and target.nbytes == into.nbytes() and target.shape == source.shape:
-            self._fills.waiting.pop(into, None)
-        self._settle(into)
-        if is_from_file:
-            self._checkpoint.copy(target, source)
-            return target
-        return target.copy_(source)
+    def _are_equal(self, one: Tensor, other: Tensor) -> bool:
+        if view_of(one) == view_of(other):
+            return True
+        self._reader.fill(one.untyped_storage())
+        self._reader.fill(other.untyped_storage())
+        return bytes(memory_of(packed(one))) == bytes(memory_of(packed(other)))
 
-    def _settle(self, storage: UntypedStorage) -> None:
-        if storage in self._fills.waiting:
-            self._fills.catch_up()
-        self._checkpoint.fill(storage)
+    def _buffers(self, saved: Structure) -> bytes:
+        data = self._archive.read(BUFFERS)
+        if any(e.saved_at is not None and e.saved_at + e.nbytes > len(data) for e in saved.tensors.values()):
+            raise ArchiveError(f"{self._archive.source}: {BUFFERS} is cut short")
+        return data
 
+    def _mismatch(self, problems: Iterable[str], hint: str) -> WeightsMismatchError:
+        lines = "".join(f"\n  {problem.strip()}" for problem in problems)
+        return WeightsMismatchError(f"{self._archive.source} does not fit the model:{lines}\n{hint}")
 
-def _uncompiled(state: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """A part that was given to `torch.compile` after the constructor has a step too many in its keys."""
-    if not any(_COMPILED in key for key in state):
-        return state
-    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
-
-    def renamed(key: str) -> str:
-        kept: list[str] = []
-        for step in key.split("."):
-            if step != _COMPILED or ".".join([*kept, step]) in modules:
-                kept.append(step)
-        return ".".join(kept)
-
-    result = OrderedDict((renamed(key), value) for key, value in state.items())
-    result._metadata = {renamed(key): value for key, value in getattr(state, "_metadata", {}).items()}  # type: ignore[attr-defined]
-    return result
+    def _warn(self, problems: Iterable[str]) -> None:
+        if lines := "".join(f"\n  {problem}" for problem in problems):
+            message = f"Skipped what does not fit the model in {self._archive.source}:{lines}"
+            warnings.warn(message, NeuralTypeWarning, skip_file_prefixes=(_PACKAGE,))
 
 
-def _seen_only_by_torch(model: nn.Module, state: Mapping[str, Any]) -> set[UntypedStorage]:
-    """Other code might read a storage behind the mode's back: in a thread, or in an extension."""
+@contextmanager
+def loading(archive: Archive) -> Iterator[Loader]:
+    """Build and load the model inside this. If the block ends well, all the weights were sound."""
+    reader = open_weights(archive)
+    loader = Loader(archive, reader, reader.outline())
+    with reader.reading():
+        yield loader
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and the persistent buffers, in the order in which torch loads them."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and key not in module._non_persistent_buffers_set:
+                yield f"{name}.{key}" if name else key, tensor
+
+
+def _custom_prefixes(model: nn.Module) -> tuple[str, ...]:
+    """The prefixes of the keys that other code than torch's will see: a module gets those under its name."""
     if not _is_torchs(model.load_state_dict) or torch.__future__.get_swap_module_params_on_conversion():
-        return set()
-    # A module's own loading code is given only the keys under its name.
-    custom = tuple(
+        return ("",)
+    return tuple(
         f"{name}." if name else ""
         for name, module in model.named_modules(remove_duplicate=False)
-        if module._load_state_dict_pre_hooks or not _is_torchs(module._load_from_state_dict)
+        if module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or not (_is_torchs(module._load_from_state_dict) and _is_torchs(module.set_extra_state))
     )
-    storages = {key: value.untyped_storage() for key, value in state.items() if _is_ordinary(value)}
-    exposed = {storages[key] for key in storages if key.startswith(custom) or key.endswith("_extra_state")}
-    return set(storages.values()) - exposed
+
+
+def _plain_targets(model: nn.Module) -> dict[str, Tensor]:
+    """The model's tensors to which `load_state_dict` would do nothing but copy, by key."""
+    custom = _custom_prefixes(model)
+    dense = {key: t for key, t in _tensors(model) if is_dense(t) and not t.is_meta}
+    exposed = {
+        tensor.untyped_storage()
+        for key, tensor in dense.items()
+        if key.startswith(custom) or type(tensor) not in (Tensor, nn.Parameter)
+    }
+    return {key: tensor for key, tensor in dense.items() if tensor.untyped_storage() not in exposed}
 
 
 def _is_torchs(method: object) -> bool:
     return str(getattr(method, "__module__", None)).startswith("torch.nn.modules.")
 
 
-def _is_ordinary(value: object) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and type(value) in (Tensor, nn.Parameter)
-        and value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized)
-        and torch._C._has_storage(value)
-    )
+def _misfits(model: nn.Module, targets: Mapping[str, Tensor], state: State) -> list[str]:
+    """What `load_state_dict` is sure to reject, but only after it has loaded the rest."""
+    if not targets:
+        return []
+    custom, own = _custom_prefixes(model), dict(_tensors(model))
+    return [
+        *(_shapes(key, state[key], t) for key, t in targets.items() if _has_other_shape(state.get(key), t)),
+        # Old archives lack some of torch's buffers, and torch fills those in.
+        *(
+            f"{key} is missing from the archive"
+            for key, t in targets.items()
+            if key not in state and isinstance(t, nn.Parameter)
+        ),
+        *(f"{key} is not in the model" for key in state if key not in own and not key.startswith(custom)),
+    ]
 
 
-def _can_wait(tensor: Tensor) -> bool:
-    is_simple = _is_ordinary(tensor) and tensor.is_cpu and tensor.is_floating_point() and not tensor.is_neg()
-    return is_simple and tensor.untyped_storage().resizable()  # it is not once NumPy shares it
+def _has_other_shape(source: object, target: Tensor) -> bool:
+    """torch accepts a vector of one value for a scalar, as very old checkpoints have them."""
+    return isinstance(source, Tensor) and source.shape not in (target.shape, target.shape or (1,))
 
 
-def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _tensors(value)
-        elif isinstance(value, Tensor):
-            yield value
+def _shapes(key: str, source: Tensor, target: Tensor) -> str:
+    return f"{key} has the shape {list(source.shape)} in the archive, but {list(target.shape)} in the model"
+
+
+def _unexpanded(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """torch refuses to write to an expanded tensor, but each of its values can be written once."""
+    for axis, step in enumerate(target.stride()):
+        if step == 0 and target.shape[axis] > 1:
+            target, source = target.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
+    return target, source
+
+
+def _sharded_like(model: nn.Module, state: State) -> State:
+    """Where the model is sharded, each rank cuts its own shard from the whole tensor."""
+    for key, target in _tensors(model):
+        if hasattr(target, "device_mesh") and is_dense(state.get(key)) and state[key].shape == target.shape:
+            from torch.distributed.tensor import distribute_tensor
+
+            layout = target.device_mesh, target.placements  # type: ignore[attr-defined]
+            state[key] = distribute_tensor(state[key], *layout, src_data_rank=None).to(target.device)
+    return state
+
+
+def _renamed(state: State, model: nn.Module) -> State:
+    """`torch.compile` adds a step to the keys of a part. It may have been applied on one side only."""
+
+    def renamed(key: str) -> str:
+        module: nn.Module | None = model
+        steps = []
+        for step in key.split("."):
+            if step != COMPILED:
+                while module is not None and COMPILED in module._modules:
+                    steps.append(COMPILED)
+                    module = module._modules[COMPILED]
+                steps.append(step)
+                module = None if module is None else module._modules.get(step)
+        return ".".join(steps)
+
+    versions = metadata_of(state)
+    if versions is not None:
+        versions = {renamed(f"{name}._".lstrip("."))[:-2]: version for name, version in versions.items()}
+    return with_metadata(((renamed(key), value) for key, value in state.items()), versions)

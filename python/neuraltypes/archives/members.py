@@ -1,20 +1,29 @@
-"""Finds the members of a tar file, a gzipped one or a directory, and refuses unsafe ones."""
+"""Finds the members of a tar file, a safetensors file or a directory, and refuses unsafe ones."""
 
+import errno
 import gzip
 import io
 import os
 import shutil
 import tarfile
 import tempfile
+import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
 from neuraltypes.archives.layout import CONFIG, MANIFEST, MAX_MEMBERS
+from neuraltypes.archives.safetensors_header import (
+    MEMBER_PREFIX,
+    Header,
+    embedded_members,
+    is_safetensors,
+    read_header,
+)
 from neuraltypes.configs.values import MAX_CONFIG_BYTES
 from neuraltypes.models.errors import ArchiveError, UntrustedError
 
@@ -29,11 +38,32 @@ _DAMAGE = (
 )
 
 
-class Window(io.RawIOBase):
-    """A stretch of another file, read as a file of its own."""
+@dataclass(frozen=True)
+class Member:
+    """A stretch of a file."""
 
-    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self._file, self._start, self.size, self._position = file, start, size, 0
+    file: Callable[[], IO[bytes]]
+    start: int
+    size: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Guards the file's position, so members of one file share it."""
+
+    def open(self) -> Window:
+        return Window(self)
+
+    def version(self) -> object:
+        """Changes when the file is written to."""
+        with suppress(io.UnsupportedOperation):  # it is in memory
+            status = os.fstat(self.file().fileno())
+            return status.st_size, status.st_mtime_ns
+        return None
+
+
+class Window(io.RawIOBase):
+    """A member, read as a file of its own."""
+
+    def __init__(self, member: Member) -> None:
+        self._member, self.size, self._position = member, member.size, 0
 
     def readable(self) -> bool:
         return True
@@ -46,27 +76,58 @@ class Window(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
         view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
-        count: int = self._file.readinto(view)  # type: ignore[attr-defined]
+        with self._member.lock:
+            file = self._member.file()
+            file.seek(self._member.start + self._position)
+            count: int = file.readinto(view)  # type: ignore[attr-defined]
         self._position += count
         return count
 
 
 @dataclass(frozen=True)
-class Member:
-    file: Callable[[], IO[bytes]]
-    start: int
-    size: int
-
-    def open(self) -> Window:
-        return Window(self.file(), self.start, self.size)
+class Listing:
+    members: dict[str, Member]
+    """The regular files by name."""
+    safetensors: tuple[Member, Header] | None = None
+    """For a safetensors file: all of it, and its header."""
 
 
-def list_members(path: Path, cleanup: ExitStack) -> dict[str, Member]:
-    """The regular files by name. They can be read until `cleanup` closes."""
+def list_members(path: Path, cleanup: ExitStack) -> Listing:
+    """What is in a file or a directory. The members can be read until `cleanup` closes."""
+    if path.is_dir():
+        return Listing(_counted(path, _in_directory(path, cleanup)))
+    file = cleanup.enter_context(path.open("rb"))
+    head = file.peek(tarfile.BLOCKSIZE)
+    whole = Member(lambda: file, 0, os.fstat(file.fileno()).st_size)
+    if not is_safetensors(head):
+        return Listing(_counted(path, _in_tar(path, whole, head, cleanup)))
+    header = read_header(path, file)
+    return Listing(_counted(path, _in_safetensors(path, whole, header)), (whole, header))
+
+
+@contextmanager
+def unpacking(source: object) -> Iterator[None]:
+    """Put this around writes to temporary files."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ArchiveError(
+            f"there is no room in {tempfile.gettempdir()} to unpack {source} ({error.strerror}): "
+            "free some space there, or set TMPDIR to a directory on a larger disk"
+        ) from error
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path stays in its directory on every system."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
+
+
+def _counted(path: Path, found: Iterator[tuple[str, Member | None]]) -> dict[str, Member]:
     members = {}
-    found = _in_directory(path, cleanup) if path.is_dir() else _in_file(path, cleanup)
     for count, (name, member) in enumerate(found, 1):
         if count > MAX_MEMBERS:
             raise ArchiveError(f"{path} has more than {MAX_MEMBERS:,} members, which is the limit")
@@ -74,12 +135,6 @@ def list_members(path: Path, cleanup: ExitStack) -> dict[str, Member]:
             _check_size(path, name, member.size)
             members[name] = member
     return members
-
-
-def is_inside(name: str) -> bool:
-    """Whether a relative path stays in its directory on every system."""
-    path = PureWindowsPath(name)
-    return not path.anchor and ".." not in path.parts
 
 
 def _check_size(path: Path, name: str, size: int) -> None:
@@ -110,13 +165,21 @@ def _is_hub_link(root: Path, link: Path) -> bool:
     return snapshots.name == "snapshots" and target == snapshots.parent / "blobs"
 
 
-def _in_file(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Member | None]]:
-    file = cleanup.enter_context(path.open("rb"))
-    head = file.peek(tarfile.BLOCKSIZE)
+def _in_safetensors(path: Path, whole: Member, header: Header) -> Iterator[tuple[str, Member]]:
+    for name, data in embedded_members(path, header):
+        yield _vetted_name(path, name), Member(cache(partial(io.BytesIO, data)), 0, len(data))
+    for name, tensor in header.tensors.items():
+        if name.startswith(MEMBER_PREFIX):
+            member = Member(whole.file, tensor.start, tensor.size, whole.lock)
+            yield _vetted_name(path, name.removeprefix(MEMBER_PREFIX)), member
+
+
+def _in_tar(
+    path: Path, whole: Member, head: bytes, cleanup: ExitStack
+) -> Iterator[tuple[str, Member | None]]:
     is_gzip = head.startswith(b"\x1f\x8b")
-    stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
-    # A checkpoint is read out of order, which gzip cannot do.
-    spool = cleanup.enter_context(tempfile.TemporaryFile()) if is_gzip else None  # noqa: SIM115
+    stream: Any = gzip.GzipFile(fileobj=whole.file()) if is_gzip else whole.file()
+    spool = _spool(cleanup) if is_gzip else None  # a checkpoint is read out of order, which gzip cannot do
     tar = None
     try:
         tar = tarfile.TarFile(fileobj=stream, encoding="utf-8")
@@ -125,12 +188,16 @@ def _in_file(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Member | Non
             if entry.isdir():
                 yield name, None
             elif spool is None:
-                yield name, Member(lambda: file, entry.offset_data, entry.size)
-                if entry.offset_data + entry.size > os.fstat(file.fileno()).st_size:
+                yield name, Member(whole.file, entry.offset_data, entry.size, whole.lock)
+                if entry.offset_data + entry.size > whole.size:
                     raise EOFError(f"it ends inside {name!r}")
             else:
-                yield name, Member(lambda: spool, spool.tell(), entry.size)
-                shutil.copyfileobj(Window(stream, entry.offset_data, entry.size), spool, 2**20)
+                yield name, Member(lambda: spool, spool.tell(), entry.size, whole.lock)
+                with unpacking(path):
+                    shutil.copyfileobj(
+                        Member(lambda: stream, entry.offset_data, entry.size).open(), spool, 2**20
+                    )
+                    spool.flush()
         _check_end(stream, tar.offset)
     except ArchiveError:
         raise
@@ -142,14 +209,35 @@ def _in_file(path: Path, cleanup: ExitStack) -> Iterator[tuple[str, Member | Non
         raise ArchiveError(f"{path} {_what_else(head)}") from None
 
 
+def _spool(cleanup: ExitStack) -> IO[bytes]:
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
+
+    @cleanup.callback
+    def close() -> None:
+        with suppress(OSError):  # closing tries again to write what a full disk has refused
+            spool.close()
+
+    return spool
+
+
 def _vetted(path: Path, entry: tarfile.TarInfo) -> str:
-    if not is_inside(entry.name):
-        raise UntrustedError(f"{path}: the member {entry.name!r} points outside the archive")
-    if entry.issparse() or not (entry.isfile() or entry.isdir()):
+    name = _vetted_name(path, entry.name)
+    if entry.issparse():
+        raise ArchiveError(
+            f"{path}: the member {entry.name!r} is stored as a sparse file, which cannot be read in place. "
+            "Unpack the archive with tar and restore the directory, or pack it again without --sparse"
+        )
+    if not (entry.isfile() or entry.isdir()):
         raise UntrustedError(f"{path}: the member {entry.name!r} is a link or a special file")
     if entry.size < 0:
         raise tarfile.HeaderError("a negative size")
-    return str(PurePosixPath(entry.name))
+    return name
+
+
+def _vetted_name(path: Path, name: str) -> str:
+    if not is_inside(name):
+        raise UntrustedError(f"{path}: the member {name!r} points outside the archive")
+    return str(PurePosixPath(name))
 
 
 def _check_end(stream: IO[bytes], offset: int) -> None:
@@ -170,4 +258,7 @@ def _what_else(head: bytes) -> str:
         return "is empty"
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     known = (problem for magic, problem in _LOOKALIKES.items() if start.startswith(magic))
-    return next(known, f"is not a .nemo archive, which is a tar file: it starts with {head[:20]!r}")
+    return next(
+        known,
+        f"is not a .nemo archive, which is a tar file, nor a safetensors file: it starts with {head[:20]!r}",
+    )

@@ -15,6 +15,8 @@ def inspect_archive(path: str) -> Outcome:
     tensors = {name: {"shape": [*t.shape], "dtype": dtype_name(t.dtype)} for name, t in info.tensors.items()}
     values = sum(math.prod(tensor.shape) for tensor in info.tensors.values())
     writer = "NeMo's" if info.format_version is None else f"version {info.format_version}"
+    if info.container == "safetensors":
+        writer = "safetensors" if info.format_version is None else f"{writer}, in safetensors"
     sections = {
         "Config": yaml_text.render(dict(info.config)).decode(),
         counted(len(info.artifacts), "artifact"): aligned(
@@ -30,6 +32,7 @@ def inspect_archive(path: str) -> Outcome:
     data = {
         "class": info.model_class,
         "format_version": info.format_version,
+        "container": info.container,
         "config": info.config,
         "artifacts": info.artifacts,
         "tensors": tensors,

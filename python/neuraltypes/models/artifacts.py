@@ -8,24 +8,32 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from neuraltypes.archives.contents import LargeFile, Source, checksum_of
 from neuraltypes.archives.layout import ARTIFACT_PREFIX
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs.constructors import takes
 from neuraltypes.configs.values import Config, put, steps, texts
 from neuraltypes.models.errors import ConfigError
-from neuraltypes.models.file_io import FileIO
-
-if TYPE_CHECKING:
-    from neuraltypes.models.unpacking import Unpacker
 
 ANY_PATH = ""
 """Stands for the path in the manifest's entry for a key that has only one file."""
 
-UNPACKER: ContextVar[Unpacker | None] = ContextVar("unpacker", default=None)
+MAX_COPIED_BYTES = 32 * 2**20
+"""A file up to this size is kept in memory from when it is registered. Of a larger one, only a digest is."""
+
+
+class PackedFiles(Protocol):
+    """The files of the archive from which a model is being restored."""
+
+    def find(self, key: str, text: str, *, required: bool) -> Artifact | None: ...
+    def unpacked_at(self, path: str) -> Artifact | None: ...
+
+
+UNPACKER: ContextVar[PackedFiles | None] = ContextVar("unpacker", default=None)
 """Set while a model is being restored."""
 
 
@@ -67,10 +75,24 @@ class Artifact:
     folder: Folder | None
     spellings: frozenset[str] = frozenset()
     """What the config or the constructor has called the file, or the files that it replaced."""
+    snapshot: bytes | tuple[int, str] | None = field(default=None, repr=False)
+    """The file as it was when it was registered: its bytes or, if it is large, its size and its SHA-256."""
 
     @property
     def path(self) -> Path:
         return self.folder.path / self.name if self.folder else Path(self.name)
+
+    def with_snapshot(self) -> Artifact:
+        if self.snapshot is not None:
+            return self
+        with self.path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) <= MAX_COPIED_BYTES:
+                return replace(self, snapshot=file.read())
+            return replace(self, snapshot=(size, hashlib.file_digest(file, "sha256").hexdigest()))
+
+    def source(self) -> Source:
+        snapshot = self.with_snapshot().snapshot
+        return LargeFile(self.path, *snapshot) if isinstance(snapshot, tuple) else snapshot or b""
 
 
 def register(owner: object, key: str, path: StrPath, *, required: bool) -> str | None:
@@ -87,7 +109,7 @@ def register(owner: object, key: str, path: StrPath, *, required: bool) -> str |
     spellings = frozenset({text, str(found.path)}).union(
         registered[key].spellings if key in registered else ()
     )
-    vars(owner)["_artifacts"] = registered | {key: Artifact(found.name, found.folder, spellings)}
+    vars(owner)["_artifacts"] = registered | {key: replace(found.with_snapshot(), spellings=spellings)}
     return str(found.path)
 
 
@@ -100,7 +122,7 @@ def local(text: str) -> Artifact | None:
     return Artifact(str(path.relative_to(folder.path) if folder else path), folder)
 
 
-def owners(model: Any) -> list[FileIO]:
+def owners(model: Any) -> list[object]:
     """What may register artifacts in a model: its modules, and objects such as tokenizers that they hold."""
     queue = list(model.modules())
     seen = set(map(id, queue))
@@ -109,15 +131,19 @@ def owners(model: Any) -> list[FileIO]:
             held = (
                 value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
             )
-            new = {id(item): item for item in held if FileIO in type(item).__mro__ and id(item) not in seen}
+            new = {id(item): item for item in held if _may_register(item) and id(item) not in seen}
             seen.update(new)
             queue.extend(new.values())
-    return [holder for holder in queue if isinstance(holder, FileIO)]
+    return [holder for holder in queue if _may_register(holder)]
 
 
-def pack(model: Any, config: Config) -> tuple[dict[str, Path], dict[str, str]]:
-    """Point `config` at members. Returns the file for each member, and the manifest's table of them."""
-    files: dict[str, Path] = {}
+def _may_register(value: object) -> bool:
+    return hasattr(type(value), "register_artifact") and hasattr(value, "__dict__")
+
+
+def pack(model: Any, config: Config) -> tuple[dict[str, Source], dict[str, str]]:
+    """Point `config` at members. Returns the content of each member, and the manifest's table of them."""
+    files: dict[str, Source] = {}
     parts = [owner for owner in owners(model) if owner is not model]
     members: dict[tuple[str, str], str] = {}
     for key, artifact in (item for part in parts for item in _registered(part).items()):
@@ -154,7 +180,7 @@ def _unclaimed(owner: object) -> dict[str, Artifact]:
 
 
 def _table(
-    members: dict[tuple[str, str], str], unclaimed: dict[str, Artifact], files: dict[str, Path]
+    members: dict[tuple[str, str], str], unclaimed: dict[str, Artifact], files: dict[str, Source]
 ) -> dict[str, str]:
     by_key: dict[str, set[str]] = {}
     for (key, _), member in members.items():
@@ -179,12 +205,9 @@ def _set_key(config: Config, key: str, value: str, model: object) -> None:
         raise ConfigError(f"the config has no place for the artifact {key}") from None
 
 
-def _add(files: dict[str, Path], artifact: Artifact) -> str:
+def _add(files: dict[str, Source], artifact: Artifact) -> str:
     """Members are named for their content, so equal files are packed once, and others never clash."""
-    content = hashlib.sha256()
-    with artifact.path.open("rb") as file:
-        while chunk := file.read(2**20):
-            content.update(chunk)
-    member = f"{content.hexdigest()[:32]}_{os.fsencode(artifact.path.name).decode(errors='replace')}"
-    files[member] = artifact.path
+    source = artifact.source()
+    member = f"{checksum_of(source)[:32]}_{os.fsencode(artifact.path.name).decode(errors='replace')}"
+    files[member] = source
     return member

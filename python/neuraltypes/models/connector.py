@@ -1,43 +1,49 @@
 """Saves and restores models. Subclass it to change how."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig
 from torch import nn
+from torch.types import Device
 
-from neuraltypes.archives.archive import Manifest, open_archive
-from neuraltypes.archives.checkpoint import Checkpoint
-from neuraltypes.archives.loading import Loading
-from neuraltypes.archives.writing import write_archive
+from neuraltypes.archives.archive import Archive, open_archive
+from neuraltypes.archives.loading import Hooks, LoadResult, loading
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
 from neuraltypes.configs.constructors import class_of
-from neuraltypes.configs.stored_configs import config_to_store
-from neuraltypes.configs.trust import Trust, name_of
+from neuraltypes.configs.trust import Trust
 from neuraltypes.configs.values import Config, Override, Trusted
-from neuraltypes.models import artifacts, overrides, ranks, restoring
-from neuraltypes.models.errors import WeightsMismatchError
-from neuraltypes.models.file_io import Device
+from neuraltypes.models import overrides, ranks, restoring, saving
 from neuraltypes.models.unpacking import Unpacker
 
 
 class SaveRestoreConnector:
-    """Does the work of `save_to` and `restore_from`."""
+    """Does the work of `save_to`, `restore_from` and `load_weights`, which document the arguments.
+
+    Examples:
+        >>> from torch import nn
+        >>> from neuraltypes import NeuralModule, SaveRestoreConnector
+        >>> class Old(NeuralModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.fc = nn.Linear(2, 3)
+        >>> class New(NeuralModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.head = nn.Linear(2, 3)
+        >>> class Renaming(SaveRestoreConnector):
+        ...     def modify_state_dict(self, conf, state_dict):
+        ...         return {key.replace("fc.", "head."): value for key, value in state_dict.items()}
+        >>> Old().save_to("old.nemo")
+        >>> New().load_weights("old.nemo", save_restore_connector=Renaming()).missing_keys
+        []
+    """
 
     def save_to(self, model: Any, save_path: StrPath) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"{type(model).__name__} has no weights to save: inherit from NeuralModule too")
-
-        def write(state: dict[str, Any]) -> None:
-            cls = class_of(model)
-            stored = config_to_store(model)
-            files, table = artifacts.pack(model, stored.config)
-            manifest = Manifest(name_of(cls), table, arguments=stored.arguments)
-            write_archive(save_path, manifest, stored.config, files, state)
-            stored.warn(save_path)
-
-        ranks.save_once(model, save_path, write)
+        """Override this to save in another way, or to do more at each save."""
+        ranks.save_once(_as_module(model), save_path, partial(saving.save, model, path=save_path))
 
     def restore_from(
         self,
@@ -52,43 +58,68 @@ class SaveRestoreConnector:
         trusted: Trusted = (),
         arguments: Mapping[str, Any] | None = None,
     ) -> Any:
+        """Override this to restore in another way, or to do more at each restore."""
         with open_archive(restore_path) as archive:
             choice = overrides.choose(archive, override_config_path, arguments)
             if return_config:
                 return containers.dict_config(choice.config)
-            checkpoint = Checkpoint(archive)
+            archive.verify_files()
             trust = Trust.of(archive.source, calling_cls, trusted, choice.vouched)
             target = restoring.chosen_class(archive, choice.config, trust)
             unpacker = Unpacker(archive, choice.vouched)
             config = unpacker.localized(choice.config)
-            tensors, nbytes = len(Checkpoint(archive).outline()), archive.weights().size
-            with restoring.in_force(trust, unpacker), Loading(checkpoint) as loading:
-                model = restoring.build_model(target, config, trainer, choice, tensors=tensors, nbytes=nbytes)
-                load_weights(self, SaveRestoreConnector, model, config, loading, strict)
+            with loading(archive) as loader, restoring.in_force(trust, unpacker):
+                sizes = {"tensors": loader.tensor_count, "nbytes": loader.nbytes}
+                model = restoring.build_model(target, config, trainer, choice, **sizes)
+                is_as_saved = override_config_path is None and is_built_as_saved(
+                    archive, model, arguments or {}
+                )
+                hooks = hooks_of(self, SaveRestoreConnector, lambda: config)
+                loader.restore(model, hooks, strict=strict, is_as_saved=is_as_saved)
             unpacker.hand_over(model, choice.stored)
-        return model if map_location is None else model.to(map_location)
+        if map_location is not None:
+            loader.move(model, map_location)
+        return model
+
+    def load_weights(self, model: Any, path: StrPath, strict: bool = True) -> LoadResult:
+        """Override this to load an archive's weights into a model in another way."""
+        with open_archive(path) as archive, loading(archive) as loader:
+            hooks = hooks_of(self, SaveRestoreConnector, archive.config if archive.has_config else dict)
+            return loader.load_weights(_as_module(model), hooks, strict=strict)
 
     def modify_state_dict(self, conf: DictConfig, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Override this to rename or convert the weights before they are loaded."""
         return state_dict
 
-    def load_instance_with_state_dict(self, instance: Any, state_dict: dict[str, Any], strict: bool) -> None:
-        """Override this to load the weights in another way."""
-        instance.load_state_dict(state_dict, strict=strict)
+    def load_instance_with_state_dict(self, instance: Any, state_dict: dict[str, Any], strict: bool) -> Any:
+        """Override this to give the state dict to the model in another way."""
+        return instance.load_state_dict(state_dict, strict=strict)
 
 
-def load_weights(
-    connector: Any, stock: type, model: nn.Module, config: Config, loading: Loading, strict: bool
-) -> None:
-    """Load through the connector's hooks. Those of `stock`, its base class, are known to read no tensor."""
-    hooks = "modify_state_dict", "load_instance_with_state_dict"
-    is_stock = all(getattr(type(connector), hook) is getattr(stock, hook) for hook in hooks)
-    state = loading.state_dict(model, is_lazy=is_stock)
-    if type(connector).modify_state_dict is not SaveRestoreConnector.modify_state_dict:
-        state = connector.modify_state_dict(containers.dict_config(config), state)
-    try:
-        connector.load_instance_with_state_dict(model, state, strict)
-    except RuntimeError as error:
-        if not str(error).startswith("Error(s) in loading state_dict"):
-            raise
-        raise WeightsMismatchError(f"{loading.source} does not fit the model. {error}") from None
+def hooks_of(connector: Any, stock: type, config: Callable[[], Config]) -> Hooks:
+    """A connector's steps. Those that it inherits from `stock` are known to look at no tensor's values."""
+
+    def is_from(base: type, hook: str) -> bool:
+        return getattr(getattr(connector, hook), "__func__", None) is getattr(base, hook)
+
+    def modify(state: dict[str, Any]) -> Any:
+        if is_from(SaveRestoreConnector, "modify_state_dict"):  # making a large DictConfig is slow
+            return state
+        return connector.modify_state_dict(containers.dict_config(config()), state)
+
+    are_stock = is_from(stock, "modify_state_dict") and is_from(stock, "load_instance_with_state_dict")
+    return Hooks(modify, connector.load_instance_with_state_dict, are_stock)
+
+
+def is_built_as_saved(archive: Archive, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
+    """Whether the model is of the saved class, and was given only arguments that the archive lacks."""
+    if (manifest := archive.manifest) is None:
+        return False
+    is_same_class = class_of(model).__name__ == manifest.model_class.rpartition(".")[2]
+    return is_same_class and set(arguments) <= {*manifest.unstored, *getattr(model, "unsaved_arguments", ())}
+
+
+def _as_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{type(model).__name__} has no weights: inherit from NeuralModule too")
+    return model

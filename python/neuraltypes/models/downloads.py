@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from neuraltypes.archives.archive import open_archive
-from neuraltypes.archives.checkpoint import Checkpoint
-from neuraltypes.atomic_files import PARTIAL_SUFFIX, replacing
+from neuraltypes.archives.formats import verify_archive
+from neuraltypes.atomic_files import replacing
 from neuraltypes.extras import from_extra
 from neuraltypes.models.errors import ArchiveError, DownloadError
 from neuraltypes.models.pretrained import PretrainedModelInfo
@@ -17,7 +16,9 @@ with from_extra("hub"):
     import filelock
     import pooch
     import requests
-    import tqdm  # noqa: F401  (pooch draws its progress bar with it)
+
+_TIMEOUT_SECONDS = 30
+"""How long a server may stay silent."""
 
 
 def fetch(info: PretrainedModelInfo, *, refresh: bool) -> Path:
@@ -51,17 +52,15 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 
 def _download(info: PretrainedModelInfo, path: Path) -> None:
-    for abandoned in path.parent.glob(f".*{PARTIAL_SUFFIX}"):  # by a process that was killed
-        abandoned.unlink()
     failure = f"cannot download {info.pretrained_model_name} from {info.location}"
     with replacing(path) as file:
         try:
-            pooch.HTTPDownloader(progressbar=True, chunk_size=2**20)(info.location, file, None)
+            download = pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=_TIMEOUT_SECONDS)
+            download(info.location, file, None)
             file.flush()
             _check_digest(Path(file.name), info)
             # A reply without a length can break off unnoticed, and a login page comes with status 200.
-            with open_archive(file.name) as archive:
-                Checkpoint(archive).verify()
+            verify_archive(file.name)
         except requests.RequestException as error:
             raise DownloadError(f"{failure}: {error}") from error
         except ArchiveError as error:

@@ -6,26 +6,54 @@ This is imported with the package, so the work is imported only when it is calle
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-import torch
+from torch.types import Device
 
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs.values import Override, Trusted
 
 if TYPE_CHECKING:
+    from neuraltypes.archives.loading import LoadResult
     from neuraltypes.models.connector import SaveRestoreConnector
-
-type Device = torch.device | str | int | None
 
 
 class FileIO:
-    """Gives an `nn.Module` that is also a `Serialization` its config files and its `.nemo` archives."""
+    """Gives an `nn.Module` that is also a `Serialization` its archives and its config files.
 
-    _save_restore_connector: SaveRestoreConnector | None = None
+    `NeuralModule` inherits from this. An object that is no module, such as a tokenizer, may do so to register
+    artifacts for the model that holds it.
 
-    def save_to(self, save_path: StrPath, save_restore_connector: SaveRestoreConnector | None = None) -> None:
-        """Write the config, the weights and the artifacts to one archive. If that fails, the old one stays.
+    Examples:
+        >>> from torch import nn
+        >>> from neuraltypes import NeuralModule
+        >>> class Head(NeuralModule):
+        ...     def __init__(self, classes):
+        ...         super().__init__()
+        ...         self.linear = nn.Linear(4, classes)
+        >>> Head(3).save_to("head.nemo")
+        >>> Head.restore_from("head.nemo").linear
+        Linear(in_features=4, out_features=3, bias=True)
+    """
 
-        The connector defaults to the one that restored this model.
+    _save_restore_connector: "SaveRestoreConnector | None" = None
+
+    def save_to(
+        self, save_path: StrPath, save_restore_connector: "SaveRestoreConnector | None" = None
+    ) -> None:
+        """Write the model to one file. If that fails, the file that was there stays as it was.
+
+        Args:
+            save_path: Gets a safetensors file if that is its suffix, and otherwise a `.nemo` archive.
+            save_restore_connector: What does the work. It defaults to the one that restored this model.
+
+        Examples:
+            >>> from torch import nn
+            >>> from neuraltypes import NeuralModule
+            >>> class Head(NeuralModule):
+            ...     def __init__(self, classes):
+            ...         super().__init__()
+            ...         self.linear = nn.Linear(4, classes)
+            >>> Head(3).save_to("head.nemo")
+            >>> Head(3).save_to("head.safetensors")
         """
         _connector(save_restore_connector or self._save_restore_connector).save_to(self, save_path)
 
@@ -38,16 +66,40 @@ class FileIO:
         strict: bool = True,
         return_config: bool = False,
         trainer: object = None,
-        save_restore_connector: SaveRestoreConnector | None = None,
+        save_restore_connector: "SaveRestoreConnector | None" = None,
         *,
         trusted: Trusted = (),
         arguments: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The model in an archive or an unpacked directory or, if `return_config`, only its config.
+        """Give back the model that was saved, with its arguments, tensors, dtypes, ties, flags and modes.
 
-        `override_config_path`, a YAML file or a config, replaces the stored config. `trusted` lists the
-        packages, classes and functions that the stored config may use beyond modules already imported.
-        What an override repeats from the stored config is held to the same rule.
+        Args:
+            restore_path: A `.nemo` archive, a safetensors file from `save_to`, or an unpacked directory.
+            override_config_path: A YAML file or a config that replaces the stored config.
+            map_location: The device to move the model to. By default it stays where its constructor puts it.
+            strict: Whether the archive's tensors must be exactly the model's. If not, those that fit are
+                loaded, and a warning names those whose shapes differ.
+            return_config: Return the config, and build nothing.
+            trainer: Goes to a constructor that has a parameter of this name.
+            save_restore_connector: What does the work. The model keeps it for `save_to`.
+            trusted: The packages, classes and functions that the stored config may use, beyond the modules
+                that are already imported.
+            arguments: Constructor arguments, by name, that replace stored ones or could not be stored.
+
+        Returns:
+            The model or, if `return_config`, its config.
+
+        Examples:
+            >>> from torch import nn
+            >>> from neuraltypes import NeuralModule
+            >>> class Head(NeuralModule):
+            ...     def __init__(self, classes):
+            ...         super().__init__()
+            ...         self.linear = nn.Linear(4, classes)
+            >>> Head(3).double().eval().save_to("head.nemo")
+            >>> head = Head.restore_from("head.nemo")
+            >>> head.linear.weight.dtype, head.training
+            (torch.float64, False)
         """
         connector = _connector(save_restore_connector or cls._save_restore_connector)
         model = connector.restore_from(
@@ -65,15 +117,86 @@ class FileIO:
             model._save_restore_connector = save_restore_connector
         return model
 
+    def load_weights(
+        self,
+        path: StrPath,
+        strict: bool = True,
+        *,
+        save_restore_connector: "SaveRestoreConnector | None" = None,
+    ) -> "LoadResult":
+        """Load an archive's weights into this model, which keeps its own dtypes, ties, flags and modes.
+
+        Use this for a model that was changed after it was built, which `restore_from` cannot build again.
+
+        Args:
+            path: A `.nemo` archive, any safetensors file, or an unpacked directory. Its config is not used.
+            strict: Whether the archive's tensors must be exactly the model's. If not, those that fit are
+                loaded, and a warning names those whose shapes differ.
+            save_restore_connector: What does the work. It defaults to the one that restored this model.
+
+        Returns:
+            The keys that were not loaded, as `missing_keys`, `unexpected_keys` and `skipped_keys`.
+
+        Examples:
+            >>> from torch import nn
+            >>> from neuraltypes import NeuralModule
+            >>> class Head(NeuralModule):
+            ...     def __init__(self, classes):
+            ...         super().__init__()
+            ...         self.linear = nn.Linear(4, classes)
+            >>> tuned, head = Head(3), Head(3)
+            >>> tuned.linear, head.linear = nn.Linear(4, 2), nn.Linear(4, 2)
+            >>> tuned.save_to("tuned.nemo")
+            >>> head.load_weights("tuned.nemo")
+            LoadResult(missing_keys=[], unexpected_keys=[], skipped_keys=[])
+        """
+        return _connector(save_restore_connector or self._save_restore_connector).load_weights(
+            self, path, strict
+        )
+
     @classmethod
     def from_config_file(cls, path2yaml_file: StrPath) -> Any:
-        """Build what a YAML file describes, at its top or under `model:`. The file is trusted as code is."""
+        """Build what a YAML file describes, at its top or under `model:`.
+
+        Args:
+            path2yaml_file: The file, which is trusted as your own code is.
+
+        Returns:
+            The object.
+
+        Examples:
+            >>> from torch import nn
+            >>> from neuraltypes import NeuralModule
+            >>> class Head(NeuralModule):
+            ...     def __init__(self, classes):
+            ...         super().__init__()
+            ...         self.linear = nn.Linear(4, classes)
+            >>> Head(3).to_config_file("head.yaml")
+            >>> Head.from_config_file("head.yaml").linear.out_features
+            3
+        """
         from neuraltypes.models import config_files
 
         return config_files.build_from(cls, path2yaml_file)
 
     def to_config_file(self, path2yaml_file: StrPath) -> None:
-        """Write this object's config as YAML."""
+        """Write this object's config as YAML.
+
+        Args:
+            path2yaml_file: The file, which is replaced all at once.
+
+        Examples:
+            >>> from torch import nn
+            >>> from neuraltypes import NeuralModule
+            >>> class Head(NeuralModule):
+            ...     def __init__(self, classes):
+            ...         super().__init__()
+            ...         self.linear = nn.Linear(4, classes)
+            >>> Head(3).to_config_file("head.yaml")
+            >>> from pathlib import Path
+            >>> "classes: 3" in Path("head.yaml").read_text()
+            True
+        """
         from neuraltypes.models import config_files
 
         config_files.write(self, path2yaml_file)
@@ -87,16 +210,36 @@ class FileIO:
     def register_artifact(
         self, config_key: str, path: StrPath | None, verify_src_exists: bool = True
     ) -> str | None:
-        """Have `save_to` pack a file, and return the path to read it from: in a restore, the packed copy's.
+        """Have `save_to` pack a file, as it is now.
 
-        An empty `path` gives None, and so does a missing file unless `verify_src_exists`.
+        Args:
+            config_key: The argument, or the dotted key of the config, that names the file.
+            path: The file.
+            verify_src_exists: Whether a missing file is an error.
+
+        Returns:
+            The path to read the file from, which in a restore is that of the packed copy. None if `path` is
+            empty, or is missing and may be.
+
+        Examples:
+            >>> from pathlib import Path
+            >>> from neuraltypes import NeuralModule
+            >>> class Speller(NeuralModule):
+            ...     def __init__(self, words):
+            ...         super().__init__()
+            ...         self.words = Path(self.register_artifact("words", words)).read_text().split()
+            >>> _ = Path("words.txt").write_text("the cat")
+            >>> Speller("words.txt").save_to("speller.nemo")
+            >>> Path("words.txt").unlink()
+            >>> Speller.restore_from("speller.nemo").words
+            ['the', 'cat']
         """
         from neuraltypes.models import artifacts
 
         return artifacts.register(self, config_key, path, required=verify_src_exists) if path else None
 
 
-def _connector(chosen: SaveRestoreConnector | None) -> SaveRestoreConnector:
+def _connector(chosen: "SaveRestoreConnector | None") -> "SaveRestoreConnector":
     from neuraltypes.models.connector import SaveRestoreConnector
 
     return chosen or SaveRestoreConnector()

@@ -1,20 +1,40 @@
-"""Fetches a model from Hugging Face, whose client has its own cache, locks and progress bars."""
+"""Fetches a model from Hugging Face, whose client has its own cache, locks and progress bars.
 
+Other programs share that cache. They fetch single files, and they move `refs/main` before they download, so
+neither shows that a model is whole. We keep a ref of our own, to the last commit that we have checked.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from neuraltypes.archives.layout import CONFIG
+from neuraltypes.archives.formats import verify_archive
+from neuraltypes.archives.layout import CONFIG, MANIFEST, WEIGHTS
+from neuraltypes.archives.safetensors_header import MEMBER_PREFIX
+from neuraltypes.atomic_files import replacing
 from neuraltypes.extras import from_extra
-from neuraltypes.models.errors import DownloadError, UnknownModelError
+from neuraltypes.models.errors import ArchiveError, DownloadError, UnknownModelError
 
 with from_extra("hub"):
     import huggingface_hub as hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
+    from huggingface_hub.file_download import repo_folder_name
+
+_REF = "neuraltypes"
 
 
 def fetch(repository: str, *, refresh: bool) -> Path:
-    """The path of the repository's `name.nemo`, or else of its snapshot."""
+    """The path of the repository's archive, or of its snapshot if it is an unpacked one."""
     try:
-        return (not refresh and _cached(repository)) or _download(repository, refresh)
+        cached = _cached(repository)
+        if cached and not refresh:
+            return cached
+        try:
+            return _checked(repository, _download(repository, refresh))
+        except errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled:
+            if refresh or not (fetched := _fetched_by_another(repository)):
+                raise
+            return fetched
     except errors.GatedRepoError as error:
         raise DownloadError(f"{repository} is gated: accept its terms on Hugging Face, and log in") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -30,28 +50,96 @@ def fetch(repository: str, *, refresh: bool) -> Path:
 
 
 def _cached(repository: str) -> Path | None:
-    """What is whole in the cache, found without asking the network."""
-    if isinstance(archive := hub.try_to_load_from_cache(repository, _archive_name(repository)), str):
-        return Path(archive)
-    config = hub.try_to_load_from_cache(repository, CONFIG)
-    return Path(config).parent if isinstance(config, str) else None
+    """What is known to be whole in the cache, found without asking the network."""
+    with suppress(FileNotFoundError):
+        commit = (_folder(repository) / "refs" / _REF).read_text()
+        if found := _in_snapshot(repository, _folder(repository) / "snapshots" / commit):
+            return found
+    # One file is whole by itself, and no other file of the repository would be preferred to this one.
+    if isinstance(archive := hub.try_to_load_from_cache(repository, f"{_name(repository)}.nemo"), str):
+        with suppress(ArchiveError):
+            return _checked(repository, Path(archive))
+    return None
+
+
+def _fetched_by_another(repository: str) -> Path | None:
+    """Without a network: the model in a snapshot that another program has downloaded, if it is whole."""
+    with suppress(OSError, ArchiveError, UnknownModelError):
+        if found := _in_snapshot(repository, Path(hub.snapshot_download(repository, local_files_only=True))):
+            verify_archive(found)
+            return found
+    return None
 
 
 def _download(repository: str, refresh: bool) -> Path:
     try:
-        return Path(hub.hf_hub_download(repository, _archive_name(repository), force_download=refresh))
+        return Path(hub.hf_hub_download(repository, f"{_name(repository)}.nemo", force_download=refresh))
     except errors.LocalEntryNotFoundError:
         raise
     except errors.EntryNotFoundError:
         pass
     # Look first, or a repository of some other kind of model would be downloaded for nothing.
-    if not hub.file_exists(repository, CONFIG):
-        raise UnknownModelError(f"{repository} has neither {_archive_name(repository)} nor {CONFIG}")
-    # The config comes last, so a snapshot that has it is whole.
-    snapshot = hub.snapshot_download(repository, ignore_patterns=CONFIG, force_download=refresh)
-    hub.hf_hub_download(repository, CONFIG, revision=Path(snapshot).name, force_download=refresh)
-    return Path(snapshot)
+    info = hub.model_info(repository, revision="main")
+    name = _chosen(repository, [file.rfilename for file in info.siblings or ()])
+    if name == CONFIG:
+        return Path(hub.snapshot_download(repository, revision=info.sha, force_download=refresh))
+    if name is None or (name.endswith(".safetensors") and not _has_manifest(repository, name, info.sha)):
+        raise UnknownModelError(
+            f"{repository} has no .nemo archive, no {CONFIG}, and no safetensors file that save_to wrote"
+        )
+    return Path(hub.hf_hub_download(repository, name, revision=info.sha, force_download=refresh))
 
 
-def _archive_name(repository: str) -> str:
-    return f"{repository.rpartition('/')[2]}.nemo"
+def _chosen(repository: str, files: Collection[str]) -> str | None:
+    """The file that holds the model, or `CONFIG` if the whole repository does."""
+    for suffix in ".nemo", ".safetensors":
+        archives = sorted(name for name in files if name.endswith(suffix))
+        if (own := _name(repository) + suffix) in archives:
+            return own
+        if CONFIG in files and WEIGHTS in files:
+            return CONFIG
+        if len(archives) == 1:
+            return archives[0]
+        if archives and suffix == ".nemo":
+            raise UnknownModelError(
+                f"{repository} has several archives: {', '.join(archives)}. "
+                "Fetch one with huggingface_hub.hf_hub_download, and give its path to restore_from"
+            )
+    return None
+
+
+def _has_manifest(repository: str, name: str, commit: str | None) -> bool:
+    """This fetches only the file's header."""
+    try:
+        header = hub.parse_safetensors_file_metadata(repository, name, revision=commit)
+    except errors.SafetensorsParsingError:
+        return False
+    return MEMBER_PREFIX + MANIFEST in header.metadata
+
+
+def _in_snapshot(repository: str, snapshot: Path) -> Path | None:
+    files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+    if (name := _chosen(repository, files)) is None:
+        return None
+    return snapshot if name == CONFIG else snapshot / name
+
+
+def _checked(repository: str, path: Path) -> Path:
+    """Check a download, and point our ref at it."""
+    verify_archive(path)
+    snapshots = (_folder(repository) / "snapshots").resolve()
+    commit = next(part.name for part in (path, *path.parents) if part.parent.resolve() == snapshots)
+    with (
+        suppress(OSError),
+        replacing(_folder(repository) / "refs" / _REF) as file,
+    ):  # the cache may be read-only
+        file.write(commit.encode())
+    return path
+
+
+def _folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+
+
+def _name(repository: str) -> str:
+    return repository.rpartition("/")[2]

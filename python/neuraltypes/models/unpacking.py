@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from neuraltypes.archives.archive import Archive
 from neuraltypes.archives.layout import ARTIFACT_PREFIX
-from neuraltypes.archives.members import is_inside
+from neuraltypes.archives.members import is_inside, unpacking
 from neuraltypes.configs.values import Config, map_texts
 from neuraltypes.models import artifacts
 from neuraltypes.models.artifacts import ANY_PATH, Artifact, Folder, digest
@@ -21,6 +21,7 @@ class Unpacker:
         """`vouched` holds the texts that the user wrote, which alone may name local files."""
         self._archive, self._vouched = archive, vouched
         self._table = archive.manifest.artifacts if archive.manifest else {}
+        self._packed = archive.artifacts
         self._folder: Folder | None = None
         self._unpacked: dict[str, Artifact] = {}
         """By member."""
@@ -38,9 +39,9 @@ class Unpacker:
         """The file gets its original name back, in a directory of its own."""
         if member not in self._unpacked:
             name = os.fsdecode(_original(member).encode(errors="surrogateescape"))  # in any locale
-            with self.folder.new_file(name).open("wb") as file:
+            with unpacking(self._archive.source), self.folder.new_file(name).open("wb") as file:
                 shutil.copyfileobj(self._archive.members[member].open(), file)
-            self._unpacked[member] = Artifact(name, self.folder)
+            self._unpacked[member] = Artifact(name, self.folder).with_snapshot()
         return self._unpacked[member]
 
     def unpacked_at(self, path: str) -> Artifact | None:
@@ -61,6 +62,7 @@ class Unpacker:
         member = self._table.get(digest(key, text)) or self._namesake(key, text, required=required)
         if member and member in self._archive.members:
             return self.unpack(member)
+        self.refuse_escape(key, text)
         if not required:
             return None
         if self.may_read(text) or text.startswith(ARTIFACT_PREFIX):
@@ -83,10 +85,15 @@ class Unpacker:
         if self._unpacked:
             vars(model)["_unpacked"] = {str(found.path): found for found in self._unpacked.values()}
 
+    def refuse_escape(self, key: str, text: str) -> None:
+        if text.startswith(ARTIFACT_PREFIX) and not is_inside(text.removeprefix(ARTIFACT_PREFIX)):
+            raise self.refusal(key, text)
+
     def refusal(self, key: str, text: str) -> UntrustedError:
         return UntrustedError(
             f"{self._archive.source}: {key} is {text!r}, which is outside the archive. To use a file of "
-            "your own, name it in override_config_path, by a path that the archive's config does not hold"
+            "your own, name it in arguments or override_config_path, "
+            "by a path that the archive's config does not hold"
         )
 
     def _namesake(self, key: str, text: str, *, required: bool) -> str | None:
@@ -104,9 +111,7 @@ class Unpacker:
 
     def _localized(self, text: str) -> str:
         member = text.removeprefix(ARTIFACT_PREFIX)
-        if member != text and not is_inside(member):
-            raise self.refusal("an artifact", text)
-        return str(self.unpack(member).path) if member != text and member in self._archive.members else text
+        return str(self.unpack(member).path) if member != text and member in self._packed else text
 
 
 def _original(member: str) -> str:

@@ -1,30 +1,37 @@
 """Gives NeMo's own models our reader of archives."""
 
 import filecmp
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from nemo.core import ModelPT
 from nemo.core.connectors.save_restore_connector import SaveRestoreConnector as NemoConnector
 from omegaconf import OmegaConf
+from torch.types import Device
 
 from neuraltypes.archives.archive import Archive, open_archive
-from neuraltypes.archives.checkpoint import Checkpoint
-from neuraltypes.archives.loading import Loading
+from neuraltypes.archives.loading import loading
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
 from neuraltypes.configs.values import Config, Override, dotted, texts
 from neuraltypes.models import overrides
-from neuraltypes.models.connector import load_weights
+from neuraltypes.models.connector import hooks_of, is_built_as_saved
 from neuraltypes.models.errors import UntrustedError
-from neuraltypes.models.file_io import Device
 from neuraltypes.models.unpacking import Unpacker
 
 
 class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
     """Pass one to NeMo's `restore_from` or `from_pretrained` for a faster restore that checks the archive.
 
-    NeMo still builds the model, under its own list of allowed classes, and still saves it.
+    NeMo still builds the model, under its own list of allowed classes, and still saves it. The options
+    `model_extracted_dir`, `model_config_yaml` and `model_weights_ckpt` work as in NeMo's own connector.
+
+    Examples:
+        >>> from nemo.collections.asr.models import ASRModel  # doctest: +SKIP
+        >>> from neuraltypes.integrations.nemo import SaveRestoreConnector  # doctest: +SKIP
+        >>> ASRModel.restore_from("asr.nemo", save_restore_connector=SaveRestoreConnector())  # doctest: +SKIP
     """
 
     def restore_from(
@@ -38,27 +45,39 @@ class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
         trainer: object = None,
         validate_access_integrity: bool = True,
     ) -> Any:
-        with open_archive(restore_path) as archive:
+        if self.model_extracted_dir is not None and os.path.isdir(self.model_extracted_dir):
+            restore_path = self.model_extracted_dir
+        # NeMo joins each name to the directory, so it may start with "./", or be a path in there.
+        names = self.model_config_yaml, self.model_weights_ckpt
+        config_name, weights_name = (
+            Path(os.path.relpath(Path(restore_path, name), restore_path)).as_posix() for name in names
+        )
+        with open_archive(restore_path, config_name, weights_name) as archive:
             choice = overrides.choose(archive, override_config_path)
-            _refuse_escapes(choice, archive)
+            unpacker = Unpacker(archive, choice.vouched)
+            _refuse_escapes(choice, archive, unpacker)
             if return_config:
                 return containers.dict_config(choice.config)
-            checkpoint = Checkpoint(archive)
-            unpacker = Unpacker(archive, choice.vouched)
-            for member in archive.artifacts:  # NeMo also looks for files that the config does not name
-                unpacker.unpack(member)
-            config = unpacker.localized(choice.config)
-            calling_cls._set_model_restore_state(is_being_restored=True, folder=str(unpacker.folder.path))
-            try:
-                with Loading(checkpoint) as loading:
+            archive.verify_files()
+            with loading(archive) as loader:
+                for member in archive.artifacts:  # NeMo also looks for files that the config does not name
+                    unpacker.unpack(member)
+                config = unpacker.localized(choice.config)
+                calling_cls._set_model_restore_state(is_being_restored=True, folder=str(unpacker.folder.path))
+                try:
                     model = _build(calling_cls, config, trainer)
                     _refuse_local_artifacts(model, unpacker)
-                    load_weights(self, NemoConnector, model, config, loading, strict)
-            finally:
-                calling_cls._set_model_restore_state(is_being_restored=False)
+                    hooks = hooks_of(self, NemoConnector, lambda: config)
+                    if config.get("megatron_amp_O2"):  # for which NeMo's own hook renames the keys
+                        hooks = hooks._replace(are_stock=False)
+                    is_as_saved = override_config_path is None and is_built_as_saved(archive, model, {})
+                    loader.restore(model, hooks, strict=strict, is_as_saved=is_as_saved)
+                finally:
+                    calling_cls._set_model_restore_state(is_being_restored=False)
         model._artifact_folder = unpacker.folder  # keeps the files for as long as the model
         default = "cuda" if torch.cuda.is_available() else "cpu"  # NeMo's
-        return model.to(default if map_location is None else map_location)
+        loader.move(model, default if map_location is None else map_location)
+        return model
 
 
 def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
@@ -67,9 +86,10 @@ def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
     return calling_cls.from_config_dict(config=cfg, trainer=trainer)
 
 
-def _refuse_escapes(choice: overrides.Choice, archive: Archive) -> None:
-    """NeMo resolves a config several times over, and each pass would bring more escaped text to life."""
+def _refuse_escapes(choice: overrides.Choice, archive: Archive, unpacker: Unpacker) -> None:
     for place, text in texts(choice.config):
+        unpacker.refuse_escape(dotted(place), text)
+        # NeMo resolves a config several times over, and each pass would bring more escaped text to life.
         if "${" in text and text not in choice.vouched:
             raise UntrustedError(f"{archive.source}: NeMo would take {dotted(place)} for an interpolation")
 

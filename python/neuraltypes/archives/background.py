@@ -1,0 +1,19 @@
+"""Work that goes on beside a save or a restore."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+
+def in_background[T](work: Callable[[], T]) -> Future[T]:
+    """Start `work` in a thread. An executor would refuse to while Python exits, when many programs save."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001  (`result` raises it)
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,328 @@
+"""What a state dict leaves out of a model: dtypes, ties, `requires_grad` flags, modes and some buffers.
+
+A save records these by name. A restore imposes them on the model that the constructor has built.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed
+
+COMPILED = "_orig_mod"
+_WRAPPERS = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""The names under which torch's wrappers hold a module. Wrapping a module does not rename it here."""
+_MAX_SPREAD = 64
+"""Views get their strides back only if their memory is at most this many times as large as their values."""
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """A parameter or a buffer. Entries with equal numbers are one tensor, or views of one storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...] | None
+    """None for a lazy module's parameter that has no shape yet."""
+    requires_grad: bool
+    tensor: int
+    storage: int | None = None
+    """None for a tensor that is not plain memory, such as a sparse or a sharded one."""
+    offset: int = 0
+    """In bytes, from the start of the storage."""
+    stride: tuple[int, ...] = ()
+    saved_at: int | None = None
+    """For a non-persistent buffer: where its bytes start in the member `BUFFERS`."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape or ()) * self.dtype.itemsize
+
+    @property
+    def end(self) -> int:
+        """The offset of the first byte after the last value."""
+        last = sum((size - 1) * step for size, step in zip(self.shape or (), self.stride, strict=True))
+        return self.offset + (last + 1) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class ModuleEntry:
+    """Entries with equal numbers are one module."""
+
+    training: bool
+    module: int
+    kind: str | None = None
+    """The class of one of torch's layers that has no tensors, so that no key would show it was replaced."""
+    trainable_before_freeze: Mapping[str, bool] | None = None
+
+
+@dataclass(frozen=True)
+class Structure:
+    tensors: Mapping[str, TensorEntry]
+    modules: Mapping[str, ModuleEntry]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a module keeps a parameter or a buffer."""
+
+    table: dict[str, Any]
+    key: str
+    is_persistent: bool
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.table[self.key]  # type: ignore[no-any-return]
+
+
+def record(model: nn.Module) -> tuple[Structure, bytes]:
+    """The model's structure, and the bytes of its non-persistent buffers."""
+    slots = _slots(model)
+    tensors, data = _entries(slots), bytearray()
+    starts: dict[int, int] = {}
+    for name, slot in slots.items():
+        if not slot.is_persistent and tensors[name].storage is not None:
+            if tensors[name].tensor not in starts:
+                starts[tensors[name].tensor] = len(data)
+                data += memory_of(packed(slot.tensor))
+            tensors[name] = replace(tensors[name], saved_at=starts[tensors[name].tensor])
+    numbers: dict[int, int] = {}
+    modules = {
+        name: ModuleEntry(
+            bool(module.training),
+            numbers.setdefault(id(module), len(numbers)),
+            _kind(module),
+            vars(module).get("_frozen_grad_map"),
+        )
+        for name, module in _modules(model)
+    }
+    return Structure(tensors, modules), bytes(data)
+
+
+def replaced_layers(model: nn.Module, saved: Structure) -> list[str]:
+    """Describes each layer without tensors in whose place the constructor has put another, or none."""
+    built, found = dict(_modules(model)), []
+    for name, entry in saved.modules.items():
+        if entry.kind is None:
+            continue
+        if name in built and _kind(built[name]) not in (None, entry.kind):
+            found.append(f"{name} is a {entry.kind} in the archive, but a {_kind(built[name])} in the model")
+        elif name not in built and type(built.get(name.rpartition(".")[0])) is nn.Sequential:
+            found.append(f"{name} is a {entry.kind} in the archive, but the model has no such layer")
+    return found
+
+
+def share_modules(model: nn.Module, saved: Structure) -> None:
+    """Make two names lead to one module if they did at the save, and to two modules if they did not."""
+    chosen: dict[int, nn.Module] = {}
+    taken: set[int] = set()
+
+    def visit(parent: nn.Module, prefix: str) -> None:
+        for key, child in list(parent._modules.items()):
+            if child is None:
+                continue
+            name = _unwrapped(prefix + key)
+            if key not in _WRAPPERS and name in saved.modules:
+                if (number := saved.modules[name].module) not in chosen:
+                    chosen[number] = copy.deepcopy(child) if id(child) in taken else child
+                    taken.add(id(child))
+                if chosen[number] is not child and type(chosen[number]) is type(child):
+                    child = parent._modules[key] = chosen[number]
+            visit(child, f"{name}.")
+
+    visit(model, "")
+
+
+def lay_out_tensors(model: nn.Module, saved: Structure, *, only_shared: bool = False) -> None:
+    """Give each tensor its saved dtype, strides and ties. It keeps its values, converted if need be."""
+    slots = _slots(model)
+    built = _entries(slots)
+    groups: dict[object, dict[str, TensorEntry]] = defaultdict(dict)
+    for name, slot in slots.items():
+        if (entry := saved.tensors.get(name)) is None:
+            continue
+        if entry.shape != built[name].shape or entry.shape is None or not is_dense(slot.tensor):
+            _convert(slot, entry.dtype)
+        elif entry.storage is None:
+            groups["tensor", entry.tensor, slot.tensor.device][name] = entry
+        else:
+            groups["storage", entry.storage, slot.tensor.device][name] = entry
+    sharers: dict[object, set[str]] = defaultdict(set)
+    for name, entry in built.items():
+        sharers[_memory(entry)].add(name)
+    reused: set[int] = set()
+    for group in groups.values():
+        is_wanted = len(group) > 1 or not only_shared
+        if is_wanted and not _is_laid_out(group, built, sharers[_memory(built[next(iter(group))])]):
+            _reallocate(group, slots, reused)
+
+
+def set_modes(model: nn.Module, saved: Structure) -> None:
+    """Put each module in its saved mode. One that overrides `train` has that called, for its side effects."""
+    known = [
+        (module, saved.modules[name].training) for name, module in _modules(model) if name in saved.modules
+    ]
+    for module, training in known:
+        if module.training != training or (not training and type(module).train is not nn.Module.train):
+            module.train(training)
+    for module, training in known:  # a call on one module has also reached those that it shares with another
+        module.training = training
+
+
+def set_flags(model: nn.Module, saved: Structure) -> None:
+    """Give each tensor its saved `requires_grad`."""
+    for name, slot in _slots(model).items():
+        if name in saved.tensors and slot.tensor.is_leaf:
+            slot.tensor.requires_grad = saved.tensors[name].requires_grad and _has_gradients(
+                slot.tensor.dtype
+            )
+    for name, module in _modules(model):
+        if name in saved.modules and (before := saved.modules[name].trainable_before_freeze) is not None:
+            vars(module)["_frozen_grad_map"] = dict(before)
+
+
+def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:
+    """Give the non-persistent buffers their saved values. One that has grown, as a cache does, is left."""
+    slots = _slots(model)
+    for name, built in _entries(slots).items():
+        entry, slot = saved.tensors.get(name), slots[name]
+        if entry is None or entry.saved_at is None or slot.is_persistent:
+            continue
+        if built.storage is not None and (entry.shape, entry.dtype) == (built.shape, built.dtype):
+            values = torch.empty(slot.tensor.shape, dtype=entry.dtype, device="cpu")
+            memory_of(values)[:] = memoryview(data)[entry.saved_at : entry.saved_at + entry.nbytes]
+            slot.tensor.detach().copy_(values)
+
+
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(_unwrapped(name), module) for name, module in model.named_modules(remove_duplicate=False)]
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
+
+
+def _kind(module: nn.Module) -> str | None:
+    is_bare = not (module._modules or module._parameters or module._buffers)
+    return type(module).__name__ if is_bare and type(module).__module__.startswith("torch.nn.") else None
+
+
+def _slots(model: nn.Module) -> dict[str, _Slot]:
+    return {
+        f"{name}.{key}" if name else key: _Slot(table, key, key not in module._non_persistent_buffers_set)
+        for name, module in _modules(model)
+        for table in (module._parameters, module._buffers)
+        for key, tensor in table.items()
+        if tensor is not None
+    }
+
+
+def _entries(slots: Mapping[str, _Slot]) -> dict[str, TensorEntry]:
+    tensors: dict[int, int] = {}
+    storages: dict[torch.UntypedStorage, int] = {}
+    entries = {}
+    for name, slot in slots.items():
+        tensor = slot.tensor
+        shape = None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+        entry = TensorEntry(
+            tensor.dtype, shape, tensor.requires_grad, tensors.setdefault(id(tensor), len(tensors))
+        )
+        if _has_own_values(tensor):
+            entry = replace(
+                entry,
+                storage=storages.setdefault(tensor.untyped_storage(), len(storages)),
+                offset=int(tensor.storage_offset()) * tensor.itemsize,
+                stride=tensor.stride(),
+            )
+        entries[name] = entry
+    return entries
+
+
+def _has_own_values(tensor: Tensor) -> bool:
+    """Whether each element has a place of its own in memory, unlike those of an expanded tensor."""
+    return (
+        is_dense(tensor)
+        and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg())
+        and all(
+            size == 1 or (size and step) for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    )
+
+
+def _memory(entry: TensorEntry) -> object:
+    return ("tensor", entry.tensor) if entry.storage is None else ("storage", entry.storage)
+
+
+def _is_laid_out(
+    group: Mapping[str, TensorEntry], built: Mapping[str, TensorEntry], sharers: set[str]
+) -> bool:
+    """Whether a saved group was built as it was saved. `sharers` have the memory of its first tensor."""
+    has_strides = next(iter(group.values())).storage is not None
+    own = [built[name] for name in group]
+    return sharers == set(group) and _pattern(own, has_strides) == _pattern(group.values(), has_strides)
+
+
+def _pattern(group: Iterable[TensorEntry], has_strides: bool) -> list[object]:
+    entries, numbers = list(group), dict[int, int]()
+    start = min(entry.offset for entry in entries)
+    return [
+        (e.dtype, numbers.setdefault(e.tensor, len(numbers)), has_strides and (e.offset - start, e.stride))
+        for e in entries
+    ]
+
+
+@torch.no_grad()
+def _reallocate(group: Mapping[str, TensorEntry], slots: Mapping[str, _Slot], reused: set[int]) -> None:
+    """Move the tensors of a saved group into new memory. `reused` holds the parameters already moved."""
+    entries, storage, start = list(group.values()), None, 0
+    if entries[0].storage is not None:
+        start = min(entry.offset for entry in entries)
+        start -= start % max(entry.dtype.itemsize for entry in entries)
+        size = max(entry.end for entry in entries) - start
+        if size <= _MAX_SPREAD * sum(entry.nbytes for entry in entries):
+            device = slots[next(iter(group))].tensor.device
+            storage = torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
+    made: dict[object, Tensor] = {}
+    initial = {name: slots[name].tensor.detach() for name in group}
+    for name, entry in group.items():
+        slot, old = slots[name], slots[name].tensor
+        key = entry.tensor, isinstance(old, nn.Parameter)
+        if key not in made:
+            if storage is None:
+                values = initial[name].to(entry.dtype, copy=True)
+            else:
+                place = (entry.offset - start) // entry.dtype.itemsize, old.shape, entry.stride
+                values = old.new_empty(0, dtype=entry.dtype).set_(storage, *place).copy_(initial[name])
+            if isinstance(old, nn.Parameter):
+                values = _with_data(copy.deepcopy(old) if id(old) in reused else old, values)
+                reused.add(id(old))
+            made[key] = values
+        slot.table[slot.key] = made[key]
+
+
+def _convert(slot: _Slot, dtype: torch.dtype) -> None:
+    tensor = slot.tensor
+    if tensor.dtype == dtype or tensor.is_quantized:
+        return
+    if nn.parameter.is_lazy(tensor) or (isinstance(tensor, nn.Parameter) and is_dense(tensor)):
+        _with_data(tensor, tensor.data.to(dtype))
+    elif isinstance(tensor, nn.Parameter):
+        slot.table[slot.key] = nn.Parameter(tensor.detach().to(dtype), requires_grad=False)
+    else:
+        slot.table[slot.key] = tensor.detach().to(dtype)
+
+
+def _with_data(parameter: Tensor, values: Tensor) -> Tensor:
+    """As in `Module.to`, the object stays, since the constructor may have put it in a list or a hook."""
+    parameter.requires_grad = parameter.requires_grad and _has_gradients(values.dtype)
+    parameter.data = values
+    return parameter
+
+
+def _has_gradients(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
