@@ -198,6 +198,8 @@ def test_a_bad_file_gets_a_message_with_its_name_and_line(data, message, file, p
     ("config", "message"),
     [
         ({"a": "${b}"}, "a: it refers to b, which is not there"),
+        (LAUGHS[: LAUGHS.index("a17:")], "expands past the limit"),
+        ({"a": [0] * 1000, "b": ["${a}"] * 1000}, "expands past the limit"),
         ({"a": "${..b}", "b": 1}, "above the top"),
         ({"a": "${b.0}", "b": "text"}, "b.0, which is not there"),
         ({"a": "${b}", "b": "${a}"}, "go round in a circle"),
@@ -205,7 +207,7 @@ def test_a_bad_file_gets_a_message_with_its_name_and_line(data, message, file, p
         ({"a0": "x" * 2**20} | {f"a{n + 1}": f"${{a{n}}}" * 9 for n in range(9)}, "expands past the limit"),
         ({"a0": ""} | {f"a{n + 1}": f"${{a{n}}}" * 9 for n in range(9)}, "more than 100,000 references"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_references_that_cannot_be_resolved_are_refused(config, message, path):
     with pytest.raises(ConfigError, match=message):

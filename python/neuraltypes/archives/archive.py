@@ -11,7 +11,7 @@ from neuraltypes.archives.manifest import Manifest
 from neuraltypes.archives.members import Member, list_members
 from neuraltypes.archives.safetensors_header import Header
 from neuraltypes.atomic_files import StrPath
-from neuraltypes.configs import building, references, yaml_text
+from neuraltypes.configs import building, references
 from neuraltypes.configs.values import Config
 from neuraltypes.models.errors import ArchiveError
 
@@ -82,7 +82,7 @@ class Archive:
                 f"{self.source} holds weights but no config. Build the model, and call its load_weights"
             )
         source = f"{self.source}: {self.config_name}"
-        config = references.resolve(yaml_text.parse(self.read(self.config_name), source), source)
+        config = references.read(self.read(self.config_name), source)
         # What we write is the model's own config, even if it has a key called `model`.
         return config if self.manifest else building.unwrapped(building.modernized(config))
 

@@ -6,6 +6,7 @@ omegaconf is not given untrusted interpolations: it would run resolvers, and exp
 import re
 from typing import Any
 
+from neuraltypes.configs import yaml_text
 from neuraltypes.configs.containers import OPENING, unescape_missing
 from neuraltypes.configs.values import (
     MAX_CONFIG_BYTES,
@@ -21,14 +22,17 @@ from neuraltypes.configs.values import (
 from neuraltypes.models.errors import ConfigError, UntrustedError
 
 MAX_REFERENCES = 100_000
+# Aliases and references let a few lines stand for millions of items, which omegaconf takes minutes to hold.
+SPARE_ITEMS, ITEMS_PER_BYTE = 50_000, 4
 
 _REFERENCE = re.compile(r"\s*(\.*)([^\s{}:$]+)\s*\}")
 
 
-def resolve(config: Config, source: str) -> Config:
-    """The config with each reference replaced by its value. Errors name `source` and the key."""
+def read(data: bytes, source: str) -> Config:
+    """The config in untrusted YAML, with each reference replaced by its value. Errors name `source`."""
+    config = yaml_text.parse(data, source)
     refuse_resolvers(config, source)
-    values: Config = _Resolver(config, source).value(config, (), 0)
+    values: Config = _Resolver(config, source, SPARE_ITEMS + ITEMS_PER_BYTE * len(data)).value(config, (), 0)
     refuse_resolvers(values, source)  # references can spell one out
     return values
 
@@ -44,14 +48,15 @@ def refuse_resolvers(config: Config, source: str) -> None:
 
 
 class _Resolver:
-    def __init__(self, root: Config, source: str) -> None:
-        self._root, self._source = root, source
+    def __init__(self, root: Config, source: str, max_items: int) -> None:
+        self._root, self._source, self._items_left = root, source, max_items
         self._values = self._characters = self._references = 0
 
     def value(self, node: Any, place: Place, depth: int) -> Any:
         self._values += 1
         self._characters += len(node) if isinstance(node, str) else 0
-        if self._values > MAX_CONFIG_VALUES or self._characters > MAX_CONFIG_BYTES:
+        self._items_left -= len(node) if isinstance(node, dict | list) else 0
+        if self._values > MAX_CONFIG_VALUES or self._characters > MAX_CONFIG_BYTES or self._items_left < 0:
             raise self._error(place, "the config expands past the limit on its size")
         if depth > MAX_CONFIG_DEPTH:
             raise self._error(place, "its references go round in a circle, or nest too deep")

@@ -14,11 +14,7 @@ from neuraltypes.configs.notes import TYPES, Flat, Note, is_record, note_at, not
 from neuraltypes.configs.origins import Origin
 from neuraltypes.configs.storable import Checker
 from neuraltypes.configs.trust import is_dotted_name, name_of, remember
-from neuraltypes.configs.values import (
-    Config,
-    is_missing,
-    texts,
-)
+from neuraltypes.configs.values import Config, is_missing, texts
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.types.exceptions import NeuralTypeWarning
 

@@ -14,9 +14,10 @@ from neuraltypes.models.errors import ConfigError
 
 def read(path: StrPath) -> Config:
     with Path(path).expanduser().open("rb") as file:
-        values = yaml_text.parse(file.read(MAX_CONFIG_BYTES + 1), str(path))
+        data = file.read(MAX_CONFIG_BYTES + 1)
     if (trust := IN_FORCE.get()) and trust.is_packed(str(path)):
-        return references.resolve(values, str(path))  # an artifact is as untrusted as its archive
+        return references.read(data, str(path))  # an artifact is as untrusted as its archive
+    values = yaml_text.parse(data, str(path))
     try:
         return containers.from_user(values)
     except ConfigError as error:
