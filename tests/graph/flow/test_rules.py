@@ -12,8 +12,11 @@ from torch.nn import functional as F
 from neuraltypes import AudioSignal, LogitsType, LogprobsType, NeuralType, ProbsType, spec
 from neuraltypes.graph.flow import RULES, Known, keep
 
+pytestmark = pytest.mark.usefixtures("strictly")
+
 LOGITS = spec("B T V", LogitsType)
-SAME = "(B=2, T=3, V=5) LogitsType"
+AXES = "(B=2, T=3, V=5)"
+SAME = f"{AXES} LogitsType"
 
 
 def after(operation, gives=LOGITS, shape=(2, 3, 5), device="cpu"):
@@ -72,11 +75,11 @@ OPERATIONS = {
     "an integer": (lambda x: x[:, -1], "(B=2, V=5) LogitsType"),
     "None and ...": (lambda x: x[None, ..., 0], "(1, B=2, T=3) LogitsType"),
     "an array": (lambda x: x[:, torch.tensor([0, 1])], "(B=2, 2, V=5) LogitsType"),
-    "two arrays": (lambda x: x[[0, 1], :, [0, 1]], "(2, 3) LogitsType"),
+    "two arrays": (lambda x: x[[0, 1], :, [0, 1]], "(2, T=3) LogitsType"),
     "a scalar mask": (lambda x: x[0, 0, 0][torch.tensor(True)], "(1) LogitsType"),
     "iteration": (lambda x: next(iter(x)), "(T=3, V=5) LogitsType"),
     "expand": (lambda x: x.expand(4, -1, -1, -1), "(4, B=2, T=3, V=5) LogitsType"),
-    "reshape": (lambda x: x.reshape(3, 2, 5), "(3, 2, 5) LogitsType"),
+    "reshape": (lambda x: x.reshape(3, 2, 5), "(3, 2, V=5) LogitsType"),
     "mean": (lambda x: x.mean(1), "(B=2, V=5) LogitsType"),
     "keepdim": (lambda x: x.amax(dim=(0, 1), keepdim=True), "(B=1, T=1, V=5) LogitsType"),
     "mean of all": (torch.mean, "() LogitsType"),
@@ -91,20 +94,64 @@ OPERATIONS = {
     "log": (lambda x: x.softmax(-1).log_(), "(B=2, T=3, V=5) LogprobsType"),
     "exp": (lambda x: x.log_softmax(-1).exp(), "(B=2, T=3, V=5) ProbsType"),
     "exp of logits": (torch.exp, "(B=2, T=3, V=5)"),
-    "softmax of the unknown": (lambda x: x.sin().softmax(-1), "(2, 3, 5) ProbsType"),
-    "sin": (torch.sin, "(2, 3, 5)"),
-    "sin_": (lambda x: x.sin_(), "(2, 3, 5)"),
-    "out=": (lambda x: torch.sin(x.clone(), out=x), "(2, 3, 5)"),
-    "+": (lambda x: x + 1, "(2, 3, 5)"),
-    "a negative factor": (lambda x: x * -1, "(2, 3, 5)"),
-    "a reciprocal": (lambda x: 2 / x, "(2, 3, 5)"),
-    "a product": (lambda x: x * x, "(2, 3, 5)"),
-    "max of two": (lambda x: torch.max(x, x), "(2, 3, 5)"),
+    "softmax of the unknown": (lambda x: x.sin().softmax(-1), f"{AXES} ProbsType"),
+    "sin": (torch.sin, AXES),
+    "sin_": (lambda x: x.sin_(), AXES),
+    "out=": (lambda x: torch.sin(x.clone(), out=x), AXES),
+    "+": (lambda x: x + 1, SAME),
+    "a negative factor": (lambda x: x * -1, AXES),
+    "a reciprocal": (lambda x: 2 / x, AXES),
+    "a product": (lambda x: x * x, AXES),
+    "max of two": (lambda x: torch.max(x, x), AXES),
     "a view of the bits": (lambda x: x.view(torch.int32), "(2, 3, 5)"),
     "as the other tensor": (lambda x: torch.ones(2, 3, 5).type_as(x), "(2, 3, 5)"),
-    "a change through data": (changed_through_data, "(2, 3, 5)"),
-    "assignment": (overwritten, "(2, 3, 5)"),
-    "a change through a view": (changed_through_a_view, "(2, 3, 5)"),
+    "a change through data": (changed_through_data, AXES),
+    "assignment": (overwritten, SAME),
+    "a change through a view": (changed_through_a_view, AXES),
+    "an unknown operation": (lambda x: torch.fft.rfft(x).real, "(2, 3, 3)"),
+    "merging": (lambda x: x.flatten(0, 1), "(6, V=5) LogitsType"),
+    "merging and splitting": (lambda x: x.view(-1, 5).float().view(2, 3, 5), SAME),
+    "splitting": (lambda x: x[..., :4].unflatten(2, (2, 2)).transpose(1, 2), "(B=2, 2, T=3, 2) LogitsType"),
+    "a view with one more axis": (lambda x: x.view(2, 1, 3, 5), "(B=2, 1, T=3, V=5) LogitsType"),
+    "a batch of one": (lambda x: x[:1].reshape(1, 15), "(B=1, 15) LogitsType"),
+    "a slice of a merged axis": (lambda x: x.view(6, 5)[:4].view(2, 2, 5), "(2, 2, V=5) LogitsType"),
+    "linear": (lambda x: F.linear(x, x.new_ones(7, 5)), "(B=2, T=3, 7)"),
+    "conv1d": (lambda x: F.conv1d(x.mT, x.new_ones(7, 5, 2)), "(B=2, 7, T=2)"),
+    "conv1d without a batch": (lambda x: F.conv1d(x[0].T, x.new_ones(7, 5, 2)), "(7, T=2)"),
+    "pooling": (lambda x: F.avg_pool1d(x.mT, 3), "(B=2, V=5, T=1) LogitsType"),
+    "layer_norm": (lambda x: F.layer_norm(x, (5,)), AXES),
+    "batch_norm": (lambda x: F.batch_norm(x.mT, None, None, training=True), "(B=2, V=5, T=3)"),
+    "embedding": (lambda x: F.embedding(x.argmax(-1), x.new_ones(5, 7)), "(B=2, T=3, 7)"),
+    "a table": (lambda x: x.new_ones(5, 7)[x.argmax(-1)], "(B=2, T=3, 7)"),
+    "an LSTM": (lambda x: nn.LSTM(5, 7, batch_first=True, device=x.device)(x)[0], "(B=2, T=3, 7)"),
+    "its state": (lambda x: nn.GRU(5, 7, batch_first=True, device=x.device)(x)[1], "(1, B=2, 7)"),
+    "matmul": (lambda x: x @ x.mT, "(B=2, T=3, T=3)"),
+    "matmul with a vector": (lambda x: x @ x.new_ones(5), "(B=2, T=3)"),
+    "matmul from the left": (lambda x: x.new_ones(7, 3) @ x, "(B=2, 7, V=5)"),
+    "baddbmm": (lambda x: torch.baddbmm(x.new_ones(1), x.mT, x), "(B=2, V=5, V=5)"),
+    "einsum": (lambda x: torch.einsum("btv,bsv->tbs", x, x), "(T=3, B=2, T=3)"),
+    "einsum with dots": (lambda x: torch.einsum("...v,vd", x, x.new_ones(5, 7)), "(B=2, T=3, 7)"),
+    "einsum as a transpose": (lambda x: torch.einsum("btv->vtb", x), "(V=5, T=3, B=2) LogitsType"),
+    "attention": (lambda x: F.scaled_dot_product_attention(x, x, x), AXES),
+    "a bias": (lambda x: x.new_ones(5) + x, SAME),
+    "a broadcast": (lambda x: x.sum((1, 2))[:, None] * x[0, :, 0], "(B=2, T=3)"),
+    "masked_fill": (lambda x: x.masked_fill(x < 0, -torch.inf), SAME),
+    "where": (lambda x: torch.where(x > 0, x, torch.zeros_like(x)), SAME),
+    "where, of two meanings": (lambda x: torch.where(x > 0, x, x.sigmoid()), AXES),
+    "a comparison": (lambda x: x > 0, AXES),
+    "cat": (lambda x: torch.cat([x, x[:, :1]], 1), "(B=2, T=4, V=5) LogitsType"),
+    "cat of two meanings": (lambda x: torch.cat([x, x.sin()], dim=-1), "(B=2, T=3, V=10)"),
+    "stack": (lambda x: torch.stack([x, x], 1), "(B=2, 2, T=3, V=5) LogitsType"),
+    "pad": (lambda x: F.pad(x, (0, 0, 1, 0)), "(B=2, T=4, V=5) LogitsType"),
+    "repeat": (lambda x: x.repeat(2, 1, 1), "(B=4, T=3, V=5) LogitsType"),
+    "repeat_interleave": (lambda x: x.repeat_interleave(2, dim=1), "(B=2, T=6, V=5) LogitsType"),
+    "a mask": (lambda x: x[:, :, [True, False, True, False, False]], "(B=2, T=3, 2) LogitsType"),
+    "topk": (lambda x: x.topk(2).values, "(B=2, T=3, 2)"),
+    "sigmoid": (torch.sigmoid, f"{AXES} ProbsType"),
+    "one minus a sigmoid": (lambda x: 1 - x.sigmoid(), f"{AXES} ProbsType"),
+    "a scaled sigmoid": (lambda x: 30 * x.sigmoid(), AXES),
+    "logsumexp": (lambda x: x - x.logsumexp(-1, keepdim=True), f"{AXES} LogprobsType"),
+    "a mixture": (lambda x: 0.5 * x.softmax(-1) + 0.5 * x.softmax(-1), f"{AXES} ProbsType"),
 }
 
 
@@ -127,6 +174,8 @@ def test_a_scalar_keeps_its_meaning():
 def test_skipping_samples_loses_their_rate():
     audio = spec("B T", AudioSignal(16000))
     assert after(lambda x: x[:, ::2], audio, (2, 8)) == "(B=2, T=4)"
+    assert after(lambda x: x.view(2, 4, 2).mean(-1), audio, (2, 8)) == "(B=2, 4)"
+    assert after(lambda x: x.repeat_interleave(2, 1), audio, (2, 8)) == "(B=2, T=16)"
     assert after(lambda x: x[::2], audio, (2, 8)) == "(B=1, T=8) AudioSignal(freq=16000)"
 
 
@@ -153,6 +202,9 @@ def rearrangements(draw, rank):
         lambda x: x[tuple(index)],
         lambda x: x.sum(order[:count]),
         lambda x: x.max(first, keepdim).values.squeeze(),
+        lambda x: x.flatten().view(x.shape),
+        lambda x: x * x.amax(first, keepdim=True),
+        lambda x: torch.stack([x, x], first).sum(first),
     ]
     return draw(st.sampled_from(choices))
 

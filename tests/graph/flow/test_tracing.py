@@ -238,7 +238,7 @@ def test_a_trace_converts_to_json_and_pickles():
 
 
 def test_what_cannot_be_traced_is_refused():
-    with pytest.raises(TypeError, match="or one of its methods, not a function"):
-        trace(lambda x: x, torch.ones(1))
+    with pytest.raises(TypeError, match="a module, a method or a function"):
+        trace("model", torch.ones(1))
     with typecheck.disable_checks(), pytest.raises(RuntimeError, match="checks are switched off"):
         trace(miswired(), torch.rand(2, 3, 5))

@@ -20,6 +20,7 @@ from neuraltypes import (
     LossType,
     MaskType,
     MelSpectrogramType,
+    MFCCSpectrogramType,
     NeuralType,
     NormalizedImageValue,
     ProbsType,
@@ -38,6 +39,9 @@ def of(elements):
     return spec("B T V", elements)
 
 
+SLOW, FAST = of(AudioSignal(8000)), of(AudioSignal(16000))
+
+
 @pytest.mark.parametrize(
     ("gives", "operation", "takes", "problem", "hint"),
     [
@@ -52,7 +56,40 @@ def of(elements):
         (NeuralType("BDT"), F.dropout, NeuralType("BTD"), "in another order", "x.transpose(1, 2)"),
         (NeuralType("BTD"), lambda x: x.mean(0), NeuralType("BD"), "has other axes", "check which axes"),
         (LOGITS, lambda x: x[0], LOGITS, "has 2 axes, not 3", "pass (B, T, V) LogitsType, or correct"),
-        (LOGITS, lambda x: x.sin().softmax(0), PROBS, "softmax over its batch axis", "dim=-1"),
+        (spec("_ _ _"), lambda x: x.softmax(0), PROBS, "softmax over its batch axis", "dim=-1"),
+        (LOGITS, lambda x: x.transpose(0, 1).sin(), LOGITS, "in another order", "x.transpose(0, 1)"),
+        (LOGITS, lambda x: F.linear(x, x[0]).mT, LOGITS, "in another order", "x.transpose(1, 2)"),
+        (LOGITS, lambda x: x.view(-1, 4).float().view(CUBE) + 1, LOGPROBS, "holds LogitsType", "log_softmax"),
+        (LOGITS, lambda x: torch.cat([x, x]).sigmoid(), LOGITS, "holds ProbsType", "x.log()"),
+        (SLOW, lambda x: x - x.mean(1, keepdim=True), FAST, "has freq=8000", "resample it"),
+        (
+            SLOW,
+            lambda x: F.pad(x[:, 1:] - 0.97 * x[:, :-1], (1, 0)).tanh(),
+            FAST,
+            "has freq=8000",
+            "resample it",
+        ),
+        (
+            SLOW,
+            lambda x: (x + torch.randn_like(x)).clamp(-1, 1),
+            of(SpectrogramType),
+            "holds Audio",
+            "pass Spec",
+        ),
+        (
+            of(MelSpectrogramType),
+            lambda x: (x.log() - 1) / 2,
+            of(MFCCSpectrogramType),
+            "holds Mel",
+            "pass MFCC",
+        ),
+        (
+            of(ImageValue),
+            lambda x: x / x.std(),
+            of(EncodedRepresentation),
+            "holds ImageValue",
+            "pass Encoded",
+        ),
     ],
 )
 def test_a_violation_has_its_problem_and_a_hint(gives, operation, takes, problem, hint):
@@ -63,7 +100,7 @@ def test_a_violation_has_its_problem_and_a_hint(gives, operation, takes, problem
 
 
 def retagged(x):
-    x = x.clone()
+    x = -x
     x.neural_type = LOGPROBS
     return x
 
@@ -78,8 +115,11 @@ def retagged(x):
         (of(MelSpectrogramType), torch.clone, of(SpectrogramType), "meaning"),
         (spec("B D T", LogitsType), lambda x: x.mT, NeuralType("BTD", LogitsType()), "meaning"),
         (spec("B t V", LogitsType), lambda x: x.mT, spec("B t V", LogitsType), "meaning"),
-        (LOGITS, lambda x: x - x.logsumexp(-1, keepdim=True), LOGPROBS, "shape"),
-        (LOGITS, lambda x: x.transpose(0, 1).sin(), LOGITS, "shape"),
+        (LOGITS, lambda x: x - x.logsumexp(-1, keepdim=True), LOGPROBS, "meaning"),
+        (LOGITS, lambda x: x - x.exp().sum(-1, keepdim=True).log(), LOGPROBS, "shape"),
+        (SLOW, lambda x: F.interpolate(x.mT, scale_factor=2).mT, FAST, "shape"),
+        (of(EncodedRepresentation), lambda x: x + 1, of(LabelsType), "shape"),
+        (spec("B H W"), lambda x: F.conv1d(x, x.new_ones(4, 4, 1)), spec("B D T"), "shape"),
         (LOGITS, lambda x: x.softmax(-1), of(LabelsType), "shape"),
         (LOGPROBS, lambda x: x * -1, of(LossType), "shape"),
         (of(ImageValue), lambda x: x / 255, of(NormalizedImageValue), "shape"),
@@ -119,8 +159,8 @@ LOSSES = {
     "cross_entropy": lambda x: F.cross_entropy(x.flatten(0, 1), LABELS.flatten()),
     "nll_loss": lambda x: nn.NLLLoss()(x.mT, target=LABELS),
     "ctc_loss": lambda x: F.ctc_loss(x.transpose(0, 1), LABELS + 1, [4] * 4, [1] * 4),
-    "kl_div": lambda x: F.kl_div(input=x, target=x.sin(), reduction="sum"),
-    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(x, x.sin()),
+    "kl_div": lambda x: F.kl_div(input=x, target=x.sin().abs(), reduction="sum"),
+    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(x, x.sin().abs()),
 }
 
 
@@ -128,7 +168,7 @@ LOSSES = {
 @pytest.mark.parametrize("gives", [LOGITS, PROBS, LOGPROBS, spec("B T V")], ids=str)
 def test_a_loss_reports_the_wrong_sort_of_scores(loss, gives):
     result = through(gives, LOSSES[loss], NeuralType(), CUBE)
-    wrong = gives is PROBS or (gives is LOGITS and "cross_entropy" not in loss)
+    wrong = gives is PROBS or (gives is not LOGPROBS and "cross_entropy" not in loss)
     assert [(each.producer, each.consumer) for each in result.violations] == [("source", loss)] * wrong
 
 
@@ -164,11 +204,11 @@ def test_a_softmax_over_the_batch_is_reported(shape, operation, found):
         (lambda x: x.softmax(-1), LOGPROBS, "holds ProbsType, not LogprobsType"),
         (Source(LOGITS), LOGPROBS, "holds LogitsType, not LogprobsType"),
         (lambda x: x.transpose(0, 1), LOGITS, "has its axes in another order"),
-        (lambda x: (x + 1).softmax(0), PROBS, "comes from a softmax over its batch axis"),
+        (lambda x: torch.fft.fft(x).real.softmax(0), PROBS, "comes from a softmax over its batch axis"),
         (lambda x: x[0], LOGITS, "has 2 axes, not 3"),
         (lambda x: x.log_softmax(-1), LOGITS, None),
         (lambda x: x.softmax(-1), of(LabelsType), None),
-        (lambda x: x / 2, LOGPROBS, None),
+        (lambda x: x / 2 + -1, LOGPROBS, None),
         (lambda x: x, spec("B H W", ProbsType), None),
     ],
 )
@@ -186,7 +226,7 @@ def test_every_fault_is_reported_once():
 
     @typecheck
     def consume(pair: Pair, many: list[Probs], flat: Annotated[Tensor, spec("T//2")], last: Logits):
-        return F.nll_loss(pair.first.mT, LABELS)
+        return pair.first.clone()
 
     def wiring(model, x):
         x = model.source(x)
@@ -219,7 +259,7 @@ def test_a_tensor_that_is_handed_on_under_another_type_suits_both():
         return model.new(relabel(x) / 2) + model.old(x / 2)
 
     model = Wired(wiring, source=Source(LOGITS), old=Sink(LOGITS), new=Sink(LOGPROBS))
-    assert trace(model, torch.rand(CUBE)).ok
+    assert trace(model, torch.rand(CUBE) - 2).ok
 
 
 def test_a_port_types_its_tensor_only_inside_the_call():

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from neuraltypes import NeuralModule, trace, typecheck
+from neuraltypes import LogprobsType, NeuralModule, ProbsType, trace, typecheck
 
 
 class Source(NeuralModule):
@@ -15,7 +15,10 @@ class Source(NeuralModule):
 
     @typecheck()
     def forward(self, x):
-        return x + 1
+        meaning = self.output_types["out"].elements_type
+        if isinstance(meaning, LogprobsType):
+            return x.log_softmax(-1)
+        return x.softmax(-1) if isinstance(meaning, ProbsType) else x + 1
 
 
 class Sink(NeuralModule):

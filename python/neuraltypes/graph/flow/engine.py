@@ -1,20 +1,44 @@
-"""The engine that `trace` and `watch` share."""
+"""The engine as `watch` uses it: started and stopped anywhere in a running program, with no graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
-
+from neuraltypes.checking.messages import Side
 from neuraltypes.checking.observing import observed_by
-from neuraltypes.graph.flow.findings import Finding
+from neuraltypes.graph.flow.detectors.alarms import Alarm, Conflict
+from neuraltypes.graph.flow.findings import Finding, laid_out
 from neuraltypes.graph.flow.following import Following
-from neuraltypes.graph.flow.module_calls import Calls
-from neuraltypes.graph.flow.recording import Recording
+from neuraltypes.graph.flow.listeners import Arrival, Listener, evidence, headline, subject_at
+from neuraltypes.graph.flow.places import Place, user_location
+from neuraltypes.graph.flow.ports import Ports
+from neuraltypes.graph.flow.steps import Step
+from neuraltypes.torch_internals import mode_stack
+from neuraltypes.types.exceptions import NeuralTypeError
 
 
 class Engine:
-    """Follows the tensors of this thread between `start` and `stop`, and reports what the rules find."""
+    """Follows the tensors of one thread between `start` and `stop`, and reports what the rules find.
+
+    It changes no value, gradient or random draw, and keeps no tensor alive.
+
+    Args:
+        report: Is called with each finding, every time that it occurs.
+        raises: Whether a violated port raises `NeuralTypeError`, in place of being reported. What the
+            checker rejects by itself is always raised.
+        ignores: Tells which findings are neither raised nor reported.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes.graph.flow.engine import Engine
+        >>> found = []
+        >>> engine = Engine(found.append)
+        >>> engine.start()
+        >>> loss = (torch.rand(8, 1) - torch.rand(8)).square().mean()
+        >>> engine.stop()
+        >>> [finding.rule for finding in found]
+        ['broadcast']
+    """
 
     def __init__(
         self,
@@ -22,28 +46,104 @@ class Engine:
         raises: bool = True,
         ignores: Callable[[Finding], bool] | None = None,
     ) -> None:
-        self._report, self._raises, self._ignores = report, raises, ignores
-        self._stack: ExitStack[Any] | None = None
-        self._recording = Recording()
-        self.on_backward: Callable[[list[Tensor]], None] | None = None
+        self._reporter = _Reporter(report, raises, ignores or (lambda finding: False))
+        self._mode = Following(self._reporter)
+        self._ports = Ports(self._mode)
+        self._observing = ExitStack()
+        self.is_gone = True
+        """Whether its mode is off torch's stack. A `stop` inside an operation cannot take it off."""
 
     @property
     def running(self) -> bool:
-        return self._stack is not None
+        return self._mode.is_active
+
+    @property
+    def on_operation(self) -> Callable[[Callable[..., Any], Sequence[Any]], None] | None:
+        """Is called with the function and its arguments before each operation but a read of metadata."""
+        return self._mode.on_operation
+
+    @on_operation.setter
+    def on_operation(self, callback: Callable[[Callable[..., Any], Sequence[Any]], None] | None) -> None:
+        self._mode.on_operation = callback
 
     def start(self) -> None:
-        if self._stack is None:
-            self._stack, self._recording = ExitStack(), Recording()
-            self._stack.enter_context(observed_by(Calls(self._recording, nn.Module())._checked))
-            self._stack.enter_context(Following(self._recording))
+        """Start following, unless it is running already. This does not work inside a backward pass."""
+        if self.is_gone:
+            mode_stack.slip_under(self._mode)
+            self.is_gone = False
+        if not self._mode.is_active:
+            self._observing.enter_context(observed_by(self._ports.checked_call))
+            self._mode.is_active = True
 
     def settle(self) -> None:
-        while self._recording.violations:
-            each = self._recording.violations.pop(0)
-            self._report(Finding("meaning", each.problem, (), each.hint, each.location, each.module))
+        """Report what is waiting for values on a device. This waits for the device once."""
+        self._mode.settle()
 
     def stop(self) -> None:
-        if self._stack is not None:
-            stack, self._stack = self._stack, None
-            stack.close()
-            self.settle()
+        """Settle, forget all tensors, and leave torch and the checker as they were."""
+        mode = self._mode
+        mode.is_active = False
+        self._observing.close()
+        self.is_gone = self.is_gone or mode_stack.take_out(mode)
+        try:
+            mode.settle()
+        finally:
+            mode.flows.clear()
+            mode.monitor.places.clear()
+
+
+class _Reporter(Listener):
+    def __init__(
+        self, report: Callable[[Finding], None], raises: bool, ignores: Callable[[Finding], bool]
+    ) -> None:
+        super().__init__()
+        self._report, self._raises, self._ignores = report, raises, ignores
+
+    def alarm(self, alarm: Alarm) -> None:
+        if not self._ignores(finding := _finding(alarm)):
+            self._report(finding)
+
+    def problems(self, step: Step, side: Side, problems: Iterable[tuple[str | None, Conflict]]) -> None:
+        for _, conflict in problems:
+            if conflict.error:
+                raise conflict.error
+
+    def begin(self, step: Step, arrivals: Sequence[Arrival]) -> None:
+        self._judge(step, "input", arrivals)
+        self.running.append(step)
+
+    def finish(self, arrivals: Sequence[Arrival]) -> None:
+        self._judge(self.running.pop(), "output", arrivals)
+
+    def _judge(self, step: Step, side: Side, arrivals: Sequence[Arrival]) -> None:
+        for arrival in arrivals:
+            if (conflict := arrival.conflict) is None:
+                continue
+            if conflict.error:
+                raise conflict.error
+            place = Place(user_location(), step.path)
+            finding = _finding(
+                Alarm(conflict, step.function, subject_at(side, arrival.port), arrival.flow, place)
+            )
+            if self._ignores(finding):
+                continue
+            if self._raises:
+                raise _error(finding, conflict, step, side, arrival.port)
+            self._report(finding)
+
+
+def _finding(alarm: Alarm) -> Finding:
+    conflict, (location, module) = alarm.conflict, alarm.place
+    facts = tuple(evidence(conflict, alarm.flow, is_about_its_type=bool(alarm.port)))
+    return Finding(conflict.rule, headline(alarm, alarm.operation), facts, conflict.hint, location, module)
+
+
+def _error(finding: Finding, conflict: Conflict, step: Step, side: Side, path: str) -> NeuralTypeError:
+    details = (*finding.evidence, ("in", finding.module), ("hint", finding.hint), ("at", finding.location))
+    error, facts = NeuralTypeError(laid_out(finding.problem, details)), dict(finding.evidence)
+    error.function, error.side, error.path = step.function, side, path
+    error.port = path.partition(".")[0].partition("[")[0]
+    error.problem, error.hint = conflict.problem, conflict.hint
+    error.expected, error.got = facts.get("expected"), facts.get("got")
+    vars(error)["finding"] = finding
+    return error

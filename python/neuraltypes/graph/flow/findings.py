@@ -73,7 +73,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class Violation:
-    """A value that breaks a declaration, or that a torch function should not get. It prints as a message."""
+    """A value that breaks a declaration, or an operation that breaks a rule. It prints as a message.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import trace
+        >>> [violation] = trace(lambda x: (x[:, :1] - torch.rand(4)).mean(), torch.rand(4, 2)).violations
+        >>> violation.rule, violation.consumer
+        ('broadcast', 'sub')
+    """
 
     producer: str | None
     """The module or function that gave the tensor its type, or `None` if the tensor comes from none."""
@@ -90,6 +98,8 @@ class Violation:
     location: str | None
     """The file and line of the call."""
     message: str = field(repr=False)
+    rule: str = "meaning"
+    """The name of the rule that found it, such as `"loss input"`."""
 
     def __str__(self) -> str:
         return self.message
@@ -97,7 +107,15 @@ class Violation:
 
 @dataclass(frozen=True)
 class Connection:
-    """One tensor's way to a port, from the last port that it passed."""
+    """One tensor's way to a port, from the last port that it passed.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import trace
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.ReLU())
+        >>> [(each.consumer, each.tensor) for each in trace(model, torch.rand(2, 3)).connections]
+        [('0', '(2, 3)'), ('1', '(2, 5)'), ('Sequential', '(2, 5)')]
+    """
 
     producer: str | None
     operations: tuple[str, ...]
@@ -109,3 +127,5 @@ class Connection:
     """Its axes, sizes and meaning, such as `(B=2, T=5, V=27) LogitsType`."""
     checked: Checked
     violation: Violation | None = None
+    order_checked: bool = False
+    """Whether the names of its axes were known, and their order was compared with the consumer's."""

@@ -1,39 +1,75 @@
-"""Carries types through the torch functions that a forward pass calls."""
+"""The torch function mode that gives each result its flow, and shows each operation to the rules."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from neuraltypes.checking.arrays import shape_of
-from neuraltypes.graph.flow import conflicts
-from neuraltypes.graph.flow.flows import Flow, Join
-from neuraltypes.graph.flow.known_types import Known, covers, unknown
-from neuraltypes.graph.flow.operations import Operation, name_of
-from neuraltypes.graph.flow.recording import Arrival, Recording
-from neuraltypes.graph.flow.rules import BUILT_IN, RULES, Rule, is_factor, normalised_axis
-from neuraltypes.graph.flow.steps import End
+from neuraltypes.graph.flow.detectors import not_finite, value_ranges
+from neuraltypes.graph.flow.detectors.alarms import Detector, Monitor, Suspicion
+from neuraltypes.graph.flow.detectors.registry import DETECTORS
+from neuraltypes.graph.flow.listeners import Listener
+from neuraltypes.graph.flow.tracking import families
+from neuraltypes.graph.flow.tracking.flows import LEARNED, LOGARITHM, REWEIGHTED, Flow, Flows, sizes_of
+from neuraltypes.graph.flow.tracking.known_types import Known, Origin, unknown
+from neuraltypes.graph.flow.tracking.operations import Operation, name_of
+from neuraltypes.graph.flow.tracking.rules import BUILT_IN, RULES
+from neuraltypes.running.nests import tensors_in
 
-# No value of any tensor reaches the results of these, and only those of the first tensor reach the next ones.
-_NO_DATA = frozenset(
-    ["shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_nested"]
-    + [f"new_{fill}" for fill in ("empty", "zeros", "ones", "full", "tensor")]
-    + [f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn")]
-)
-_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
-_SOFTMAXES = frozenset({"softmax", "log_softmax"})
-_NEED_A_TYPE = BUILT_IN - {RULES[name] for name in _SOFTMAXES}
-"""These rules make nothing out of nothing, so most tensors inside a module are spared them."""
+UNUSUAL_CALL: tuple[type[Exception], ...] = (IndexError, KeyError, TypeError, ValueError, RuntimeError)
+"""What a built-in rule raises on a call that it was not written for, as with named or ragged axes.
+
+Torch has hundreds of overloads. The result of such a call is unknown, and the program goes on.
+"""
+_PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.Size})
+_NOTHING = Known(())
+_MOST_SUSPICIONS = 4
+_unfollowed = torch._C.DisableTorchFunction
+
+
+class _Handling(NamedTuple):
+    """All that is fixed about how one torch function is followed."""
+
+    name: str
+    is_query: bool
+    reads: int | None
+    """How many of the arguments have values that reach the result. `None` is all."""
+    is_probed: bool
+    is_in_place: bool
+    detectors: tuple[Detector, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _handling(function: Callable[..., Any]) -> _Handling:
+    name, spelling = name_of(function), getattr(function, "__name__", "")
+    # Kernels over lists of tensors belong to optimizers and scalers.
+    is_query = name in families.QUERIES or name.startswith(("is_", "set_", "foreach_", "amp_", "fused_"))
+    return _Handling(
+        name,
+        is_query,
+        0 if name in families.FACTORIES else 1 if name in families.FIRST_ONLY else None,
+        name not in not_finite.UNPROBED and name not in families.FACTORIES,
+        name == "setitem" or (spelling.endswith("_") and not spelling.endswith("__")),
+        tuple(detector for names, detector in DETECTORS if name in names),
+    )
 
 
 class Following(TorchFunctionMode):
-    """Gives the results of each operation their flows, and reports the misuse of a softmax or a loss."""
+    """Follows the tensors of one thread while it is on that thread's stack of modes."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._flows = recording.flows
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.monitor = monitor = Monitor(listener.alarm)
+        monitor.on_order_checked = listener.order_checked
+        self.flows = Flows(lambda tensor: not_finite.probe_of(tensor, None, monitor))
+        self.is_active = False
+        self.on_operation: Callable[[Callable[..., Any], Sequence[Any]], None] | None = None
+        self._losses: list[not_finite.Probe] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -41,84 +77,163 @@ class Following(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():  # `torch.cond` compiles its branches, and any mode with them.
             return function(*args, **kwargs)
-        name = name_of(function)
-        rule = RULES.get(name)
-        if rule is None and name in _NO_DATA:
+        handling = _handling(function)
+        if handling.is_query:
             return function(*args, **kwargs)
-        flows = self._flows.among(args[:1] if name in _FIRST_ONLY else (*args, *kwargs.values()))
-        if not flows and name not in _SOFTMAXES:
+        if self.is_active and self.on_operation:
+            self.on_operation(function, args)
+        if not self.is_active:
             return function(*args, **kwargs)
-        after = Flow(None, _origin(name, flows), flows[0] if flows else None, name)
-        if name in conflicts.LOSSES:
-            after.origin = self._check_loss(name, args, kwargs) or after.origin
-        if rule is not None and (rule not in _NEED_A_TYPE or any(flow.known for flow in flows)):
-            return self._follow(rule, after, function, args, kwargs)
+        with _unfollowed():
+            operation = self._before(handling, args, kwargs)
         result = function(*args, **kwargs)
-        for tensor in _tensors_of(args[0] if name in ("setitem", "set_data") else result):
-            self._flows.set_result(tensor, after)
+        with _unfollowed():
+            if isinstance(result, Tensor):
+                self._after(handling, operation, result)
+            elif isinstance(result, (tuple, list)):
+                for position, item in enumerate(result):
+                    if not isinstance(item, Tensor):
+                        break
+                    operation.position = position
+                    self._after(handling, operation, item)
+            elif handling.name == "setitem":
+                self._after(handling, operation, args[0])
         return result
 
-    def _follow(
-        self, rule: Rule, lost: Flow, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
-    ) -> Any:
-        """Make a call that has a rule. `lost` is the flow that its results would have without one."""
-        name, origin = str(lost.operation), lost.origin
-        ordered = _subject_first(name, args, kwargs)
-        subject = ordered[0] if ordered and isinstance(ordered[0], Tensor) else None
-        # Both are read first, as the call may change its tensor in place.
-        before, shape = (None, ()) if subject is None else (self._flows.get(subject), shape_of(subject) or ())
-        result = function(*args, **kwargs)
-        known = (before and before.known) or unknown(len(shape))
-        for tensor in _tensors_of(result):
-            operation = Operation(ordered, kwargs, shape, tensor)
-            if name in _SOFTMAXES and conflicts.over_batch(known, normalised_axis(operation)):
-                arrival = Arrival("input", before, shape, "meaning", conflicts.OVER_BATCH)
-                origin = self._recording.operation(name, [arrival])
-            after = None if subject is None else _fitted(rule(known, operation), tensor.ndim)
-            self._flows.set_result(tensor, Flow(after, origin, before or lost.before, name))
-        return result
+    def _before(self, handling: _Handling, args: Any, kwargs: Any) -> Operation:
+        """Read the flows of the operands, which the call may change in place."""
+        name = handling.name
+        if not args:
+            args = [kwargs[key] for key in ("input", "self", "data", "tensors", "query") if key in kwargs]
+        tensors: list[Tensor] = []
+        if handling.reads is None:
+            _collect(args, tensors)
+            if kwargs:
+                _collect([value for key, value in kwargs.items() if key != "out"], tensors)
+        elif handling.reads or name in families.NOISE_LIKE:
+            _collect(args[:1], tensors)
+        flows = [*map(self.flows.get, tensors)]
+        operation = Operation(name, args, kwargs, tensors, flows, flows[0].shape if flows else ())
+        if name in value_ranges.INDEXING:
+            with suppress(*UNUSUAL_CALL):  # The call itself will say what is wrong with it.
+                value_ranges.before_indexing(operation, self.monitor)
+        elif name == "backward":
+            self._losses.clear()
+            for flow in flows[: 1 if isinstance(args[0], Tensor) else len(args[0])]:
+                not_finite.at_loss(_unscaled(flow.probe), self.monitor)
+        return operation
 
-    def _check_loss(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> End | None:
-        ports = ("log_probs", "targets") if name == "ctc_loss" else ("input", "target")
-        given = {**kwargs, **dict(zip(ports, args, strict=False))}
-        predictions, targets = (
-            Arrival(port, self._flows.get(given[port]), shape_of(given[port]) or ()) for port in ports
-        )
-        if predictions.known and (elements := predictions.known.elements):
-            conflict = conflicts.at_loss(name, elements)
-            if conflict or covers(conflicts.LOSSES[name][0], elements):
-                predictions.checked, predictions.conflict = "meaning", conflict
-        caller = self._recording.running[-1]
-        if caller.kind == "typed" and not caller.steps and not predictions.conflict:
-            return None  # The ports of a typed loss already show what it gets.
-        return self._recording.operation(name, [predictions, targets])
+    def _after(self, handling: _Handling, operation: Operation, result: Tensor) -> None:
+        name, operands = handling.name, operation.operands
+        shape = operation.result_shape = sizes_of(result)
+        operation.result = result
+        known = self._known(operation)
+        flow = Flow(known, shape, operation=name)
+        suspicions: tuple[Suspicion, ...] = ()
+        if operands and handling.reads != 0:
+            flow.before = before = operands[0] if len(operands) == 1 else _carrier(operands, known)
+            traits = 0
+            for operand in operands:
+                traits |= operand.traits
+                if operand.suspicions:
+                    suspicions += operand.suspicions
+            flow.traits = _traits_after(name, traits)
+            flow.origin = (
+                before.origin if len(operands) == 1 else self.listener.joined(name, before, operands)
+            )
+        if handling.is_probed:
+            flow.probe = not_finite.probe_of(result, operation, self.monitor)
+        elif flow.before:
+            flow.probe = operands[operation.position if name == "broadcast_tensors" else 0].probe
+        if suspicions or handling.detectors:
+            self._judge(handling, operation, flow, suspicions)
+        if name in families.LOSSES:
+            flow.origin = self.listener.loss(operation, flow) or flow.origin
+            if flow.probe and not shape:
+                self._losses.append(flow.probe)
+        if (
+            handling.is_in_place and operands and known is not operands[0].known
+        ) or "out" in operation.kwargs:
+            self.flows.note_write(result)
+        self.flows.set(result, flow)
+
+    def _known(self, operation: Operation) -> Known:
+        rank, operands = len(operation.result_shape), operation.operands
+        rule, known = RULES.get(operation.name), None
+        if rule is not None and (operands or operation.name in families.FACTORIES):
+            try:
+                known = rule(operands[0].known if operands else _NOTHING, operation)
+            except UNUSUAL_CALL:
+                if rule not in BUILT_IN:
+                    raise
+        if known is None:
+            return unknown(rank, Origin.DATA if operands else Origin.LEADING)
+        return known if len(known.axes) == rank else known.with_axes(unknown(rank).axes)
+
+    def _judge(
+        self, handling: _Handling, operation: Operation, flow: Flow, earlier: Sequence[Suspicion]
+    ) -> None:
+        monitor = self.monitor
+        try:
+            found = [each.follow(operation, flow, monitor) for each in dict.fromkeys(earlier) if each.alarm]
+            if operation.operands or operation.name == "rand":
+                found += [detector(operation, flow, monitor) for detector in handling.detectors]
+        except UNUSUAL_CALL:
+            return
+        if any(found):
+            # A recurrence would otherwise gather a suspicion for each of its steps.
+            flow.suspicions = tuple(filter(None, found))[:_MOST_SUSPICIONS]
+
+    def settle(self) -> None:
+        """Judge the losses that no backward pass has followed, and read what waits on a device."""
+        losses, self._losses = self._losses, []
+        with _unfollowed():
+            for probe in losses:
+                not_finite.at_loss(probe, self.monitor)
+            self.monitor.settle()
+
+    def note_result(self, result: Any) -> None:
+        """Take the scalars that a model returns for its losses, in the place of those computed on the way."""
+        with _unfollowed():
+            scalars = [self.flows.get(each) for _, each in tensors_in(result) if each.ndim == 0]
+        if scalars:
+            self._losses = [flow.probe for flow in scalars if flow.probe]
 
 
-def _origin(name: str, flows: list[Flow]) -> End | Join | None:
-    if len(flows) == 1:
-        return flows[0].origin
-    origins = [*{flow.origin: None for flow in flows if flow.origin}]
-    return Join(name, origins) if len(origins) > 1 else origins[0] if origins else None
+def _collect(values: Sequence[Any], tensors: list[Tensor]) -> None:
+    """Add the tensors among the arguments of a torch function, which takes them bare or in a list."""
+    for value in values:
+        if type(value) in _PLAIN:
+            continue
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += [item for item in value if type(item) not in _PLAIN and isinstance(item, Tensor)]
 
 
-def _tensors_of(result: Any) -> Sequence[Tensor]:
-    if isinstance(result, Tensor):
-        return (result,)
-    return [item for item in result if isinstance(item, Tensor)] if isinstance(result, (list, tuple)) else ()
+def _carrier(operands: list[Flow], known: Known) -> Flow:
+    """Return the operand whose history the result continues: the one with its meaning, or from a port."""
+    if known.elements is not None:
+        for flow in operands:
+            if flow.known.elements is known.elements:
+                return flow
+    for flow in operands:
+        if flow.traits & LEARNED and flow.before:
+            return flow
+    return next((flow for flow in operands if flow.origin), operands[0])
 
 
-def _subject_first(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-    """Return the arguments, starting with the tensor whose type the result takes after."""
-    if not args:
-        return [kwargs[key] for key in ("input", "self", "data") if key in kwargs]
-    if len(args) > 1 and isinstance(args[1], Tensor):
-        scaled = name in ("mul", "multiply") and is_factor(args[0]) and not is_factor(args[1])
-        if scaled or name == "copy":
-            return args[1], args[0], *args[2:]
-    return args
+def _traits_after(name: str, traits: int) -> int:
+    if name in families.LOGARITHMS:
+        return traits & LEARNED | LOGARITHM
+    if name in families.LAYERS or name in families.SOFTMAXES:
+        return traits & LEARNED
+    reweights = traits & LOGARITHM and (name in families.ARITHMETIC or name in families.CHOICES)
+    return traits | REWEIGHTED if reweights else traits
 
 
-def _fitted(known: Known | None, rank: int) -> Known | None:
-    if known is not None and len(known.axes) != rank:
-        known = known._replace(axes=unknown(rank).axes)
-    return None if known is None or (known.elements is None and known.axes == unknown(rank).axes) else known
+def _unscaled(probe: not_finite.Probe | None) -> not_finite.Probe | None:
+    """A gradient scaler multiplies the loss, and skips the step if only that product overflows."""
+    if probe is None or probe.operation != "mul":
+        return probe
+    return probe.sources[0] if probe.sources else None

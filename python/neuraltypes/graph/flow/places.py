@@ -59,20 +59,21 @@ class Places:
         self._paths: dict[int, str] = {}
 
     def here(self) -> Place:
-        return Place(user_location(), self.path_of(next(running_modules(), None)))
+        """Return the place that is running. A module that the model does not hold counts as its caller."""
+        return Place(user_location(), next(filter(None, map(self.path_of, running_modules())), ""))
 
     def path_of(self, module: nn.Module | None) -> str:
-        """Return the path of a module. One that no running module holds has the path of its caller."""
+        """Return the path of a module, or `""` for the model itself and for one that it does not hold."""
         if module is None:
             return ""
         if id(module) not in self._paths:
-            callers = [*running_modules()]
-            for caller in reversed(callers):
+            for caller in (*reversed([*running_modules()]), module):
                 if id(caller) not in self._paths:
                     self.add(caller)
-                if id(module) in self._paths:
-                    break
-        return self._paths.get(id(module), "")
+        return self._paths[id(module)]
+
+    def clear(self) -> None:
+        self._paths.clear()
 
     def add(self, model: nn.Module) -> None:
         """Name the submodules of `model`."""

@@ -1,99 +1,217 @@
 """Takes tensors through the ports of a call: judges each, and gives it the type that it has beyond."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from neuraltypes.checking import switches
-from neuraltypes.checking.arrays import shape_of
-from neuraltypes.checking.messages import describe_node
-from neuraltypes.graph.flow import conflicts
-from neuraltypes.graph.flow.call_checks import Sighting
-from neuraltypes.graph.flow.conflicts import Conflict
-from neuraltypes.graph.flow.flows import Flow
-from neuraltypes.graph.flow.known_types import Known, agreed, covers, stated_by
-from neuraltypes.graph.flow.recording import Arrival, Recording
+from neuraltypes.checking.faults import Fault, Problem, Visit
+from neuraltypes.checking.messages import Side, describe_node, error_for
+from neuraltypes.checking.plan import Leaf, Plan
+from neuraltypes.checking.site import Site
+from neuraltypes.checking.walk import Walk
+from neuraltypes.graph.flow.detectors import meaning, value_ranges
+from neuraltypes.graph.flow.detectors.alarms import Conflict
+from neuraltypes.graph.flow.following import Following
+from neuraltypes.graph.flow.listeners import Arrival
 from neuraltypes.graph.flow.steps import End, Step
+from neuraltypes.graph.flow.tracking.flows import Flow
+from neuraltypes.graph.flow.tracking.known_types import Known, LogWeights, agreed, covers, stated_by
+from neuraltypes.running.nests import tensors_in
 
-type Lent = dict[int, tuple[Tensor, Flow | None, int]]
+type Lent = dict[int, tuple[Tensor, Flow, int]]
 """A call's tensors by address, each with the flow and the stamp that it has for the caller."""
-type _Judge = Callable[[Known, Known, str], Conflict | None]
+
+unfollowed = torch._C.DisableTorchFunction
+"""Keeps the engine's own looks at tensors from being followed."""
 
 
-def enter(recording: Recording, step: Step, sightings: list[Sighting]) -> Lent:
-    """Begin a step. Inside it, its tensors come from its ports and have the types of these."""
-    flows = recording.flows
-    arrivals = [_arrival(each, flows.get(each.tensor), conflicts.at_input) for each in sightings]
-    recording.begin(step, arrivals)
-    lent: Lent = {}
-    inside: dict[int, Known | None] = {}
-    for sighting, arrival in zip(sightings, arrivals, strict=True):
-        tensor = sighting.tensor
-        lent[id(tensor)] = tensor, arrival.flow, flows.stamp(tensor)
-        flows.set(tensor, arrival.passed(step, "input", _shared(inside, tensor, arrival.beyond)))
-    return lent
+class Sighting(NamedTuple):
+    """One tensor in one port."""
+
+    path: str
+    tensor: Tensor
+    leaves: tuple[Leaf, ...] = ()
+    """What is declared about it, if its shape fits. In a union, that may be any of several things."""
+    objection: Conflict | None = None
+    """The checker's."""
 
 
-def leave(
-    recording: Recording,
-    lent: Lent,
-    sightings: list[Sighting],
-    untagged: Mapping[int, Flow | None] | None = None,
-) -> None:
-    """End the running step. If the checker has tagged its outputs, `untagged` has their flows from before."""
-    flows, step = recording.flows, recording.running[-1]
-    arrivals = []
-    for each in sightings:
-        flow = flows.get(each.tensor) if untagged is None else untagged.get(id(each.tensor))
-        judge = conflicts.at_output if each.leaves and not _is_own_input(flow, step) else None
-        arrivals.append(_arrival(each, flow, judge))
-    recording.finish(arrivals)
-
-    outside = {
-        address: flows.set(tensor, flow or Flow(None, None)).known
-        for address, (tensor, flow, then) in lent.items()
-        if flows.stamp(tensor) == then
-    }
-    for sighting, arrival in zip(sightings, arrivals, strict=True):
-        tensor = sighting.tensor
-        known = None if isinstance(tensor, nn.Parameter) else _shared(outside, tensor, arrival.beyond)
-        flows.set(tensor, arrival.passed(step, "output", known))
+def undeclared(values: Iterable[tuple[str, Any]]) -> list[Sighting]:
+    """Return the tensors in some named values, about which nothing is declared."""
+    return [Sighting(*found) for name, value in values for found in tensors_in(value, name)]
 
 
-def _shared(held: dict[int, Known | None], tensor: Tensor, known: Known | None) -> Known | None:
+class Ports:
+    """Makes a step of each call that it is shown."""
+
+    def __init__(self, following: Following, sees_undeclared: bool = False) -> None:
+        self._following, self._flows, self._listener = following, following.flows, following.listener
+        self._sees_undeclared = sees_undeclared
+
+    def checked_call(self, site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Check and make a call of a checked function, in the checker's place."""
+        owner = args[0] if args else None
+        with unfollowed():
+            path = self._following.monitor.places.path_of(owner) if isinstance(owner, nn.Module) else ""
+            step, plan = Step(site.name(args), path, "typed"), site.plan(owner)
+        return self.call(step, Walk(plan, args, kwargs), lambda: site.function(*args, **kwargs))
+
+    def call(self, step: Step, walk: Walk, function: Callable[[], Any]) -> Any:
+        """Check the arguments of `walk`, call `function`, and check its result."""
+        with unfollowed():
+            sightings = self._sightings(step, "input", walk.plan, walk.visit_inputs())
+            if self._sees_undeclared:
+                sightings = _completed(sightings, _by_port(walk))
+            lent = self.enter(step, sightings)
+        try:
+            result = function()
+            with unfollowed():
+                # These are read before the walk tags them.
+                tensors = tensors_in(result) if walk.plan.outputs is not None else ()
+                untagged = {id(tensor): self._flows.get(tensor) for _, tensor in tensors}
+                sightings = self._sightings(step, "output", walk.plan, walk.visit_outputs(result))
+                if self._sees_undeclared:
+                    sightings = _completed(sightings, [("output", result)])
+        except BaseException:
+            self.leave(lent, [])
+            raise
+        with unfollowed():
+            self.leave(lent, sightings, untagged)
+        return result
+
+    def _sightings(self, step: Step, side: Side, plan: Plan, visits: list[Visit]) -> list[Sighting]:
+        sightings = []
+        for visit in visits:
+            fault = visit.fault
+            objection = fault and _explained(fault, plan, step, side)
+            if isinstance(visit.value, Tensor) and visit.place:
+                fits = fault is None or fault.problem is Problem.TAG
+                sightings.append(Sighting(visit.path, visit.value, visit.leaves if fits else (), objection))
+            elif objection:
+                self._listener.problems(step, side, [(visit.path or None, objection)])
+        return sightings
+
+    def enter(self, step: Step, sightings: list[Sighting]) -> Lent:
+        """Begin a step. Inside it, its tensors come from its ports and have the types of these."""
+        flows = self._flows
+        arrivals = [_arrival(each, flows.get(each.tensor), meaning.at_input) for each in sightings]
+        self._listener.begin(step, arrivals)
+        lent: Lent = {}
+        inside: dict[int, Known] = {}
+        for sighting, arrival in zip(sightings, arrivals, strict=True):
+            tensor = sighting.tensor
+            lent[id(tensor)] = tensor, arrival.flow, flows.stamp(tensor)
+            flows.set(tensor, arrival.passed(step, "input", _shared(inside, tensor, arrival.beyond)))
+        self._judge_values(step, "input", sightings, arrivals)
+        return lent
+
+    def leave(
+        self, lent: Lent, sightings: list[Sighting], untagged: Mapping[int, Flow] | None = None
+    ) -> None:
+        """End the running step. If the checker has tagged its outputs, `untagged` has their earlier flows."""
+        flows, step = self._flows, self._listener.running[-1]
+        arrivals = []
+        for each in sightings:
+            flow = (untagged and untagged.get(id(each.tensor))) or flows.get(each.tensor)
+            arrivals.append(
+                _arrival(each, flow, _at_own_input if _is_own_input(flow, step) else meaning.at_output)
+            )
+        self._listener.finish(arrivals)
+        if not self._following.is_active:
+            return
+        outside = {
+            address: flows.set(tensor, flow).known
+            for address, (tensor, flow, then) in lent.items()
+            if flows.stamp(tensor) == then
+        }
+        for sighting, arrival in zip(sightings, arrivals, strict=True):
+            tensor = sighting.tensor
+            flows.set(tensor, arrival.passed(step, "output", _shared(outside, tensor, arrival.beyond)))
+        self._judge_values(step, "output", sightings, arrivals)
+
+    def _judge_values(
+        self, step: Step, side: Side, sightings: list[Sighting], arrivals: list[Arrival]
+    ) -> None:
+        if step.kind != "typed" or not switches.semantic_checks.on:
+            return
+        monitor, declared = self._following.monitor, []
+        for sighting, arrival in zip(sightings, arrivals, strict=True):
+            if arrival.stated and not arrival.conflict:
+                declared.append(
+                    value_ranges.Declared(sighting.path, sighting.tensor, arrival.stated, arrival.flow)
+                )
+                for suspicion in arrival.flow.suspicions if arrival.stated.is_named else ():
+                    suspicion.at_port(monitor)
+        value_ranges.at_ports(step.function, side, declared, monitor)
+
+
+def _explained(fault: Fault, plan: Plan, step: Step, side: Side) -> Conflict:
+    error = error_for(fault, plan, step.function, side)
+    verb = "pass" if side == "input" else "return"
+    hint = error.hint or f"{verb} {error.expected}, or correct the declaration"
+    return Conflict(str(error.problem), hint, error.expected, error.got, error=error)
+
+
+def _by_port(walk: Walk) -> list[tuple[str, Any]]:
+    """Return the arguments of a call by name. A module is no input."""
+    names = [port.name for port in walk.plan.inputs if port.position < len(walk.args)]
+    named = [*zip(names, walk.args, strict=False), ("args", walk.args[len(names) :]), *walk.kwargs.items()]
+    return [(name, value) for name, value in named if not isinstance(value, nn.Module)]
+
+
+def _completed(sightings: list[Sighting], values: list[tuple[str, Any]]) -> list[Sighting]:
+    """Add the tensors of a call that no declaration covers."""
+    seen = {id(each.tensor) for each in sightings}
+    return sightings + [each for each in undeclared(values) if id(each.tensor) not in seen]
+
+
+def _shared(held: dict[int, Known], tensor: Tensor, known: Known) -> Known:
     """If others hold this very tensor under another type, either is right, so only what they share counts."""
     held[id(tensor)] = agreed(held.get(id(tensor), known), known)
     return held[id(tensor)]
 
 
-def _arrival(sighting: Sighting, flow: Flow | None, judge: _Judge | None) -> Arrival:
+def _arrival(
+    sighting: Sighting, flow: Flow, judge: Callable[[Known, Known, str], Conflict | None]
+) -> Arrival:
     """Return the checker's verdict on a tensor or, if that lets it pass, the verdict of `judge`."""
-    path, tensor, leaves, objection = sighting
-    arrival = Arrival(path, flow, () if nn.parameter.is_lazy(tensor) else shape_of(tensor) or ())
+    path, _, leaves, objection = sighting
+    found = flow.known
+    arrival = Arrival(path, flow, found)
     if objection:
         arrival.conflict, arrival.checked = objection, "shape"
     if not leaves:
         return arrival
-    options = [stated_by(leaf.type, len(arrival.shape)) for leaf in leaves]
-    found = arrival.known if switches.semantic_checks.on else None
-    if found and judge and not objection and options[0] is not found:
+    options = [stated_by(leaf.type, len(flow.shape)) for leaf in leaves]
+    is_judged = switches.semantic_checks.on
+    if is_judged and not objection:
         verdicts = [judge(stated, found, "result" if path == "return" else path) for stated in options]
         if verdicts[0] and all(verdicts):
             arrival.conflict = verdicts[0]._replace(expected=" | ".join(map(describe_node, leaves)))
-        else:
+        elif len(options) > 1:
             options = [stated for stated, verdict in zip(options, verdicts, strict=True) if not verdict]
-    stated = arrival.stated = functools.reduce(agreed, options[1:], options[0])  # type: ignore[arg-type]
-    if arrival.conflict or (found and stated.elements and covers(stated.elements, found.elements)):
+    stated = functools.reduce(agreed, options)
+    arrival.declare(stated)
+    arrival.order_checked = is_judged and found.is_named and stated.is_named
+    if arrival.conflict or (is_judged and stated.elements and covers(stated.elements, found.elements)):
         arrival.checked = "meaning"
     elif any(leaf.type.dims is not None for leaf in leaves):
         arrival.checked = "shape"
     return arrival
 
 
-def _is_own_input(flow: Flow | None, step: Step) -> bool:
-    """Tell whether a result is an argument, at most copied or scaled. A function may say what that is now."""
-    if flow is None or flow.known is None or not isinstance(flow.origin, End) or flow.origin.step is not step:
+def _is_own_input(flow: Flow, step: Step) -> bool:
+    """Tell whether a result has the meaning with which an argument came in."""
+    origin, elements = flow.origin, flow.known.elements
+    if elements is None or not isinstance(origin, End) or origin.step is not step or origin.known is None:
         return False
-    entered = flow.origin.known
-    return entered is not None and (entered.axes, entered.inferred) == (flow.known.axes, flow.known.inferred)
+    return origin.known.elements is elements or isinstance(elements, LogWeights)
+
+
+def _at_own_input(stated: Known, found: Known, name: str) -> Conflict | None:
+    """A function may say what its argument means now that it has scaled or shifted it."""
+    return meaning.at_output(stated, Known(found.axes), name)

@@ -1,102 +1,122 @@
-"""Builds the graph and the list of violations while the model runs."""
+"""Builds the graph and the list of violations while a traced model runs."""
 
-import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from types import FrameType
+from dataclasses import replace
 
 from neuraltypes.checking.messages import Side
-from neuraltypes.graph.flow.conflicts import Conflict
-from neuraltypes.graph.flow.findings import Checked, Connection, Violation
-from neuraltypes.graph.flow.flows import Flow, Flows, Join
-from neuraltypes.graph.flow.known_types import Known, describe, refined
-from neuraltypes.graph.flow.steps import Edge, End, Step
-from neuraltypes.running.text import abridged, is_users, printable
+from neuraltypes.graph.flow.detectors.alarms import Alarm, Conflict
+from neuraltypes.graph.flow.detectors.loss_input import TAKES
+from neuraltypes.graph.flow.detectors.registry import PAIRINGS
+from neuraltypes.graph.flow.findings import Checked, Connection, Violation, laid_out
+from neuraltypes.graph.flow.listeners import Arrival, Listener, evidence, headline, subject_at
+from neuraltypes.graph.flow.places import Place, user_location
+from neuraltypes.graph.flow.steps import Edge, End, Join, Step
+from neuraltypes.graph.flow.tracking.flows import Flow
+from neuraltypes.graph.flow.tracking.known_types import covers, describe
+from neuraltypes.graph.flow.tracking.operations import Operation
 
 
-@dataclass(slots=True)
-class Arrival:
-    """A tensor at a port, with the verdict on it."""
-
-    port: str
-    flow: Flow | None
-    shape: Sequence[int | None]
-    checked: Checked = "nothing"
-    conflict: Conflict | None = None
-    stated: Known | None = None
-    """What the port declares."""
-
-    @property
-    def known(self) -> Known | None:
-        return self.flow.known if self.flow else None
-
-    @property
-    def beyond(self) -> Known | None:
-        """The type past the port. After a violation it is the port's own, so that one report is enough."""
-        if self.conflict:
-            return self.stated
-        return self.known if self.stated is None else refined(self.stated, self.known)
-
-    def passed(self, step: Step, side: Side, known: Known | None) -> Flow:
-        """Return the flow past the port. The port is the type's producer if it names or changes it."""
-        named = side == "output" and self.stated is not None and self.stated.elements is not None
-        declared = self.stated is not None and (named or _substance(known) != _substance(self.known))
-        return Flow(known, End(step, side, self.port, known, self.shape), self.flow, None, declared)
-
-
-def _substance(known: Known | None) -> object:
-    return known and (known.elements, [axis.kind for axis in known.axes])
-
-
-class Recording:
+class Recording(Listener):
     """The steps so far, and those of them that are still running."""
 
     def __init__(self) -> None:
-        self.flows = Flows()
-        self.outside = Step("")
-        self.running = [self.outside]
+        super().__init__()
         self.connections: list[Connection] = []
         self.violations: list[Violation] = []
+        self._named_inputs: dict[Step, list[tuple[int, int]]] = {}
+        """For each untyped step that is running, where its inputs with named axes are in both lists."""
+        self._faulty: tuple[Flow | None, Step] | None = None
+        """The step that the latest alarm made, and the tensor that it was about."""
 
-    def begin(self, step: Step, arrivals: Iterable[Arrival]) -> None:
-        """Start a step inside the one that is running. The model's own inputs count if they are checked."""
+    def begin(self, step: Step, arrivals: Sequence[Arrival]) -> None:
+        """The model's own inputs count as connections if they are checked."""
         for arrival in arrivals:
             if len(self.running) > 1 or arrival.checked != "nothing":
                 step.inputs.append(self._edge(arrival, End(step, "input", arrival.port)))
+                if step.kind == "untyped" and arrival.flow.known.is_named:
+                    places = len(step.inputs) - 1, len(self.connections) - 1
+                    self._named_inputs.setdefault(step, []).append(places)
         self.running[-1].steps.append(step)
         self.running.append(step)
 
-    def finish(self, arrivals: Iterable[Arrival]) -> None:
-        """End the step that is running. The inside of one that called nothing is left out."""
+    def finish(self, arrivals: Sequence[Arrival]) -> None:
+        """The inside of a step that called nothing is left out."""
         step = self.running[-1]
         for arrival in arrivals:
             if arrival.conflict or step.steps or len(self.running) == 2:
                 step.outputs.append(self._edge(arrival, End(step, "output", arrival.port)))
-        self.running.pop()
+        self._named_inputs.pop(self.running.pop(), None)
 
-    def operation(self, name: str, arrivals: Iterable[Arrival]) -> End:
-        """Make a step of a torch function, and return its output."""
-        step = Step(name)
-        self.begin(step, arrivals)
-        self.running.pop()
+    def order_checked(self) -> None:
+        step = self.running[-1]
+        for among_inputs, among_all in self._named_inputs.pop(step, ()):
+            checked = self.connections[among_all] = replace(self.connections[among_all], order_checked=True)
+            step.inputs[among_inputs] = step.inputs[among_inputs]._replace(connection=checked)
+
+    def joined(self, operation: str, carrier: Flow, operands: Sequence[Flow]) -> End | Join | None:
+        origins = [*{flow.origin: None for flow in operands if flow.origin}]
+        return Join(operation, origins) if len(origins) > 1 else origins[0] if origins else None
+
+    def loss(self, operation: Operation, result: Flow) -> End | None:
+        if operation.name not in TAKES or len(operation.operands) < 2:
+            return None
+        ports = ("log_probs", "targets") if operation.name == "ctc_loss" else ("input", "target")
+        arrivals = [
+            Arrival(port, flow, flow.known) for port, flow in zip(ports, operation.operands, strict=False)
+        ]
+        if covers(TAKES[operation.name][0], arrivals[0].flow.known.elements):
+            arrivals[0].checked = "meaning"
+        caller = self.running[-1]
+        if (
+            self._faulty
+            and self._faulty[0] is arrivals[0].flow
+            and self._faulty[1].function == operation.name
+        ):
+            step = self._faulty[1]
+            step.inputs.append(self._edge(arrivals[1], End(step, "input", ports[1])))
+        elif caller.kind == "typed" and not caller.steps:
+            return None  # The ports of a typed loss already show what it gets.
+        else:
+            self.begin(step := Step(operation.name), arrivals)
+            self.running.pop()
         return End(step, "output")
 
-    def problems(self, step: Step, side: Side, problems: Iterable[tuple[str | None, Conflict]]) -> None:
-        """Report violations that belong to no tensor, each with its port if it has one."""
-        for port, conflict in problems:
-            step.problems.append(f"{side} {port!r} {conflict.problem}" if port else conflict.problem)
-            self._violation(End(step, side, port or ""), None, (), conflict)
+    def alarm(self, alarm: Alarm) -> None:
+        """Make a step of the operation at fault."""
+        step, caller = Step(alarm.operation), self.running[-1]
+        is_inside = caller is not self.outside and caller.function != alarm.operation
+        title = (
+            f"{step.title} in {caller.title}"
+            if is_inside and alarm.place.module.startswith(caller.path)
+            else step.title
+        )
+        side, _, port = alarm.port.partition(" ") if "'" in alarm.port else ("input", "", alarm.port)
+        target = End(step, "output" if side == "output" else "input", port.strip("'"))
+        violation = self._violation(alarm, title, target)
+        if alarm.flow is None:
+            step.problems.append(alarm.conflict.problem)
+        else:
+            arrival = Arrival(target.port, alarm.flow, alarm.flow.known, "meaning")
+            step.inputs.append(self._edge(arrival, End(step, "input", target.port), violation))
+        caller.steps.append(step)
+        self._faulty = alarm.flow, step
 
-    def _edge(self, arrival: Arrival, target: End) -> Edge:
-        flow, violation = arrival.flow, None
-        tensor = describe(arrival.known if arrival.conflict else arrival.beyond, tuple(arrival.shape))
+    def problems(self, step: Step, side: Side, problems: Iterable[tuple[str | None, Conflict]]) -> None:
+        for port, conflict in problems:
+            step.problems.append(f"{subject_at(side, port)} {conflict.problem}".lstrip())
+            self._at_port(End(step, side, port or ""), conflict, None)
+
+    def _edge(self, arrival: Arrival, target: End, violation: Violation | None = None) -> Edge:
+        flow = arrival.flow
+        tensor = describe(flow.known if arrival.conflict else arrival.beyond, flow.shape)
         if arrival.conflict:
-            conflict = arrival.conflict._replace(got=arrival.conflict.got or tensor)
-            violation = self._violation(target, *_producer(flow), conflict)
-        source, operations = self._source(flow.origin) if flow else None, _operations(flow)
+            violation = self._at_port(target, arrival.conflict, flow)
+        source, operations = self._source(flow.origin), flow.operations()
         if source and source.shape is None and not operations:  # Only now is an operation's result seen.
-            source.known, source.shape = arrival.known, arrival.shape
-        return self._connect(source, operations, target, tensor, arrival.checked, violation)
+            source.known, source.shape = flow.known, flow.shape
+        return self._connect(
+            source, operations, target, tensor, arrival.checked, arrival.order_checked, violation
+        )
 
     def _connect(
         self,
@@ -105,11 +125,20 @@ class Recording:
         target: End,
         tensor: str,
         checked: Checked,
+        order_checked: bool,
         violation: Violation | None = None,
     ) -> Edge:
         producer, consumer = source.step.name if source else None, target.step.name
         connection = Connection(
-            producer, operations, consumer, target.side, target.port, tensor, checked, violation
+            producer,
+            operations,
+            consumer,
+            target.side,
+            target.port,
+            tensor,
+            checked,
+            violation,
+            order_checked,
         )
         self.connections.append(connection)
         return Edge(source, target, connection)
@@ -120,115 +149,62 @@ class Recording:
             return origin
         if origin.end is None:
             ends = _ends(origin)
-            origin.end = ends[0]
+            origin.end = next(iter(ends))
             if len(ends) > 1:
                 step = Step(origin.operation)
-                for end in ends:
-                    tensor = "" if end.shape is None else describe(end.known, tuple(end.shape))
-                    step.inputs.append(self._connect(end, (), End(step, "input"), tensor, "nothing"))
+                for end, operation in ends.items():
+                    known, shape = end.known, end.shape
+                    tensor = "" if known is None or shape is None else describe(known, shape)
+                    is_compared = known is not None and known.is_named and operation in PAIRINGS
+                    step.inputs.append(
+                        self._connect(end, (), End(step, "input"), tensor, "nothing", is_compared)
+                    )
                 self.running[-1].steps.append(step)
                 origin.end = End(step, "output")
         return origin.end
 
-    def _violation(
-        self,
-        target: End,
-        source: End | None,
-        operations: tuple[str, ...],
-        conflict: Conflict,
-    ) -> Violation:
-        step, side, port = target.step, target.side, target.port
-        inside = step.kind == "operation" and self.running[-1] is not self.outside
-        title = f"{step.title} in {self.running[-1].title}" if inside else step.title
-        subject = "" if not port else "input " if port == side else f"{side} {port!r} "
-        location = _location()
-        lines = {
-            "from": source and _describe_end(source),
-            "through": abridged(operations),
-            "expected": conflict.expected,
-            "got": conflict.got,
-            "hint": conflict.hint,
-            "at": location,
-        }
-        details = (f"  {label:<10}{text}" for label, text in lines.items() if text)
-        message = "\n".join(map(printable, (f"{title}: {subject}{conflict.problem}", *details)))
-        producer = source.step.name if source else None
-        module = next((each.path for each in (step, *reversed(self.running)) if each.path), "")
+    def _at_port(self, target: End, conflict: Conflict, flow: Flow | None) -> Violation:
+        module = next((each.path for each in (target.step, *reversed(self.running)) if each.path), "")
+        subject = subject_at(target.side, target.port)
+        alarm = Alarm(conflict, target.step.name, subject, flow, Place(user_location(), module))
+        return self._violation(alarm, target.step.title, target)
+
+    def _violation(self, alarm: Alarm, title: str, target: End) -> Violation:
+        conflict, flow, (location, module) = alarm.conflict, alarm.flow, alarm.place
+        details = (*evidence(conflict, flow, bool(alarm.port)), ("hint", conflict.hint), ("at", location))
+        source, operations = flow.producer() if flow else (None, ())
         violation = Violation(
-            producer,
+            source.step.name if source else None,
             operations,
-            step.name,
+            target.step.name,
             module,
-            side,
-            port or None,
+            target.side,
+            target.port or None,
             conflict.problem,
             conflict.hint,
             location,
-            message,
+            laid_out(headline(alarm, title), details),
+            conflict.rule,
         )
         self.violations.append(violation)
         return violation
 
 
-def _ends(join: Join) -> list[End]:
-    """Return the ports that a join draws on, through any joins that have not become steps."""
-    ends: dict[End, None] = {}
-    waiting: list[End | Join] = [join]
+def _ends(join: Join) -> dict[End, str]:
+    """Return the ports that a join draws on, through any joins that have not become steps.
+
+    Each comes with the operation that it enters.
+    """
+    ends: dict[End, str] = {}
+    waiting: list[tuple[End | Join, str]] = [(join, "")]
     seen = set()
     while waiting:
-        origin = waiting.pop()
+        origin, operation = waiting.pop()
         if not isinstance(origin, Join):
-            ends[origin] = None
+            ends.setdefault(origin, operation)
         elif origin.end is not None:
-            ends[origin.end] = None
+            ends.setdefault(origin.end, operation)
         elif origin not in seen:
             seen.add(origin)
-            waiting += reversed(origin.origins)
-    return list(ends)
-
-
-def _operations(flow: Flow | None) -> tuple[str, ...]:
-    """Return what the tensor has gone through since its origin."""
-    operations = []
-    while flow and flow.operation and flow.before and flow.origin is flow.before.origin:
-        operations.append(flow.operation)
-        flow = flow.before
-    return tuple(reversed(operations))
-
-
-def _producer(last: Flow | None) -> tuple[End | None, tuple[str, ...]]:
-    """Return the port that gave the tensor its type, and the operations since.
-
-    If operations made the type out of nothing, it is the first port after them or else the last before.
-    """
-    operations: list[str] = []
-    passed: End | None = None
-    for flow in last.history() if last else ():
-        origin = flow.origin.end if isinstance(flow.origin, Join) else flow.origin
-        if flow.declared:
-            return origin, tuple(reversed(operations))
-        if flow.known is None:
-            operations += reversed(_operations(flow)) if flow is last else ()
-            return passed or origin, tuple(reversed(operations))
-        if flow.operation:
-            operations.append(flow.operation)
-        elif origin and origin.side == "output":
-            passed = origin
-    return passed, tuple(reversed(operations))
-
-
-def _describe_end(end: End) -> str:
-    named = end.port not in ("", "return", end.side)
-    return end.step.title + (f", {end.side} {end.port!r}" if named else ", input" * (end.side == "input"))
-
-
-def _location() -> str | None:
-    """Return the innermost line of the model's own code that is running."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "neuraltypes.graph.flow.trace":
-            break
-        if is_users(frame):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
+            waiting += ((each, origin.operation) for each in reversed(origin.origins))
+    return ends

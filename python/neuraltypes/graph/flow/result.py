@@ -8,16 +8,24 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from neuraltypes.graph.flow.drawing.folding import Folded, fold
+from neuraltypes.graph.flow.drawing.picture import draw
 from neuraltypes.graph.flow.findings import Connection, Violation
-from neuraltypes.graph.flow.folding import Folded, fold
-from neuraltypes.graph.flow.picture import draw
 from neuraltypes.graph.flow.steps import End, Step
 from neuraltypes.running.text import aligned, counted
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace:
-    """The findings of one forward pass. It prints as a table, and a notebook shows its picture too."""
+    """The findings of one forward pass. It prints as a table, and a notebook shows its picture too.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import trace
+        >>> result = trace(torch.nn.Linear(3, 5), torch.rand(2, 3))
+        >>> result.ok, result.coverage
+        (True, {'meaning': 0, 'shape': 0, 'nothing': 1})
+    """
 
     violations: tuple[Violation, ...]
     connections: tuple[Connection, ...]
@@ -35,6 +43,11 @@ class Trace:
         counts = Counter(connection.checked for connection in self.connections)
         return {"meaning": counts["meaning"], "shape": counts["shape"], "nothing": counts["nothing"]}
 
+    @property
+    def order_coverage(self) -> float:
+        """The share of the connections at which the order of the axes was checked."""
+        return sum(each.order_checked for each in self.connections) / max(len(self.connections), 1)
+
     def to_dict(self) -> dict[str, Any]:
         """Return the findings in a form that `json.dumps` takes."""
         return {
@@ -42,6 +55,7 @@ class Trace:
             "violations": [*map(asdict, self.violations)],
             "connections": [*map(asdict, self.connections)],
             "coverage": self.coverage,
+            "order_coverage": self.order_coverage,
             "error": self._error_text if self.error else None,
         }
 

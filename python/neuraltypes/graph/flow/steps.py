@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.findings import Connection
-from neuraltypes.graph.flow.known_types import Known
+from neuraltypes.graph.flow.tracking.known_types import Known
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +45,20 @@ class End:
     known: Known | None = None
     shape: Sequence[int | None] | None = None
     """Of the tensor that left the port, if one has."""
+
+    def __str__(self) -> str:
+        if self.port not in ("", "return", self.side):
+            return f"{self.step.title}, {self.side} {self.port!r}"
+        return self.step.title + ", input" * (self.side == "input")
+
+
+@dataclass(eq=False, slots=True)
+class Join:
+    """An operation on tensors from several origins. It becomes a step only if its result reaches a port."""
+
+    operation: str
+    origins: list[End | Join]
+    end: End | None = None
 
 
 class Edge(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from neuraltypes.extras import from_extra
-from neuraltypes.graph.flow.folding import Box, Folded, Part, Run
+from neuraltypes.graph.flow.drawing.folding import Box, Folded, Part, Run
 from neuraltypes.graph.flow.steps import Edge, End
 from neuraltypes.running.text import abridged, printable
 

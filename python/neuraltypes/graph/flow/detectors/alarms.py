@@ -1,0 +1,157 @@
+"""How a rule says what it has found: at once, when a device has done its sums, or once it is sure."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from neuraltypes.graph.flow.places import Place, Places
+from neuraltypes.graph.flow.tracking.flows import Flow
+from neuraltypes.graph.flow.tracking.known_types import describe
+from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.types.exceptions import NeuralTypeError
+
+_transforming = torch._C._are_functorch_transforms_active
+
+
+class Conflict(NamedTuple):
+    """What is wrong with a tensor or an operation."""
+
+    problem: str
+    """A phrase that follows the name of the tensor or of the operation."""
+    hint: str
+    expected: str | None = None
+    got: str | None = None
+    rule: str = "meaning"
+    error: NeuralTypeError | None = None
+    """The checker's own error, if it is the checker that objects."""
+
+
+class Alarm(NamedTuple):
+    """A conflict at one place in the program. It holds no tensor."""
+
+    conflict: Conflict
+    operation: str
+    """The name of the torch function, or of the checked function."""
+    port: str
+    """The name of the argument, or `""` if the conflict is about the whole operation."""
+    flow: Flow | None
+    place: Place
+
+
+class Reading(NamedTuple):
+    """A few numbers that may still be on a device, and what they would show."""
+
+    numbers: Tensor
+    verdict: Callable[..., Conflict | None]
+    """Takes the numbers as its arguments."""
+
+
+NO_CONFLICT = Conflict("", "")
+"""Stands in an alarm for the conflict that a reading has yet to give."""
+
+
+def shown(flow: Flow) -> str:
+    return describe(flow.known, flow.shape)
+
+
+def has_values(tensor: Any) -> bool:
+    """Tell whether a rule may compute with a tensor. With a subclass, that could be a collective call."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or _transforming())
+        and tensor.numel() > 0
+        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def is_at_hand(tensor: Tensor) -> bool:
+    """Tell whether a tensor's values can be read without waiting for a device."""
+    return tensor.is_cpu
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Hide a rule's arithmetic from autograd and from modes, since checkpointing counts what they see."""
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+class Monitor:
+    """What the rules share while the engine runs."""
+
+    def __init__(self, report: Callable[[Alarm], None]) -> None:
+        self.report = report
+        self.places = Places()
+        self.on_order_checked: Callable[[], None] = lambda: None
+        """Called when a rule has compared the order of named axes with the order that a layer takes."""
+        self._waiting: list[tuple[Reading, Alarm]] = []
+
+    def alarm(
+        self, operation: Operation, conflict: Conflict, port: str = "", flow: Flow | None = None
+    ) -> Alarm:
+        """Return an alarm at the line that is running."""
+        return Alarm(conflict, operation.name, port, flow, self.places.here())
+
+    def object_to(
+        self, operation: Operation, conflict: Conflict, port: str = "", flow: Flow | None = None
+    ) -> None:
+        self.report(self.alarm(operation, conflict, port, flow))
+
+    def judge(self, reading: Reading, operation: str, port: str, flow: Flow | None) -> None:
+        """Report what a reading shows, if anything, at the line that is running."""
+        if not is_at_hand(reading.numbers) or reading.verdict(*reading.numbers.tolist()):
+            self.report_if(reading, Alarm(NO_CONFLICT, operation, port, flow, self.places.here()))
+
+    def report_if(self, reading: Reading, alarm: Alarm) -> None:
+        """Report the conflict that a reading shows, if any: at once on the CPU, and else in `settle`."""
+        if is_at_hand(reading.numbers):
+            self._read(reading, alarm)
+        else:
+            self._waiting.append((reading, alarm))
+
+    def settle(self) -> None:
+        """Read what is waiting. Only the first read has to wait for the device."""
+        waiting, self._waiting = self._waiting, []
+        for reading, alarm in waiting:
+            self._read(reading, alarm)
+
+    def _read(self, reading: Reading, alarm: Alarm) -> None:
+        if conflict := reading.verdict(*reading.numbers.tolist()):
+            self.report(alarm._replace(conflict=conflict))
+
+
+@dataclass(eq=False)
+class Suspicion:
+    """An alarm that travels with a tensor, until its use shows whether it is a bug.
+
+    Many sound idioms start as a bug does. `[B, 1] - [B]` is a mistake if it is averaged, and a matrix of
+    distances if its minimum is taken.
+    """
+
+    alarm: Alarm | None
+    """`None` once it has been reported."""
+    reading: Reading | None = field(default=None, kw_only=True)
+    """The values that must bear the alarm out. They are read only if it is confirmed."""
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        """Take note of an operation on the tensor, and return the suspicion that its result is under."""
+        raise NotImplementedError
+
+    def at_port(self, monitor: Monitor) -> None:
+        """Take note that the tensor has reached a port which declares its axes."""
+
+    def confirm(self, monitor: Monitor) -> None:
+        alarm, self.alarm = self.alarm, None
+        if alarm and self.reading:
+            monitor.report_if(self.reading, alarm)
+        elif alarm:
+            monitor.report(alarm)
+
+
+type Detector = Callable[[Operation, Flow, Monitor], Suspicion | None]
+"""Looks at an operation and at the flow of its result. It reports to the monitor, or returns a suspicion."""

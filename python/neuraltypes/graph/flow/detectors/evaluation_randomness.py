@@ -1,0 +1,83 @@
+"""The rule "randomness in evaluation": dropout draws inside a module that is in evaluation mode."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+from torch import nn
+
+from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion
+from neuraltypes.graph.flow.places import running_modules
+from neuraltypes.graph.flow.tracking import families
+from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
+from neuraltypes.graph.flow.tracking.operations import Operation
+
+RULE = "randomness in evaluation"
+DRAWS = families.named("bernoulli rand rand_like uniform")
+_MAKES_A_MASK = families.COMPARISONS | {"floor"}
+_CARRIES = families.POINTWISE | families.VIEWS | families.EXPANSIONS
+_CALLERS = 3
+"""How many modules around a dropout are looked at while gradients are on, as they are in training."""
+
+
+def _rate_and_hint(operation: Operation) -> tuple[float, str]:
+    """Return the probability with which the operation drops, which is 0 if it does not draw."""
+    name, given = operation.name, operation.argument
+    if name == "scaled_dot_product_attention":
+        return given(4, "dropout_p", default=0), "pass dropout_p=p if self.training else 0.0"
+    if name == "multi_head_attention_forward":
+        rate, draws = given(10, "dropout_p"), given(13, "training", default=True)
+    elif name in families.RECURRENT:
+        at = 6 if len(operation.shape) == 2 else 5  # A packed sequence comes with its batch sizes.
+        rate, draws = given(at), given(at + 1) and given(at - 1) > 1
+    else:
+        rate, draws = given(1, "p", default=0.5), given(2, "training", "train", default=True)
+    return rate if draws else 0, "pass training=self.training, or use nn.Dropout"
+
+
+def at_dropout(operation: Operation, result: Flow, monitor: Monitor) -> None:
+    rate, hint = _rate_and_hint(operation)
+    if not rate or operation.position:
+        return
+    inner: nn.Module | None = None
+    for module in islice(running_modules(), _CALLERS if torch.is_grad_enabled() else None):
+        if module.training:
+            inner = module
+            continue
+        if inner is not None:
+            if any(inner is each for each in module.modules()):
+                return  # It was put back into training mode on purpose, as for Monte Carlo dropout.
+            hint = (
+                f"eval() misses this {type(inner).__name__}: keep it as an attribute or in an nn.ModuleList"
+            )
+        problem = f"drops with p={rate}, although {type(module).__name__} is in evaluation mode"
+        monitor.object_to(operation, Conflict(problem, hint, rule=RULE))
+        return
+
+
+def at_draw(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """Suspect a draw that may become the mask of a dropout that is written out."""
+    module = next(running_modules(), None)
+    samples_a_prediction = operation.name == "bernoulli" and result.traits & LEARNED
+    if module is None or module.training or not result.shape or samples_a_prediction:
+        return None
+    problem = f"draws a mask that drops features, although {type(module).__name__} is in evaluation mode"
+    conflict = Conflict(problem, "draw it only if self.training", rule=RULE)
+    return _Drawn(monitor.alarm(operation, conflict), is_mask=operation.name == "bernoulli")
+
+
+@dataclass(eq=False)
+class _Drawn(Suspicion):
+    """It is dropout if it becomes zeros and ones that mask features. Noise and samples are not."""
+
+    is_mask: bool
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        name = operation.name
+        if name not in _CARRIES:
+            return None
+        if result.traits & LEARNED:
+            if self.is_mask and name in ("mul", "masked_fill", "where"):
+                self.confirm(monitor)
+            return None
+        return replace(self, is_mask=True) if name in _MAKES_A_MASK else self

@@ -1,0 +1,287 @@
+"""The rule "scrambled axes": a reshape in the place of a transpose, or axes flattened in two orders."""
+
+import ast
+import itertools
+import linecache
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion, shown
+from neuraltypes.graph.flow.places import user_frame
+from neuraltypes.graph.flow.tracking import families
+from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
+from neuraltypes.graph.flow.tracking.known_types import Axis, Origin, Shape, Sized
+from neuraltypes.graph.flow.tracking.layers import sequence_axis, stacks
+from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.graph.flow.tracking.reshapes import Regrouping, regroupings
+from neuraltypes.types.axes import AxisKind
+
+RULE = "scrambled axes"
+_RELIES_ON_AXES = (
+    families.LAYERS
+    | families.SOFTMAXES
+    | families.CLASS_LOSSES
+    | families.POOLS
+    | {"layer_norm", "batch_norm", "ctc_loss"}
+)
+
+# A reshape in the place of a transpose
+
+
+def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    axes, flow = result.known.axes, operation.operands[0]
+    if not any(axis.origin is Origin.TANGLED for axis in axes) or flow.suspicions:
+        return None
+    for regrouping in regroupings(flow.known, flow.shape, result.shape):
+        if not regrouping.is_tangled or axes[regrouping.positions[0]].origin is not Origin.TANGLED:
+            continue
+        if any(axis.origin is Origin.TANGLED for axis, _ in regrouping.pieces):
+            continue  # It may undo an earlier reshape.
+        moved = _moved(regrouping, result.shape)
+        if moved and not set(moved) & _computed_sizes(len(axes)):
+            problem = "which gives the sizes of a transpose, but moves no element"
+        elif _is_mangled(regrouping, flow.shape, result.shape):
+            problem, moved = "which puts pieces of several axes into one", regrouping.positions
+        else:
+            continue
+        conflict = Conflict(
+            f"turns {shown(flow)} into {tuple(result.shape)}, {problem}",
+            "use transpose or permute to move axes, and view or reshape only to split or merge neighbours",
+            got=_flattening(regrouping.pieces)
+            + f" read as {' x '.join(str(result.shape[at]) for at in regrouping.positions)}",
+            rule=RULE,
+        )
+        marks = frozenset((axes[at].identity, result.shape[at]) for at in moved)
+        return _Scrambled(monitor.alarm(operation, conflict, "", flow), marks)
+    return None
+
+
+def _moved(regrouping: Regrouping, shape: Shape) -> list[int]:
+    """Return the new axes that have the size of an old one, which was at another place."""
+    sizes, new = [size for _, size in regrouping.pieces], [shape[at] for at in regrouping.positions]
+    if len(regrouping.old) == 1 or len(regrouping.new) == 1:
+        # An axis that was merged is being split another way. Patches of an upsampled image do that, too.
+        origins = [axis.origin for axis, _ in regrouping.pieces]
+        if sorted(sizes) != sorted(new) or (Origin.PART in origins and Origin.LEADING not in origins):
+            return []
+    return [at for at in regrouping.positions if shape[at] in sizes]
+
+
+def _is_mangled(regrouping: Regrouping, old: Shape, new: Shape) -> bool:
+    """Stacking frames joins a part of one axis to the whole of the next. Anything more uneven is mangled."""
+    coarse = [old[at] for at in regrouping.old], [new[at] for at in regrouping.new]
+    fine = [size for _, size in regrouping.pieces], [new[at] for at in regrouping.positions]
+    return _cuts_across(*coarse) and _cuts_across(*fine)
+
+
+def _cuts_across(old: list[int], new: list[int]) -> bool:
+    ours, theirs = ([1, *itertools.accumulate(sizes, operator.mul)] for sizes in (old, new))
+    if any(later % earlier for earlier, later in itertools.pairwise(sorted(ours + theirs))):
+        return True
+    return any(
+        start not in ours and end not in ours and any(start < cut < end for cut in ours)
+        for start, end in itertools.pairwise(theirs)
+    )
+
+
+def _computed_sizes(rank: int) -> set[int]:
+    """Return the axes whose sizes the running call spells as a product or a quotient, such as `T // 2`.
+
+    Stacking the frames of `(16, 8)` in pairs gives `(8, 16)`, as a transpose does. Only the source tells.
+    """
+    frame = user_frame()
+    if frame is None:
+        return set()
+    first, last, start, end = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    lines = [line.encode() for line in linecache.getlines(frame.f_code.co_filename)[(first or 1) - 1 : last]]
+    try:
+        lines[-1] = lines[-1][:end]
+        call = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
+    except IndexError, SyntaxError:  # There is no source, or it has changed.
+        return set()
+    sizes = call.args if isinstance(call, ast.Call) else []
+    if sizes and isinstance(sizes[-1], ast.Tuple | ast.List):
+        sizes = sizes[-1].elts
+    return {
+        at
+        for at, size in zip(range(rank - 1, -1, -1), reversed(sizes), strict=False)
+        if isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult | ast.FloorDiv)
+    }
+
+
+@dataclass(eq=False)
+class _Scrambled(Suspicion):
+    """It is a bug once a layer relies on the new axes. The shift of relative attention slices them first."""
+
+    marks: frozenset[tuple[int, int]]
+    """The identity and size of each axis that is not what it seems."""
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        if operation.name in _RELIES_ON_AXES or self._meets_an_ordered_tensor(operation):
+            self.confirm(monitor)
+            return None
+        axes = zip(result.known.axes, result.shape, strict=True)
+        pieces = [axis.pieces(size) for axis, size in axes]
+        if operation.name in families.RESHAPES and any(self._count(each) > 1 for each in pieces):
+            return None  # Flattening them again undoes it.
+        is_elementwise = operation.name in families.POINTWISE
+        return self if is_elementwise or sum(map(self._count, pieces)) == len(self.marks) else None
+
+    def _count(self, pieces: Sequence[Sized]) -> int:
+        return sum((axis.identity, size) in self.marks for axis, size in pieces)
+
+    def _meets_an_ordered_tensor(self, operation: Operation) -> bool:
+        """Tell whether it is compared with, or added to, data of its shape that was not reshaped alike."""
+        if operation.name not in families.PAIR_LOSSES and operation.name not in families.SUMS:
+            return False
+        flows = operation.operands[:2]
+        others = [flow for flow in flows if not any(isinstance(each, _Scrambled) for each in flow.suspicions)]
+        is_loss = operation.name in families.PAIR_LOSSES
+        return (
+            len(others) == 1
+            and flows[0].shape == flows[1].shape
+            and (is_loss or bool(others[0].traits & LEARNED))
+        )
+
+    def at_port(self, monitor: Monitor) -> None:
+        self.confirm(monitor)
+
+
+# Two tensors in different orders
+
+
+def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
+    """Compare the axes that an operation lines up: those of a sum, of a loss, of a stack of products."""
+    name, flows = operation.name, operation.operands
+    if len(flows) < 2:
+        return
+    first, second = stacks(operation) if name in families.PRODUCTS else flows[:2]
+    ours, theirs = (
+        [*zip(first.known.axes, first.shape, strict=True)],
+        [*zip(second.known.axes, second.shape, strict=True)],
+    )
+    if name in families.CLASS_LOSSES and len(theirs) < len(ours):
+        del ours[1:2]
+    elif name == "gather":
+        for at in operation.dims(1, "dim") if ours else ():
+            del ours[at], theirs[at]
+    elif name == "getitem":
+        ours, theirs = _indexed(operation, ours)
+    elif name == "scaled_dot_product_attention":
+        ours, theirs = ours[:-2], theirs[:-2]
+    is_loss = name in families.LOSSES or name in ("gather", "getitem")
+    for (our, size), (their, other_size) in zip(reversed(ours), reversed(theirs), strict=False):
+        if (
+            size == other_size != 1
+            and our is not their
+            and (conflict := _misaligned(our, their, size, is_loss))
+        ):
+            shapes = f"{shown(flows[0])} and {shown(flows[1])}"
+            stretches = not our.parts and len(ours) != len(theirs)
+            conflict = conflict._replace(got=conflict.got or shapes, rule="broadcast" if stretches else RULE)
+            monitor.object_to(operation, conflict, "", flows[0])
+            return
+
+
+def _indexed(operation: Operation, axes: list[Sized]) -> tuple[list[Sized], list[Sized]]:
+    """In `x[mask]` and in `x[arange(n), labels]`, the last index lines up with the rows."""
+    given, flows = operation.args[1], operation.operands
+    is_mask = given is operation.tensors[1] and given.dtype is torch.bool
+    is_pick = len(flows) == 3 and [axis.origin for axis in flows[1].known.axes] == [Origin.RANGE]
+    if not (is_mask or is_pick) or len(flows[-1].shape) != 1:
+        return [], []
+    return axes[:1], [(flows[-1].known.axes[0], flows[-1].shape[0])]
+
+
+def _misaligned(ours: Axis, theirs: Axis, size: int, by_identity: bool) -> Conflict | None:
+    if ours.parts and theirs.parts:
+        first, second = ours.pieces(size), theirs.pieces(size)
+        if _are_in_other_orders(first, second, by_identity):
+            return Conflict(
+                "pairs two tensors that were flattened in different orders",
+                "transpose one of them before it is flattened, or swap repeat and repeat_interleave",
+                got=f"{_flattening(first)} against {_flattening(second)}",
+            )
+    elif _are_batch_and_time(ours, theirs):
+        problem = "lines the batch axis of one tensor up with the time axis of the other"
+        return Conflict(problem, "transpose or unsqueeze one of them, so that like axes meet")
+    return None
+
+
+def _are_batch_and_time(ours: Axis, theirs: Axis) -> bool:
+    one, other = ours.kind, theirs.kind
+    return (one is AxisKind.Batch and other is AxisKind.Time) or (
+        one is AxisKind.Time and other is AxisKind.Batch
+    )
+
+
+def _are_in_other_orders(first: Sequence[Sized], second: Sequence[Sized], by_identity: bool) -> bool:
+    ours, theirs = [size for _, size in first], [size for _, size in second]
+    if sorted(ours) != sorted(theirs) or len(ours) < 2:
+        return False
+    if ours != theirs:
+        places = [
+            {(at, size) for at, (axis, size) in enumerate(each) if axis.is_whole_data}
+            for each in (first, second)
+        ]
+        return any(size == other and theirs[at] != size for at, size in places[0] for _, other in places[1])
+    # The sizes are the same by chance, so only names and identities tell.
+    if any(_are_batch_and_time(our, their) for (our, _), (their, _) in zip(first, second, strict=True)):
+        return True
+    one, other = ([axis.identity for axis, _ in each] for each in (first, second))
+    return by_identity and all(one) and one != other and sorted(one) == sorted(other)
+
+
+def _flattening(pieces: Sequence[Sized]) -> str:
+    return " x ".join(f"{axis.label}={size}" if axis.label else str(size) for axis, size in pieces)
+
+
+# A layer that runs along the wrong axis
+
+
+def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
+    """Find heads that were split off, but not moved in front of the sequence."""
+    flow = operation.operands[0]
+    if len(flow.shape) != 4:
+        return
+    _, steps, *features = flow.known.axes
+    if steps.is_whole_data and all(axis.origin is Origin.PART and not axis.identity for axis in features):
+        problem = "has its heads where the layer takes the sequence, so no step attends to another"
+        conflict = Conflict(problem, "transpose(1, 2) the queries, keys and values", rule=RULE)
+        monitor.object_to(operation, conflict, "query", flow)
+
+
+def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """Suspect an RNN or a `MultiheadAttention` that runs along what is usually the batch."""
+    flow, at = operation.operands[0], sequence_axis(operation)
+    if at is None or operation.position or flow.known.is_named:
+        return None
+    steps, samples = flow.known.axes[at], flow.known.axes[1 - at]
+    if steps.origin is not Origin.LEADING or samples.origin is not Origin.DATA or 1 in flow.shape[:2]:
+        return None
+    conflict = Conflict(
+        f"is run along its axis of {flow.shape[at]}, but the loss takes that axis for the samples",
+        "set batch_first to match the input",
+        rule=RULE,
+    )
+    return _AcrossSamples(monitor.alarm(operation, conflict, "input", flow), steps.identity, samples.identity)
+
+
+@dataclass(eq=False)
+class _AcrossSamples(Suspicion):
+    """It is a bug if the loss has an entry for each of the layer's steps, and none for its samples."""
+
+    steps: int
+    samples: int
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        is_loss = operation.name in families.LOSSES
+        flow = operation.operands[0] if is_loss else result
+        axes = zip(flow.known.axes, flow.shape, strict=True)
+        present = {piece.identity for axis, size in axes for piece, _ in axis.pieces(size)}
+        if is_loss and self.steps in present and self.samples not in present:
+            self.confirm(monitor)
+        return self if self.steps in present and not is_loss else None

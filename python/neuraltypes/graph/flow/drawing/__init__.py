@@ -1,0 +1,1 @@
+"""Shows a trace as a picture, with its like layers folded."""

@@ -1,0 +1,295 @@
+"""The rules for operations that work element by element: they keep the axes, and may change the meaning."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuraltypes.graph.flow.tracking.flows import LOGARITHM, Flow, overwritten
+from neuraltypes.graph.flow.tracking.known_types import (
+    Axis,
+    Known,
+    LogWeights,
+    Origin,
+    Shape,
+    computed,
+    covers,
+    has_a_rate,
+)
+from neuraltypes.graph.flow.tracking.operations import Operation, Rule
+from neuraltypes.types.axes import AxisKind
+from neuraltypes.types.elements import (
+    AudioSignal,
+    ElementType,
+    LogitsType,
+    LogprobsType,
+    MaskType,
+    ProbsType,
+    SpectrogramType,
+    VideoSignal,
+)
+
+SCORES = (LogitsType, ProbsType, LogprobsType)
+SIGNALS = (AudioSignal, VideoSignal, SpectrogramType)
+"""These are still what they were after any function of their elements, as a spectrogram is after `log`."""
+_EPSILON = 1e-2
+"""A number below this is added to probabilities only to keep their logarithm finite."""
+_VAGUE = {Origin.ADDED: 0, Origin.COPIES: 1, Origin.UNKNOWN: 2, Origin.RANGE: 3, Origin.FEATURES: 4}
+"""Where operands differ about an axis, the one that says least gives way."""
+
+
+def keep(known: Known, operation: Operation) -> Known:
+    """The rule for an operation that changes neither the axes nor the meaning.
+
+    Args:
+        known: What is known about the operation's first tensor.
+        operation: The call.
+
+    Returns:
+        `known`, as it is.
+
+    Examples:
+        >>> from neuraltypes.graph.flow import RULES, keep
+        >>> RULES["clone"] is keep
+        True
+    """
+    return known
+
+
+# Axes
+
+
+def aligned_axes(flows: Sequence[Flow], shape: Shape, joined: int | None = None) -> tuple[Axis, ...]:
+    """Return the axes of the result when tensors are broadcast to `shape`, or joined along one axis."""
+    first = flows[0]
+    if first.shape == shape and all(not f.shape or f.known.axes == first.known.axes for f in flows[1:]):
+        return first.known.axes
+    axes: list[Axis | None] = [None] * len(shape)
+    for flow in flows:
+        for at, (axis, size) in enumerate(
+            zip(flow.known.axes, flow.shape, strict=True), len(shape) - len(flow.shape)
+        ):
+            if size == shape[at] or at == joined:
+                other = axes[at]
+                axes[at] = axis if other is None or other is axis else _combined(other, axis)
+    return tuple([axis or Axis() for axis in axes])
+
+
+def _combined(ours: Axis, theirs: Axis) -> Axis:
+    if _VAGUE.get(theirs.origin, 5) > _VAGUE.get(ours.origin, 5):
+        ours, theirs = theirs, ours
+    if theirs.normalised and not ours.normalised:
+        ours = ours._replace(normalised=True)
+    if not theirs.label or theirs.label == ours.label:
+        return ours
+    if not ours.label or (ours.kind is AxisKind.Any and theirs.kind is not AxisKind.Any):
+        return Axis(theirs.label, theirs.kind, *ours[2:])
+    agree = theirs.kind is ours.kind or theirs.kind is AxisKind.Any
+    return ours if agree else Axis("", AxisKind.Any, *ours[2:])
+
+
+def _axes(operation: Operation) -> tuple[Axis, ...]:
+    return aligned_axes(operation.operands, operation.result_shape)
+
+
+def normalised_over(axes: Sequence[Axis], over: Sequence[int]) -> list[Axis]:
+    return [
+        axis if axis.normalised == (at in over) else axis._replace(normalised=at in over)
+        for at, axis in enumerate(axes)
+    ]
+
+
+# Meanings
+
+
+def shared_meaning(flows: Sequence[Flow], axes: Sequence[Axis]) -> Known:
+    """Return the type of a tensor that is put together from these. Constants, such as padding, fit in."""
+    knowns = [flow.known for flow in flows if not _is_constant(flow)] or [flows[0].known]
+    first = knowns[0]
+    if first.elements is None or not all(covers(first.elements, known.elements) for known in knowns):
+        return computed(axes)
+    return Known(tuple(axes), first.elements, any(known.inferred for known in knowns), True)
+
+
+def _is_constant(flow: Flow) -> bool:
+    return flow.known.elements is None and all(axis.origin is Origin.COPIES for axis in flow.known.axes)
+
+
+def only_axes(known: Known, operation: Operation) -> Known:
+    """The rule for an operation that keeps the axes, and gives elements of no known meaning."""
+    return computed(_axes(operation))
+
+
+def function(known: Known, operation: Operation) -> Known:
+    """The rule for a function such as `tanh`, after which only a signal is what it was."""
+    stays = isinstance(known.elements, SIGNALS) or has_a_rate(known.elements)
+    return computed(_axes(operation), known.elements if stays else None)
+
+
+def cast(known: Known, operation: Operation) -> Known:
+    """A cast to `bool` asks a question, as in `tokens.bool()`, so the answer may go by another name."""
+    asks = operation.result.dtype is torch.bool and not isinstance(known.elements, MaskType)
+    return known._replace(inferred=True) if asks else known
+
+
+def copy(known: Known, operation: Operation) -> Known:
+    source = operation.operands[-1]
+    return source.known if source.shape == operation.result_shape else overwritten(known)
+
+
+def fill(known: Known, operation: Operation) -> Known:
+    """The rule for padding and for masking with a number. From integers, that can make labels of tokens."""
+    inferred = known.inferred or not operation.result.is_floating_point()
+    return Known(known.axes, known.elements, inferred, True)
+
+
+def assign(known: Known, operation: Operation) -> Known:
+    is_masked = not isinstance(operation.argument(2), Tensor)
+    return overwritten(known)._replace(elements=known.elements if is_masked else None, inferred=True)
+
+
+def choose(known: Known, operation: Operation) -> Known | None:
+    """The rule for `where`. With only a condition, it gives indices."""
+    options = [
+        flow
+        for tensor, flow in zip(operation.tensors, operation.operands, strict=True)
+        if tensor.dtype is not torch.bool
+    ]
+    if len(operation.args) + len(operation.kwargs) < 3:
+        return None
+    axes = _axes(operation)
+    return fill(shared_meaning(options, axes), operation) if options else computed(axes)
+
+
+def clamp(known: Known, operation: Operation) -> Known:
+    """Logits that are cut off at 0 may be meant as probabilities or as log-probabilities."""
+    bounds = operation.argument(1, "min"), operation.argument(2, "max")
+    at_zero = any(isinstance(bound, int | float) and abs(bound) < _EPSILON for bound in bounds)
+    if isinstance(known.elements, LogitsType) and not isinstance(known.elements, LogprobsType) and at_zero:
+        return computed(known.axes)
+    return fill(known, operation)
+
+
+def _is_factor(value: Any) -> bool:
+    """Tell whether multiplying by `value` scales a tensor. A negative number makes something else of it."""
+    if isinstance(value, Tensor):
+        return value.ndim == 0 or (isinstance(value, nn.Parameter) and value.numel() == 1)
+    return isinstance(value, int | float) and value > 0
+
+
+def _is_statistic(flow: Flow | None) -> bool:
+    """Tell whether a tensor is a mean, a deviation or the like, by which another is normalised."""
+    return flow is not None and (
+        not flow.shape or any(axis.origin is Origin.KEPT for axis in flow.known.axes)
+    )
+
+
+def _carrier(operation: Operation, commutes: bool) -> tuple[Known | None, Any]:
+    """Return the type of the operand that has a meaning and the result's shape, and the other operand."""
+    first, second = operation.argument(0), operation.argument(1, "other")
+    for value, other in ((first, second), (second, first))[: 1 + commutes]:
+        flow = operation.flow_of(value)
+        if flow and flow.known.elements is not None and flow.shape == operation.result_shape:
+            return flow.known, other
+    return None, None
+
+
+def _adjusted(known: Known, other: Flow | None, axes: tuple[Axis, ...]) -> Known:
+    """Return the type of anything but scores after arithmetic with `other`."""
+    assert known.elements is not None
+    if _is_statistic(other):
+        return Known(axes, known.elements, known.inferred, True)
+    theirs = other and other.known.elements
+    is_mixture = (
+        theirs is not None and not covers(known.elements, theirs) and not isinstance(theirs, MaskType)
+    )
+    return computed(axes, None if is_mixture and not has_a_rate(known.elements) else known.elements)
+
+
+def scale(known: Known, operation: Operation) -> Known:
+    axes = _axes(operation)
+    carrier, other = _carrier(operation, commutes="div" not in operation.name)
+    if carrier is None:
+        return computed(axes)
+    elements = carrier.elements
+    if not _is_factor(other):
+        keeps = isinstance(other, Tensor) and not isinstance(elements, SCORES)
+        return _adjusted(carrier, operation.flow_of(other), axes) if keeps else function(carrier, operation)
+    if isinstance(elements, LogprobsType):
+        return carrier._replace(elements=LogWeights())
+    # A scaled sigmoid is how logits are bounded.
+    is_sigmoid = isinstance(elements, ProbsType) and carrier.inferred and not any(a.normalised for a in axes)
+    return computed(axes) if is_sigmoid else carrier
+
+
+def shift(known: Known, operation: Operation) -> Known:
+    """The rule for `+` and `-`."""
+    axes, adds = _axes(operation), operation.name == "add"
+    if not adds and (over := _axes_of_logsumexp(operation)):
+        return computed(normalised_over(axes, over), LogprobsType())
+    carrier, value = _carrier(operation, commutes=adds)
+    if carrier is None:
+        return computed(axes)
+    other = operation.flow_of(value)
+    if not isinstance(carrier.elements, SCORES):
+        return _adjusted(carrier, other, axes)
+    return computed(axes, _shifted_scores(carrier.elements, value, other) if adds else None)
+
+
+def _shifted_scores(scores: ElementType, value: Any, other: Flow | None) -> ElementType | None:
+    if isinstance(scores, ProbsType):
+        stays = isinstance(other.known.elements, ProbsType) if other else abs(value) < _EPSILON
+        return scores if stays else None
+    if isinstance(scores, LogprobsType) or (other and other.traits & LOGARITHM):
+        return LogWeights()
+    return scores
+
+
+def _axes_of_logsumexp(operation: Operation) -> list[int]:
+    """Return the axes over which `x - x.logsumexp(...)` normalises, or none for any other difference."""
+    if len(operation.operands) != 2 or not operation.operands[1].traits & LOGARITHM:
+        return []
+    scores, total = operation.operands
+    if len(total.shape) == len(scores.shape) and any(
+        flow.operation == "logsumexp" and flow.before is scores for flow in islice(total.history(), 2)
+    ):
+        return [at for at, size in enumerate(total.shape) if size != scores.shape[at]]
+    return []
+
+
+def complement(known: Known, operation: Operation) -> Known:
+    """The rule for a number minus a tensor. One minus a probability is a probability."""
+    given = operation.argument(1, "other")
+    stays = isinstance(known.elements, ProbsType) and not isinstance(given, Tensor) and given == 1
+    return computed(_axes(operation), known.elements if stays else None)
+
+
+def normalised_axis(operation: Operation) -> int | None:
+    """Return the axis of a softmax. Without a `dim`, torch picks one by the rank."""
+    rank = len(operation.shape)
+    [axis] = operation.dims(1, "dim", "axis") or [0 if rank in (1, 3) else 1]
+    return axis if rank else None
+
+
+def softmax(gives: ElementType) -> Rule:
+    def rule(known: Known, operation: Operation) -> Known:
+        over = normalised_axis(operation)
+        axes = normalised_over(known.axes, () if over is None else (over,))
+        return Known(tuple(axes), gives, True, known.computed)
+
+    return rule
+
+
+def sigmoid(gives: ElementType) -> Rule:
+    return lambda known, operation: computed(normalised_over(known.axes, ()), gives)
+
+
+def convert(takes: type[ElementType], gives: ElementType) -> Rule:
+    def rule(known: Known, operation: Operation) -> Known:
+        if isinstance(known.elements, takes):
+            return Known(known.axes, gives, True, known.computed)
+        return function(known, operation)
+
+    return rule

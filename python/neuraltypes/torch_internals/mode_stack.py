@@ -1,0 +1,30 @@
+"""Adds and removes a torch function mode at any point of a program, whatever `with` blocks are open.
+
+A block that ends pops the top of the stack without looking, so a mode that outlives it must lie below.
+Torch keeps a `DeviceContext` at the very bottom, and asserts that it is there.
+"""
+
+from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+
+def _pop_all() -> list[object]:
+    return [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())][::-1]
+
+
+def slip_under(mode: TorchFunctionMode) -> None:
+    """Put `mode` below all other modes of this thread, but above a `DeviceContext`."""
+    modes = _pop_all()
+    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    for each in modes:
+        _push_on_torch_function_stack(each)
+
+
+def take_out(mode: TorchFunctionMode) -> bool:
+    """Remove `mode` from wherever it is, and tell whether it was there. While it runs, it is not."""
+    modes = _pop_all()
+    for each in modes:
+        if each is not mode:
+            _push_on_torch_function_stack(each)
+    return any(each is mode for each in modes)
