@@ -1,7 +1,7 @@
 """Adds and removes a torch function mode at any point of a program, whatever `with` blocks are open.
 
 A block that ends pops the top of the stack without looking, so a mode that outlives it must lie below.
-Torch keeps a `DeviceContext` at the very bottom, and asserts that it is there.
+Only `set_default_device` puts its mode at the very bottom, and later asserts that it is still there.
 """
 
 from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
@@ -14,9 +14,11 @@ def _pop_all() -> list[object]:
 
 
 def slip_under(mode: TorchFunctionMode) -> None:
-    """Put `mode` below all other modes of this thread, but above a `DeviceContext`."""
+    """Put `mode` below all other modes of this thread, but above that of `set_default_device`."""
     modes = _pop_all()
-    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    # `with torch.device(...)` pushes a `DeviceContext` like any other mode, and never enters it.
+    is_default = bool(modes) and isinstance(modes[0], DeviceContext) and hasattr(modes[0], "old_device")
+    modes.insert(int(is_default), mode)
     for each in modes:
         _push_on_torch_function_stack(each)
 

@@ -1,8 +1,13 @@
 """The engine as `watch` uses it: started and stopped anywhere in a running program, with no graph."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
+
+import torch
+from torch import nn
 
 from neuraltypes.checking.messages import Side
 from neuraltypes.checking.observing import observed_by
@@ -14,7 +19,11 @@ from neuraltypes.graph.flow.places import Place, user_location
 from neuraltypes.graph.flow.ports import Ports
 from neuraltypes.graph.flow.steps import Step
 from neuraltypes.torch_internals import mode_stack
+from neuraltypes.torch_internals.call_events import on_calls
 from neuraltypes.types.exceptions import NeuralTypeError
+
+_FUSED = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
+"""Under any mode these leave their fused path for evaluation, which gives other values at the padding."""
 
 
 class Engine:
@@ -50,6 +59,8 @@ class Engine:
         self._mode = Following(self._reporter)
         self._ports = Ports(self._mode)
         self._observing = ExitStack()
+        self._thread: int | None = None
+        self._fused_frame: int | None = None
         self.is_gone = True
         """Whether its mode is off torch's stack. A `stop` inside an operation cannot take it off."""
 
@@ -68,12 +79,30 @@ class Engine:
 
     def start(self) -> None:
         """Start following, unless it is running already. This does not work inside a backward pass."""
+        if self.running:
+            return
+        self._thread, self._fused_frame, self._mode.is_active = threading.get_ident(), None, True
+        self._observing.enter_context(observed_by(self._ports.checked_call))
+        for layer in _FUSED:
+            self._observing.callback(
+                on_calls(layer.forward.__code__, self._step_aside, self._come_back).remove
+            )
+        self._push()
+
+    def _push(self) -> None:
         if self.is_gone:
             mode_stack.slip_under(self._mode)
             self.is_gone = False
-        if not self._mode.is_active:
-            self._observing.enter_context(observed_by(self._ports.checked_call))
-            self._mode.is_active = True
+
+    def _step_aside(self, frame: FrameType) -> None:
+        if threading.get_ident() == self._thread and not self.is_gone and _may_fuse(frame.f_locals["self"]):
+            self.is_gone = mode_stack.take_out(self._mode)
+            self._fused_frame = id(frame) if self.is_gone else None
+
+    def _come_back(self, frame: FrameType) -> None:
+        if id(frame) == self._fused_frame:
+            self._fused_frame = None
+            self._push()
 
     def settle(self) -> None:
         """Report what is waiting for values on a device. This waits for the device once."""
@@ -90,6 +119,12 @@ class Engine:
         finally:
             mode.flows.clear()
             mode.monitor.places.clear()
+
+
+def _may_fuse(layer: nn.Module) -> bool:
+    if layer.training or (torch.is_grad_enabled() and any(each.requires_grad for each in layer.parameters())):
+        return False
+    return any(isinstance(each, nn.MultiheadAttention) and each.batch_first for each in layer.modules())
 
 
 class _Reporter(Listener):
