@@ -145,7 +145,7 @@ OPERATIONS = {
     "pad": (lambda x: F.pad(x, (0, 0, 1, 0)), "(B=2, T=4, V=5) LogitsType"),
     "repeat": (lambda x: x.repeat(2, 1, 1), "(B=4, T=3, V=5) LogitsType"),
     "repeat_interleave": (lambda x: x.repeat_interleave(2, dim=1), "(B=2, T=6, V=5) LogitsType"),
-    "a mask": (lambda x: x[:, :, [True, False, True, False, False]], "(B=2, T=3, 2) LogitsType"),
+    "a list": (lambda x: x[:, :, [0, 2]], "(B=2, T=3, 2) LogitsType"),
     "topk": (lambda x: x.topk(2).values, "(B=2, T=3, 2)"),
     "sigmoid": (torch.sigmoid, f"{AXES} ProbsType"),
     "one minus a sigmoid": (lambda x: 1 - x.sigmoid(), f"{AXES} ProbsType"),

@@ -1,6 +1,7 @@
 import gc
 import json
 import pickle
+import queue
 import runpy
 import threading
 import weakref
@@ -198,12 +199,12 @@ def test_models_without_types_run_and_raise_no_alarm(model, inputs):
 
 
 def test_other_threads_are_checked_as_usual_and_not_traced():
-    raised = []
+    raised = queue.SimpleQueue()  # A list would be copied with the model's state.
 
     def elsewhere(model, x):
         with pytest.raises(NeuralTypeError) as error:
             model.sink(model.source(model.linear(x)))
-        raised.append(error)
+        raised.put(error)
 
     def wiring(model, x):
         thread = threading.Thread(target=elsewhere, args=(model, x))
@@ -211,7 +212,7 @@ def test_other_threads_are_checked_as_usual_and_not_traced():
         thread.join()
 
     result = trace(miswired(wiring, linear=nn.Linear(5, 5)), torch.rand(2, 3, 5))
-    assert (len(raised), result.connections, result.violations) == (1, (), ())
+    assert (raised.qsize(), result.connections, result.violations) == (1, (), ())
 
 
 def test_data_parallelism_is_left_out():
