@@ -1,6 +1,7 @@
 // `isinstance`, without its cost for the classes that nearly every value has.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cpython.h"
@@ -18,15 +19,27 @@ class Classes {
       if (PyType_Check(cls.ptr())) types_.push_back(as_type(cls));
       ordinary_ = ordinary_ && PyType_CheckExact(cls.ptr());
     }
+    if (!types_.empty()) passed_ = types_.front();
   }
 
   explicit operator bool() const { return !classes_.is_none(); }
 
-  bool has(PyObject* value) const {
+  [[gnu::always_inline]] bool has(PyObject* value) const {
+    return Py_TYPE(value) == passed_ || search(value);
+  }
+
+  // Tells whether an ordinary tensor is sure not to be an instance.
+  bool refuse_tensors() const {
+    const auto takes_tensors = [](PyTypeObject* cls) { return PyType_IsSubtype(torch.tensor, cls); };
+    return ordinary_ && std::none_of(types_.begin(), types_.end(), takes_tensors);
+  }
+
+ private:
+  [[gnu::noinline]] bool search(PyObject* value) const {
     PyTypeObject* type = Py_TYPE(value);
-    if (type == passed_) return true;
+    if (std::find(types_.begin(), types_.end(), type) != types_.end()) return true;
     for (PyTypeObject* cls : types_) {
-      if (type == cls || PyType_IsSubtype(type, cls)) return true;
+      if (PyType_IsSubtype(type, cls)) return true;
     }
     // These cannot pose as another class or be freed, and an abstract class that takes one does so for good.
     const bool builtin = is_plain_builtin(type);
@@ -36,11 +49,10 @@ class Classes {
     return passes;
   }
 
- private:
   py::handle classes_;
   std::vector<PyTypeObject*> types_;
-  bool ordinary_ = true;  // No metaclass has a say.
-  mutable PyTypeObject* passed_ = nullptr;
+  bool ordinary_ = true;                    // No metaclass has a say.
+  mutable PyTypeObject* passed_ = nullptr;  // The class that most values are expected to have.
 };
 
 }  // namespace neuraltypes

@@ -37,7 +37,6 @@ struct HeapCall {
 
   const py::object site;
   const HeldArguments given;
-  SmallVector<py::object, 4> extras;  // The plans whose ports have bound names.
   Call call;
   py::object python;  // Once it is set, the call is the Python walk's.
 };
@@ -92,7 +91,6 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(heap.site.ptr());
   Py_VISIT(heap.given.names.ptr());
   for (PyObject* value : heap.given.values) Py_VISIT(value);
-  for (const py::object& extra : heap.extras) Py_VISIT(extra.ptr());
   Py_VISIT(heap.python.ptr());
   Py_VISIT(heap.call.plan_owner());
   return 0;
@@ -130,8 +128,7 @@ void make_pending_class() { pending_class = as_type(owned(PyType_FromSpec(&spec)
 py::object begin_call(py::handle site, HeldPlan plan, const Arguments& arguments, bool suspends) {
   auto heap = std::make_unique<HeapCall>(site, std::move(plan), arguments);
   if (!heap->call.walk().inputs_pass()) return {};
-  if (suspends) {
-  }  // SUSPEND
+  if (suspends) heap->call.walk().suspend();
   py::object pending = owned(pending_class->tp_alloc(pending_class, 0));
   reinterpret_cast<Pending*>(pending.ptr())->heap = heap.release();
   return pending;
@@ -139,12 +136,7 @@ py::object begin_call(py::handle site, HeldPlan plan, const Arguments& arguments
 
 bool passes_in(PyObject* object, const HeldPlan& extra, PyObject* value) {
   if (!Py_IS_TYPE(object, pending_class) || heap_of(object).python) return false;
-  HeapCall& heap = heap_of(object);
-  Walk& walk = heap.call.walk();
-  const size_t mark = walk.sizes().mark();
-  if (value != nullptr) return false;  // VALUE_PASSES
-  if (walk.sizes().mark() != mark) heap.extras.push_back(extra.owner);
-  return true;
+  return heap_of(object).call.walk().value_passes(*extra.plan, value);
 }
 
 }  // namespace neuraltypes

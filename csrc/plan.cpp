@@ -1,29 +1,48 @@
 #include "plan.h"
 
 #include <limits>
-#include <string>
+#include <string_view>
 #include <unordered_map>
 
 namespace neuraltypes {
 namespace {
 
-const std::unordered_map<std::string, Node::Kind> kNodeKinds = {{"Leaf", Node::leaf},
-                                                                {"Repeated", Node::repeated},
-                                                                {"Positional", Node::positional},
-                                                                {"Record", Node::record},
-                                                                {"Choice", Node::choice},
-                                                                {"Instance", Node::instance},
-                                                                {"Unresolved", Node::unresolved},
-                                                                {"Undeclared", Node::undeclared}};
+const std::unordered_map<std::string_view, Node::Kind> kNodeKinds = {{"Leaf", Node::leaf},
+                                                                     {"Repeated", Node::repeated},
+                                                                     {"Positional", Node::positional},
+                                                                     {"Record", Node::record},
+                                                                     {"Choice", Node::choice},
+                                                                     {"Instance", Node::instance},
+                                                                     {"Unresolved", Node::unresolved},
+                                                                     {"Undeclared", Node::undeclared}};
 
-const std::unordered_map<std::string, Formula::Kind> kOperators = {
+const std::unordered_map<std::string_view, Formula::Kind> kOperators = {
     {"+", Formula::add},    {"-", Formula::subtract},      {"*", Formula::multiply},
     {"/", Formula::divide}, {"//", Formula::floor_divide}, {"%", Formula::modulo},
     {"**", Formula::power}, {"min", Formula::min},         {"max", Formula::max}};
 
-std::string class_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string_view class_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
-bool flag(py::handle object, const char* name) { return py::bool_(object.attr(name)); }
+// `name` must be a literal: its string is made once, which is most of what an attribute would cost.
+py::object get(py::handle object, const char* name) {
+  static auto& strings = *new std::unordered_map<const char*, py::object>;
+  auto found = strings.find(name);
+  if (found == strings.end()) found = strings.emplace(name, interned(name)).first;
+  return owned(PyObject_GetAttr(object.ptr(), found->second.ptr()));
+}
+
+bool flag(py::handle object, const char* name) { return py::bool_(get(object, name)); }
+
+// Borrows a field that the object holds, or returns null for `None`.
+PyObject* borrow(py::handle object, const char* name) {
+  const py::object found = get(object, name);
+  return found.is_none() ? nullptr : found.ptr();
+}
+
+// Tells whether no tensor can pass for this node, as none can for `None` or `int`.
+bool refuses_tensors(const Node& node) {
+  return node.kind == Node::instance && node.classes.refuse_tensors();
+}
 
 // Copies a Python plan into `plan`.
 class Copier {
@@ -31,91 +50,155 @@ class Copier {
   explicit Copier(Plan& plan) : plan_(plan), source_(plan.source) {}
 
   void copy() {
-    // The inputs get their places first, since a `{...}` in any of them may point at any other.
-    const py::tuple inputs = source_.attr("inputs");
-    plan_.inputs.resize(inputs.size());
-    for (size_t index = 0; index < inputs.size(); ++index) input_places_[inputs[index].attr("name")] = index;
-    for (size_t index = 0; index < inputs.size(); ++index) plan_.inputs[index] = port(inputs[index]);
-    plan_.more_positional = optional_port("more_positional");
-    plan_.more_keywords = optional_port("more_keywords");
-    plan_.by_name = keep(py::dict(source_.attr("by_name")));
-
-    plan_.checks_outputs = !source_.attr("outputs").is_none();
-    if (!plan_.checks_outputs) return;
-    for (py::handle output : source_.attr("outputs")) plan_.outputs.push_back(port(output));
+    const py::tuple inputs = get(source_, "inputs");
+    const py::object outputs = get(source_, "outputs");
+    plan_.checks_outputs = !outputs.is_none();
+    plan_.ports.reserve(inputs.size() + (plan_.checks_outputs ? py::len(outputs) : 0) + 2);  // None may move.
+    plan_.inputs = ports(inputs);
+    if (plan_.checks_outputs) plan_.outputs = ports(outputs);
+    if (PyObject* more = borrow(source_, "more_positional")) plan_.more_positional = port(more);
+    if (PyObject* more = borrow(source_, "more_keywords")) plan_.more_keywords = port(more);
+    plan_.output_tags = get(source_, "output_tags").cast<uint32_t>();
     plan_.unpack = flag(source_, "unpack");
-    plan_.lone_container = flag(source_, "lone_container");
-    plan_.output_tags = source_.attr("output_tags").cast<size_t>();
-    plan_.required_outputs = source_.attr("required_outputs").cast<size_t>();
+    plan_.lone_container = plan_.unpack && flag(source_, "lone_container");
+    for (const Port& output : plan_.outputs) plan_.required_outputs += output.required;
+    for (const auto& [record, shared] : records_) record->own = names_below(*record, true) & ~shared;
   }
 
  private:
-  PyObject* keep(const py::object& object) {
-    plan_.kept.append(object);
-    return object.ptr();
-  }
-
-  PyObject* name_of(py::handle named) {
-    PyObject* name = py::str(named.attr("name")).release().ptr();
+  PyObject* intern(py::handle text) {
+    PyObject* name = py::str(text).release().ptr();
     PyUnicode_InternInPlace(&name);
-    return keep(owned(name));
+    return plan_.names.emplace_back(owned(name)).ptr();
   }
 
-  Port port(py::handle from) {
-    return {name_of(from), node(from.attr("node")), from.attr("position").cast<Py_ssize_t>(),
-            flag(from, "required"), keep(from.attr("default"))};
+  Ports ports(const py::tuple& from) {
+    const Port* first = plan_.ports.data() + plan_.ports.size();
+    for (py::handle each : from) port(each);
+    return {first, first + from.size()};
   }
 
-  std::optional<Port> optional_port(const char* name) {
-    const py::object from = source_.attr(name);
-    return from.is_none() ? std::nullopt : std::optional(port(from));
+  const Port* port(py::handle from) {
+    const uint32_t place = place_of(get(from, "node"));
+    const auto position = std::min<Py_ssize_t>(get(from, "position").cast<Py_ssize_t>(), INT32_MAX);
+    plan_.ports.push_back({place ? plan_.nodes[place - 1]->head : Head{}, intern(get(from, "name")),
+                           get(from, "default").ptr(), static_cast<int32_t>(position), place,
+                           flag(from, "required")});
+    return &plan_.ports.back();
   }
 
   const Node* node(py::handle from) {
-    if (from.is_none()) return nullptr;
-    if (class_name(from) == "Recursion") return node(from.attr("target"));
-    if (const auto found = copies_.find(from.ptr()); found != copies_.end()) return found->second;
-    Node& copy = plan_.nodes.emplace_back();
-    copies_[from.ptr()] = &copy;
-    copy.kind = kNodeKinds.at(class_name(from));
-    copy.classes =
-        Classes(keep(py::getattr(from, copy.kind == Node::instance ? "classes" : "cls", py::none())));
-    copy.keyed = py::hasattr(from, "keyed") && flag(from, "keyed");
-    copy.overlaps = copy.kind == Node::choice && flag(from, "overlaps");
-    if (copy.kind == Node::leaf) fill(copy.array, from);
-    if (copy.kind == Node::repeated) copy.parts.push_back({nullptr, node(from.attr("item")), true});
-    for (py::handle arm : py::getattr(from, "arms", py::tuple()))
-      copy.parts.push_back({nullptr, node(arm), true});
-    for (py::handle field : py::getattr(from, "fields", py::tuple())) {
-      copy.parts.push_back({name_of(field), node(field.attr("node")), flag(field, "required")});
-    }
-    return &copy;
+    const uint32_t place = place_of(from);
+    return place ? plan_.nodes[place - 1].get() : nullptr;
   }
 
-  void fill(Leaf& leaf, py::handle from) {
-    const py::object type = from.attr("type"), variadic = from.attr("variadic");
-    leaf.type = keep(type);
-    leaf.dtypes = type.attr("dtypes").is_none() ? nullptr : keep(type.attr("dtypes"));
-    leaf.depth = from.attr("depth").cast<int>();
+  // Copies a node, unless it has been copied, and returns its place as a `Port` holds it.
+  uint32_t place_of(py::handle from) {
+    if (from.is_none()) return 0;
+    if (class_name(from) == "Recursion") return place_of(get(from, "target"));
+    const Node::Kind kind = kNodeKinds.at(class_name(from));
+    const auto place = static_cast<uint32_t>(plan_.nodes.size() + 1);
+    if (kind != Node::leaf) {
+      if (const auto [found, is_new] = places_.emplace(from.ptr(), place); !is_new) return found->second;
+    }
+    Node& copy = *plan_.nodes.emplace_back(std::make_unique<Node>());
+    copy.kind = kind;
+    fill(copy, from);
+    return place;
+  }
+
+  void fill(Node& copy, py::handle from) {
+    switch (copy.kind) {
+      case Node::leaf:
+        return fill_leaf(copy, from);
+      case Node::choice:
+        return fill_choice(copy, from);
+      case Node::instance:
+        copy.classes = Classes(get(from, "classes"));
+        copy.values = borrow(from, "values");
+        copy.bases = borrow(from, "bases");
+        return;
+      case Node::unresolved:
+      case Node::undeclared:
+        return;
+      default:
+        return fill_container(copy, from);
+    }
+  }
+
+  void fill_container(Node& copy, py::handle from) {
+    const py::object cls = get(from, "cls");
+    copy.classes = Classes(cls);
+    copy.plain = flag(from, "plain");
+    copy.keyed = copy.kind != Node::positional && flag(from, "keyed");
+    if (copy.kind == Node::repeated) {
+      copy.parts = {{nullptr, node(get(from, "item")), true}, {nullptr, node(get(from, "key")), true}};
+      return;
+    }
+    for (py::handle field : get(from, "fields")) {
+      copy.parts.push_back({intern(get(field, "name")), node(get(field, "node")), flag(field, "required")});
+    }
+    copy.scoped = as_type(cls) != &PyTuple_Type;
+    if (!copy.scoped) return;
+    Slots shared = 0;
+    for (py::handle name : get(from, "shared")) shared |= slot_bit(slot(name));
+    records_.emplace(&copy, shared);
+  }
+
+  void fill_choice(Node& copy, py::handle from) {
+    copy.overlaps = flag(from, "overlaps");
+    copy.sizes_overlap = flag(from, "sizes_overlap");
+    for (py::handle arm : get(from, "arms")) copy.parts.push_back({nullptr, node(arm), true});
+    const auto may_fit = [](const Field& arm) { return !arm.node || !refuses_tensors(*arm.node); };
+    if (std::count_if(copy.parts.begin(), copy.parts.end(), may_fit) != 1) return;
+    const Node* only = std::find_if(copy.parts.begin(), copy.parts.end(), may_fit)->node;
+    if (only) copy.head = only->head;
+  }
+
+  void fill_leaf(Node& copy, py::handle from) {
+    const py::object type = get(from, "type"), cls = get(from, "cls"), variadic = get(from, "variadic");
+    Leaf& leaf = copy.array;
+    copy.classes = Classes(cls);
+    leaf.dtypes = borrow(type, "dtypes");
+    leaf.depth = get(from, "depth").cast<int>();
     leaf.any_depth = flag(from, "any_depth");
-    leaf.takes_exact_tensor = from.attr("cls").is_none() || as_type(from.attr("cls")) == torch.tensor;
-    leaf.tags = flag(from, "tags");
-    leaf.sets_tag = leaf.tags;
+    leaf.takes_exact_tensor = cls.is_none() || as_type(cls) == torch.tensor;
     leaf.strict = flag(type, "strict");
     leaf.optional = flag(type, "optional");
-    leaf.has_shape = !type.attr("dims").is_none();
-    leaf.min_rank = static_cast<int64_t>(py::len(from.attr("axes")));
-    leaf.max_rank = from.attr("rank").is_none() ? std::numeric_limits<int64_t>::max() : leaf.min_rank;
-    for (py::handle pair : from.attr("sized")) leaf.sized.push_back(dim(pair.cast<py::tuple>()));
+    leaf.has_shape = borrow(type, "dims") != nullptr;
+    leaf.has_lookups = flag(from, "lookups");
+    leaf.min_rank = static_cast<int64_t>(py::len(get(from, "axes")));
+    leaf.max_rank = borrow(from, "rank") ? leaf.min_rank : std::numeric_limits<int64_t>::max();
+    const py::tuple sized = get(from, "sized");
+    leaf.sized.reserve(sized.size());
+    for (py::handle pair : sized) leaf.sized.push_back(dim(pair.cast<py::tuple>()));
     if (!variadic.is_none()) {
       const auto [run, before, after] = variadic.cast<std::tuple<py::object, size_t, size_t>>();
-      if (flag(run, "name")) leaf.run = Run{slot(run.attr("name")), before, after, flag(run, "broadcast")};
+      if (PyObject* name = borrow(run, "name")) {
+        leaf.run = Run{slot(name), before, after, flag(run, "broadcast")};
+        plan_.runs |= slot_bit(leaf.run->slot);
+      }
     }
-    leaf.only_names = !leaf.run && std::all_of(leaf.sized.begin(), leaf.sized.end(), [](const Dim& each) {
-      return each.slot && !each.broadcast && each.axis >= 0;
-    });
-    leaf.has_sizes = leaf.run || !leaf.sized.empty();
-    leaf.has_lookups = flag(from, "lookups");
+    copy.head = head_of(copy, type, flag(from, "tags"));
+  }
+
+  static Head head_of(const Node& node, py::handle type, bool tags) {
+    const Leaf& leaf = node.array;
+    Head head;
+    head.type = type.ptr();
+    head.leaf = &node;
+    head.tags = tags;
+    head.dtype_codes = leaf.dtypes ? 0 : ~uint64_t{0};
+    const auto is_plain_name = [](const Dim& each) { return each.slot && !each.broadcast; };
+    const bool is_short = leaf.max_rank <= static_cast<int64_t>(head.slots.size());
+    if (!is_short || !leaf.takes_exact_tensor) return head;
+    if (!std::all_of(leaf.sized.begin(), leaf.sized.end(), is_plain_name)) return head;
+    head.rank = static_cast<int8_t>(leaf.min_rank);
+    head.bare = leaf.depth == 0;
+    head.slots.fill(Head::kAnySize);
+    for (const Dim& each : leaf.sized)
+      head.slots[static_cast<size_t>(each.axis)] = static_cast<uint8_t>(*each.slot);
+    return head;
   }
 
   Dim dim(const py::tuple& with_axis) {
@@ -123,10 +206,10 @@ class Copier {
     Dim copy;
     copy.axis = with_axis[1].cast<int64_t>();
     copy.broadcast = flag(from, "broadcast");
-    if (flag(from, "name")) {
-      copy.slot = slot(from.attr("name"));
+    if (PyObject* name = borrow(from, "name")) {
+      copy.slot = slot(name);
     } else {
-      copy.formula = formula(from.attr("formula"));
+      copy.formula = formula(get(from, "formula"));
     }
     return copy;
   }
@@ -142,29 +225,52 @@ class Copier {
       copy.slot = slot(from);
     } else if (class_name(from) == "Lookup") {
       copy.kind = Formula::lookup;
-      copy.function = keep(from.attr("function"));
-      for (py::handle name : from.attr("arguments")) {
-        copy.arguments.push_back(&plan_.inputs[input_places_[name].cast<size_t>()]);
-      }
+      copy.function = borrow(from, "function");
+      for (py::handle name : get(from, "arguments")) copy.arguments.push_back(intern(name));
     } else {
-      copy.kind = kOperators.at(from.attr("symbol").cast<std::string>());
-      copy.operands = {formula(from.attr("left")), formula(from.attr("right"))};
+      copy.kind = kOperators.at(get(from, "symbol").cast<std::string_view>());
+      copy.operands = {formula(get(from, "left")), formula(get(from, "right"))};
     }
     return copy;
   }
 
-  size_t slot(const py::object& name) {
-    if (!slots_.contains(name)) {
-      slots_[name] = plan_.size_names.size();
-      plan_.size_names.push_back(keep(name));
+  size_t slot(py::handle name) {
+    std::vector<PyObject*>& names = plan_.size_names;
+    for (size_t index = 0; index < names.size(); ++index) {
+      if (same_text(names[index], name.ptr())) return index;
     }
-    return slots_[name].cast<size_t>();
+    if (names.size() == kMaxSlots) {
+      plan_.has_slots_for_all = false;
+      return 0;
+    }
+    names.push_back(intern(name));
+    return names.size() - 1;
+  }
+
+  // Returns the names that a record's scope sees. Of a record inside it, those are the shared ones.
+  Slots names_below(const Node& from, bool is_start) {
+    if (is_start) visited_.clear();
+    if (from.scoped && !is_start) return records_.at(const_cast<Node*>(&from));
+    if (std::find(visited_.begin(), visited_.end(), &from) != visited_.end()) return 0;
+    visited_.push_back(&from);
+    Slots names = from.array.run ? slot_bit(from.array.run->slot) : 0;
+    for (const Dim& each : from.array.sized)
+      names |= each.slot ? slot_bit(*each.slot) : names_in(each.formula);
+    for (const Field& part : from.parts) names |= part.node ? names_below(*part.node, false) : 0;
+    return names;
+  }
+
+  static Slots names_in(const Formula& formula) {
+    Slots names = formula.kind == Formula::name ? slot_bit(formula.slot) : 0;
+    for (const Formula& operand : formula.operands) names |= names_in(operand);
+    return names;
   }
 
   Plan& plan_;
   py::handle source_;
-  py::dict input_places_, slots_;
-  std::unordered_map<PyObject*, const Node*> copies_;
+  std::unordered_map<PyObject*, uint32_t> places_;
+  std::unordered_map<Node*, Slots> records_;  // Each with its shared names.
+  std::vector<const Node*> visited_;
 };
 
 }  // namespace
@@ -173,11 +279,13 @@ Plan::Plan(py::object python_plan) : source(std::move(python_plan)) { Copier(*th
 
 int Plan::traverse(visitproc visit, void* arg) const {
   Py_VISIT(source.ptr());
-  Py_VISIT(kept.ptr());
-  for (const Node& node : nodes) {
-    Py_VISIT(node.array.last_tag.ptr());
-    for (const py::object& type : node.array.passed_types.objects()) Py_VISIT(type.ptr());
-    for (const py::object& dtype : node.array.passed_dtypes.objects()) Py_VISIT(dtype.ptr());
+  for (const Port& port : ports) Py_VISIT(port.head.last_tag.ptr());
+  for (const auto& node : nodes) {
+    Py_VISIT(node->head.last_tag.ptr());
+    const Leaf& leaf = node->array;
+    for (const Passed* passed : {&leaf.accepted_types, &leaf.kept_types, &leaf.passed_dtypes}) {
+      for (const py::object& object : passed->objects()) Py_VISIT(object.ptr());
+    }
   }
   return 0;
 }

@@ -25,6 +25,8 @@ struct Runtime {
   const py::buffer_info clock_buffer = py::buffer(given["clock"]).request(true);
   uint64_t& clock = *static_cast<uint64_t*>(clock_buffer.ptr);
   const py::object accepts = given["accepts"];
+  const py::object says_no_more = given["says_no_more"];
+  const py::object is_live = given["is_live"];
 
   const py::object checks = given["checks"];
   const py::object semantic_checks = given["semantic_checks"];
@@ -34,12 +36,15 @@ struct Runtime {
   const py::object sym_int = given["SymInt"];
   const Classes mapping{given["Mapping"]};
   const Classes collections{given["collections"]};
+  const py::frozenset builtin_collections = given["builtin_collections"];
   const int max_depth = given["max_depth"].cast<int>();
   const Py_ssize_t max_values = given["max_values"].cast<Py_ssize_t>();
 
   const py::object class_name = interned("__class__");
   const py::object function_name = interned("function");
   const py::object dataclass_fields = interned("__dataclass_fields__");
+  const py::object attrs_fields = interned("__attrs_attrs__");
+  const py::object pydantic_fields = interned("__pydantic_fields__");
 
   bool is_on(const py::object& which) const { return switch_on.of(which) == Py_True; }
 };

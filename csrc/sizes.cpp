@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "records.h"
 #include "runtime.h"
 
 namespace neuraltypes {
@@ -55,7 +56,7 @@ double apply(Formula::Kind kind, double left, double right) {
 
 }  // namespace
 
-Verdict Sizes::match_any(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port) {
+Verdict Sizes::match(const Leaf& leaf, const int64_t* sizes, size_t rank, PyObject* port) {
   for (const Dim& dim : leaf.sized) {
     const int64_t size = (dim.axis < 0 ? sizes + rank : sizes)[dim.axis];
     if (dim.broadcast && size == 1) continue;
@@ -67,59 +68,81 @@ Verdict Sizes::match_any(const Leaf& leaf, const int64_t* sizes, size_t rank, co
   return passes_if(!run || match_run(*run, sizes + run->before, rank - run->before - run->after, port));
 }
 
+// Runs
+
+// Broadcasts the two runs together. Each must equal the outcome unless it has a `#`.
+bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, PyObject* port) {
+  if (!is_bound(run.slot)) {
+    bind_run(run.slot, sizes, length, port, run.broadcast);
+    return true;
+  }
+  const int64_t *old = runs_.begin() + slots_[run.slot].size, *old_sizes = old + kSizes;
+  const auto old_length = static_cast<size_t>(old[kLength]);
+  const bool old_broadcast = old[kBroadcast];
+  const bool equal = std::equal(sizes, sizes + length, old_sizes, old_sizes + old_length);
+  if (equal && (run.broadcast || !old_broadcast)) return true;
+  if ((length < old_length && !run.broadcast) || (length > old_length && !old_broadcast)) return false;
+
+  Shape merged;
+  for (size_t from_end = std::max(length, old_length); from_end > 0; --from_end) {
+    const int64_t size = from_end <= length ? sizes[length - from_end] : 1;
+    const int64_t old_size = from_end <= old_length ? old_sizes[old_length - from_end] : 1;
+    if (size != old_size && !(run.broadcast && size == 1) && !(old_broadcast && old_size == 1)) return false;
+    merged.push_back(size == 1 ? old_size : size);
+  }
+  if (old_broadcast) bind_run(run.slot, merged.begin(), merged.size(), slots_[run.slot].port, run.broadcast);
+  return true;
+}
+
+void Sizes::bind_run(size_t slot, const int64_t* sizes, size_t length, PyObject* port, bool broadcast) {
+  const int64_t earlier = is_bound(slot) ? slots_[slot].size : -1;
+  bind(slot, {static_cast<int64_t>(runs_.size()), port});
+  for (const int64_t number : {static_cast<int64_t>(length), int64_t{broadcast}, earlier})
+    runs_.push_back(number);
+  for (size_t axis = 0; axis < length; ++axis) runs_.push_back(sizes[axis]);
+}
+
+void Sizes::undo_runs(const Mark& mark) {
+  for (size_t slot = 0; slot < plan_.size_names.size(); ++slot) {
+    if (!(mark.bound & plan_.runs & slot_bit(slot))) continue;
+    int64_t& entry = slots_[slot].size;
+    while (entry >= static_cast<int64_t>(mark.runs))
+      entry = runs_[static_cast<size_t>(entry) + kEarlierEntry];
+  }
+  runs_.truncate(mark.runs);
+}
+
+// Formulas
+
 Verdict Sizes::match_formula(const Formula& formula, int64_t size) {
   double wanted = 0;
   const Outcome outcome = evaluate(formula, wanted);
   if (outcome == Outcome::unsure) return Verdict::unsure;
-  postponed = postponed || outcome == Outcome::unbound;
-  return passes_if(outcome == Outcome::unbound || static_cast<double>(size) == wanted);
+  if (outcome == Outcome::unbound) waiting_.push_back({&formula, size});
+  return passes_if(outcome != Outcome::known || static_cast<double>(size) == wanted);
 }
 
-// Broadcasts the two runs together. Each must equal the outcome unless it has a `#`.
-bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port) {
-  const Bound old = bound_[run.slot];
-  if (old.port == nullptr) {
-    bind_run(run.slot, sizes, length, port, run.broadcast);
-    return true;
+// A name that is unbound at the last chance belongs to an absent value. Before that, it may yet be bound.
+Verdict Sizes::check_waiting(size_t first, bool is_last_chance) {
+  const size_t last = waiting_.size();
+  for (size_t index = first; index < last; ++index) {
+    const Waiting axis = waiting_[index];
+    const Verdict verdict = match_formula(*axis.formula, axis.size);
+    if (verdict != Verdict::passes) return verdict;
   }
-  const int64_t* old_sizes = runs_.begin() + old.size;
-  const bool equal = std::equal(sizes, sizes + length, old_sizes, old_sizes + old.length);
-  if (equal && (run.broadcast || !old.broadcast)) return true;
-  if ((length < old.length && !run.broadcast) || (length > old.length && !old.broadcast)) return false;
-
-  Shape merged;
-  for (size_t from_end = std::max<size_t>(length, old.length); from_end > 0; --from_end) {
-    const int64_t size = from_end <= length ? sizes[length - from_end] : 1;
-    const int64_t old_size = from_end <= old.length ? old_sizes[old.length - from_end] : 1;
-    if (size != old_size && !(run.broadcast && size == 1) && !(old.broadcast && old_size == 1)) return false;
-    merged.push_back(size == 1 ? old_size : size);
-  }
-  if (old.broadcast) bind_run(run.slot, merged.begin(), merged.size(), *old.port, run.broadcast);
-  return true;
-}
-
-void Sizes::bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast) {
-  bind(slot, {&port, static_cast<int64_t>(runs_.size()), static_cast<uint32_t>(length), true, broadcast});
-  for (size_t axis = 0; axis < length; ++axis) runs_.push_back(sizes[axis]);
-}
-
-void Sizes::undo(size_t mark) {
-  for (size_t index = trail_.size(); index > mark; --index) {
-    bound_[trail_[index - 1].slot] = trail_[index - 1].before;
-  }
-  trail_.truncate(mark);
+  const bool still_waiting = waiting_.size() > last;
+  waiting_.truncate(first);
+  return still_waiting && !is_last_chance ? Verdict::unsure : Verdict::passes;
 }
 
 Sizes::Outcome Sizes::evaluate(const Formula& formula, double& result) const {
   if (formula.kind == Formula::number) {
     result = formula.value;
   } else if (formula.kind == Formula::name) {
-    if (bound_[formula.slot].port == nullptr) return Outcome::unbound;
-    result = static_cast<double>(bound_[formula.slot].size);
+    if (!is_bound(formula.slot)) return Outcome::unbound;
+    result = static_cast<double>(slots_[formula.slot].size);
   } else if (formula.kind == Formula::lookup) {
-    const std::optional<double> number = look_up(formula);
-    if (!number) return Outcome::unbound;
-    result = *number;
+    if (const Outcome outcome = look_up(formula, result); outcome != Outcome::known) return outcome;
   } else {
     double values[2];
     for (size_t side = 0; side < 2; ++side) {
@@ -131,36 +154,104 @@ Sizes::Outcome Sizes::evaluate(const Formula& formula, double& result) const {
   return is_exact(result) ? Outcome::known : Outcome::unsure;
 }
 
-// A tensor gives nothing: to read its value would wait for its device.
-std::optional<double> Sizes::look_up(const Formula& formula) const {
+Sizes::Outcome Sizes::look_up(const Formula& formula, double& result) const {
+  SmallVector<py::object, 4> holders;
   SmallVector<PyObject*, 4> values;
-  for (const Port* port : formula.arguments) {
-    PyObject* given = port->argument(arguments_);
-    values.push_back(given ? given : port->default_value);
+  for (PyObject* name : formula.arguments) {
+    py::object value = looked_up(name);
+    if (!value) return record_ ? Outcome::unreadable : Outcome::unsure;
+    values.push_back(value.ptr());
+    holders.push_back(std::move(value));
   }
   py::object number = owned(PyObject_Vectorcall(formula.function, values.begin(), values.size(), nullptr));
-  if (PyFloat_CheckExact(number.ptr())) return PyFloat_AS_DOUBLE(number.ptr());
+  if (PyFloat_CheckExact(number.ptr())) {
+    result = PyFloat_AS_DOUBLE(number.ptr());
+    return Outcome::known;
+  }
   if (!PyLong_CheckExact(number.ptr())) {
-    if (is_tensor(number.ptr())) return std::nullopt;
+    if (is_tensor(number.ptr())) return Outcome::unreadable;  // To read its value would wait for its device.
     // To ask a symbolic size for its value would fix it at that value.
-    if (py::isinstance(number, runtime->sym_int)) return kUnsure;
+    if (py::isinstance(number, runtime->sym_int)) return Outcome::unsure;
     number = owned(PyNumber_Index(number.ptr()));
   }
   int overflow = 0;
-  const auto whole = static_cast<double>(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
-  return overflow ? kUnsure : whole;
+  result = static_cast<double>(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+  return overflow ? Outcome::unsure : Outcome::known;
+}
+
+// Returns the field of the record, or else the argument of the call, or else a null object.
+py::object Sizes::looked_up(PyObject* name) const {
+  if (record_) {
+    py::object part =
+        runtime->mapping.has(record_) ? named_part(record_, true, name) : optional_attribute(record_, name);
+    if (part) return part;
+  }
+  for (const Port& port : caller_.inputs) {
+    if (port.name != name) continue;
+    PyObject* given = port.argument(arguments_);
+    return held(given || port.default_value == runtime->absent.ptr() ? given : port.default_value);
+  }
+  return {};
+}
+
+// Further values
+
+PyObject* Sizes::name_of(size_t slot) const {
+  const size_t planned = plan_.size_names.size();
+  return slot < planned ? plan_.size_names[slot] : more_names_[slot - planned].ptr();
+}
+
+// Returns `count()` for a name that has no slot.
+size_t Sizes::slot_of(PyObject* name) const {
+  size_t slot = 0;
+  while (slot < count() && name_of(slot) != name) ++slot;
+  return slot;
+}
+
+void Sizes::copy(const Sizes& from, size_t from_slot, size_t slot, bool is_a_run) {
+  const Bound& bound = from.slots_[from_slot];
+  if (!is_a_run) return bind(slot, bound);
+  const int64_t* entry = from.runs_.begin() + bound.size;
+  bind_run(slot, entry + kSizes, static_cast<size_t>(entry[kLength]), bound.port, entry[kBroadcast]);
+}
+
+void Sizes::borrow_from(const Sizes& call) {
+  for (size_t slot = 0; slot < plan_.size_names.size(); ++slot) {
+    const size_t theirs = call.slot_of(plan_.size_names[slot]);
+    if (theirs < call.count() && call.is_bound(theirs)) copy(call, theirs, slot, plan_.runs & slot_bit(slot));
+  }
+}
+
+bool Sizes::give_to(Sizes& call) const {
+  if (call.count() + plan_.size_names.size() > kMaxSlots) return false;
+  for (size_t slot = 0; slot < plan_.size_names.size(); ++slot) {
+    if (!is_bound(slot)) continue;
+    const size_t theirs = call.slot_of(plan_.size_names[slot]);
+    if (theirs == call.count()) call.more_names_.push_back(held(plan_.size_names[slot]));
+    const bool is_a_run = plan_.runs & slot_bit(slot);
+    if (!call.is_bound(theirs)) {
+      call.more_ports_.push_back(held(slots_[slot].port));
+    } else if (!is_a_run || !call.runs_[static_cast<size_t>(call.slots_[theirs].size) + kBroadcast]) {
+      continue;  // Only a run that broadcasts can have changed.
+    }
+    call.copy(*this, slot, theirs, is_a_run);
+  }
+  return true;
 }
 
 py::dict Sizes::to_python() const {
   py::dict result;
-  for (size_t slot = 0; slot < bound_.size(); ++slot) {
-    const Bound& bound = bound_[slot];
-    if (bound.port == nullptr) continue;
-    py::tuple run(bound.length);
-    for (size_t axis = 0; axis < bound.length; ++axis)
-      run[axis] = runs_[static_cast<size_t>(bound.size) + axis];
-    const py::object size = bound.variadic ? py::object(run) : py::object(py::int_(bound.size));
-    result[plan_.size_names[slot]] = py::make_tuple(size, held(bound.port->name), bound.broadcast);
+  for (size_t slot = 0; slot < count(); ++slot) {
+    if (!is_bound(slot)) continue;
+    const auto [size, port] = slots_[slot];
+    if (!is_run(slot)) {
+      result[name_of(slot)] = py::make_tuple(size, held(port), false);
+      continue;
+    }
+    const int64_t* entry = runs_.begin() + size;
+    py::tuple run(static_cast<size_t>(entry[kLength]));
+    for (size_t axis = 0; axis < run.size(); ++axis) run[axis] = entry[kSizes + axis];
+    result[name_of(slot)] = py::make_tuple(run, held(port), entry[kBroadcast] != 0);
   }
   return result;
 }

@@ -1,4 +1,7 @@
 // Binds and compares the named sizes of one call. Its twin is `checking/sizes.py`.
+//
+// That one follows every arm of a union that fits. This one follows one, and the walk is unsure of a value
+// that fits two.
 #pragma once
 
 #include "plan.h"
@@ -10,64 +13,128 @@ namespace neuraltypes {
 
 class Sizes {
  public:
-  Sizes(const Plan& plan, const Arguments& arguments) : plan_(plan), arguments_(arguments) {
-    for (size_t slot = 0; slot < plan.size_names.size(); ++slot) bound_.push_back({});
-  }
+  // A `{...}` reads `arguments`, which are those of a call of `caller`.
+  Sizes(const Plan& plan, const Plan& caller, const Arguments& arguments)
+      : plan_(plan), caller_(caller), arguments_(arguments) {}
 
-  // Compares a shape of the right rank with `leaf`, binding the names that are new.
-  [[gnu::always_inline]] Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank,
-                                       const Port& port) {
-    if (!leaf.only_names) return match_any(leaf, sizes, rank, port);
-    for (const Dim& dim : leaf.sized) {
-      if (!match_name(*dim.slot, sizes[dim.axis], port)) return Verdict::fails;
+  // Each compares a shape of the right rank, and binds the names that are new. `port` is the port's name.
+  [[gnu::always_inline]] bool match(const Head& head, const int64_t* sizes, PyObject* port) {
+    for (size_t axis = 0; axis < static_cast<size_t>(head.rank); ++axis) {
+      const uint8_t slot = head.slots[axis];
+      if (slot != Head::kAnySize && !match_name(slot, sizes[axis], port)) return false;
     }
-    return Verdict::passes;
+    return true;
   }
+  Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank, PyObject* port);
+
+  // Ends one side of a call, by checking the axes whose formulas had to wait for a name.
+  bool finish() { return waiting_.size() == 0 || check_waiting(0, true) == Verdict::passes; }
+
+  // Likewise, but tells whether every such axis had its names in the end.
+  bool finish_all() { return waiting_.size() == 0 || check_waiting(0, false) == Verdict::passes; }
 
   // `undo` takes back every binding that was made after `mark`.
-  size_t mark() const { return trail_.size(); }
-  void undo(size_t mark);
+  struct Mark {
+    Slots bound;
+    size_t runs, waiting;
 
-  // Returns the bindings as `calls.resume` takes them.
+    bool operator==(const Mark& other) const {
+      return bound == other.bound && runs == other.runs && waiting == other.waiting;
+    }
+  };
+  Mark mark() const { return {bound_, runs_.size(), waiting_.size()}; }
+  void undo(const Mark& mark) {
+    if (runs_.size() != mark.runs) undo_runs(mark);
+    bound_ = mark.bound;
+    waiting_.truncate(mark.waiting);
+  }
+
+  // Runs `check` in the scope of a record value, where the names in `own` start unbound.
+  template <typename Check>
+  Verdict in_scope(PyObject* record, Slots own, Check check);
+
+  // For one more value, which has a plan of its own: starts from what the call has bound.
+  void borrow_from(const Sizes& call);
+  // Gives the call what that value has bound. Returns false, and gives nothing, if there is no room.
+  bool give_to(Sizes& call) const;
+
+  // Returns the bindings as `Sizes.adopt` takes them.
   py::dict to_python() const;
-
-  // Whether a formula was passed over because one of its names was not bound yet.
-  bool postponed = false;
 
  private:
   struct Bound {
-    const Port* port;  // The port that bound the name. Null until one has.
-    int64_t size;      // For a variadic name, where its sizes start in `runs_`.
-    uint32_t length;   // For a variadic name, how many they are.
-    bool variadic, broadcast;
+    int64_t size;    // For a variadic name, the place of its `RunEntry` in `runs_`.
+    PyObject* port;  // The name of the port that bound it.
   };
-  struct Change {
-    size_t slot;
-    Bound before;
+  // The numbers in front of the sizes of a run. A run that grows by broadcasting gets a new entry.
+  enum RunEntry { kLength, kBroadcast, kEarlierEntry, kSizes };
+  struct Waiting {
+    const Formula* formula;
+    int64_t size;
   };
-  enum class Outcome { known, unbound, unsure };
+  enum class Outcome { known, unbound, unreadable, unsure };
 
-  [[gnu::always_inline]] bool match_name(size_t slot, int64_t size, const Port& port) {
-    if (bound_[slot].port != nullptr) return bound_[slot].size == size;
-    bind(slot, {&port, size, 0, false, false});
+  bool is_bound(size_t slot) const { return bound_ & slot_bit(slot); }
+  [[gnu::always_inline]] bool match_name(size_t slot, int64_t size, PyObject* port) {
+    if (is_bound(slot)) return slots_[slot].size == size;
+    bind(slot, {size, port});
     return true;
   }
   [[gnu::always_inline]] void bind(size_t slot, const Bound& bound) {
-    trail_.push_back({slot, bound_[slot]});
-    bound_[slot] = bound;
+    bound_ |= slot_bit(slot);
+    slots_[slot] = bound;
   }
-  Verdict match_any(const Leaf& leaf, const int64_t* sizes, size_t rank, const Port& port);
-  void bind_run(size_t slot, const int64_t* sizes, size_t length, const Port& port, bool broadcast);
+  bool match_run(const Run& run, const int64_t* sizes, size_t length, PyObject* port);
+  void bind_run(size_t slot, const int64_t* sizes, size_t length, PyObject* port, bool broadcast);
+  void undo_runs(const Mark& mark);
   Verdict match_formula(const Formula& formula, int64_t size);
-  bool match_run(const Run& run, const int64_t* sizes, size_t length, const Port& port);
+  Verdict check_waiting(size_t first, bool is_last_chance);
   Outcome evaluate(const Formula& formula, double& result) const;
-  std::optional<double> look_up(const Formula& formula) const;
+  Outcome look_up(const Formula& formula, double& result) const;
+  py::object looked_up(PyObject* name) const;
 
-  const Plan& plan_;
+  size_t count() const { return plan_.size_names.size() + more_names_.size(); }
+  PyObject* name_of(size_t slot) const;
+  size_t slot_of(PyObject* name) const;
+  bool is_run(size_t slot) const { return PyUnicode_READ_CHAR(name_of(slot), 0) == '*'; }
+  void copy(const Sizes& from, size_t from_slot, size_t slot, bool is_a_run);
+
+  Slots bound_ = 0;
+  const Plan &plan_, &caller_;
   const Arguments& arguments_;
-  SmallVector<Bound, 8> bound_;
-  SmallVector<Change, 8> trail_;
+  PyObject* record_ = nullptr;  // The record whose scope is open.
+  SmallVector<Waiting, 2> waiting_;
+  // The names, and the ports, that further values have bound. Their plans may be gone.
+  SmallVector<py::object, 4> more_names_, more_ports_;
   Shape runs_;
+  Bound slots_[kMaxSlots];  // Only those in `bound_` hold anything.
 };
+
+template <typename Check>
+Verdict Sizes::in_scope(PyObject* record, Slots own, Check check) {
+  const Slots hidden = bound_ & own;
+  SmallVector<Bound, 8> outer;
+  for (size_t slot = 0; slot < kMaxSlots && hidden >> slot; ++slot) {
+    if (hidden & slot_bit(slot)) outer.push_back(slots_[slot]);
+  }
+  // A lookup can throw, and the walk then hands the call's own sizes to Python.
+  const auto leave = [&, outer_record = record_] {
+    record_ = outer_record;
+    bound_ &= ~own;
+    for (size_t slot = 0, index = 0; index < outer.size(); ++slot) {
+      if (hidden & slot_bit(slot)) bind(slot, outer[index++]);
+    }
+  };
+  const struct Leaving {
+    decltype(leave)& run;
+    ~Leaving() { run(); }
+  } leaving{leave};
+
+  const size_t waiting = waiting_.size();
+  record_ = record;
+  bound_ &= ~own;
+  const Verdict verdict = check();
+  return verdict == Verdict::passes && waiting_.size() > waiting ? check_waiting(waiting, false) : verdict;
+}
 
 }  // namespace neuraltypes

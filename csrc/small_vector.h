@@ -45,12 +45,12 @@ class SmallVector {
     if (begin_ != first_) std::allocator<T>().deallocate(begin_, static_cast<size_t>(limit_ - begin_));
   }
 
-  union {  // A union's member is neither constructed nor destroyed.
-    T first_[N];
-  };
   T* begin_ = first_;
   T* end_ = first_;
   T* limit_ = first_ + N;
+  union {  // A union's member is neither constructed nor destroyed. It comes last, to share their cache line.
+    T first_[N];
+  };
 };
 
 }  // namespace neuraltypes

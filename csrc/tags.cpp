@@ -3,86 +3,133 @@
 namespace neuraltypes {
 namespace {
 
-py::object new_tag(py::object type, int64_t stamp, bool counts) {
-  py::object number = owned(PyLong_FromLongLong(stamp));
-  // What `tuple.__new__(Tag, ...)` does. Calling the class would run Python code.
+using Fields = std::array<PyObject*, Tag::kFields>;
+
+// What `tuple.__new__(Tag, fields)` does. Calling the class would run Python code.
+[[gnu::noinline]] py::object new_tag(const Fields& fields) {
   PyTypeObject* cls = as_type(runtime->tag);
-  py::object tag = owned(cls->tp_alloc(cls, 3));
-  PyTuple_SET_ITEM(tag.ptr(), 0, type.release().ptr());
-  PyTuple_SET_ITEM(tag.ptr(), 1, number.release().ptr());
-  PyTuple_SET_ITEM(tag.ptr(), 2, py::bool_(counts).release().ptr());
+  py::object tag = owned(cls->tp_alloc(cls, Tag::kFields));
+  for (size_t index = 0; index < fields.size(); ++index) {
+    PyTuple_SET_ITEM(tag.ptr(), static_cast<Py_ssize_t>(index), Py_NewRef(fields[index]));
+  }
   return tag;
 }
 
-py::object tag_for(const Leaf& leaf, int64_t stamp) {
-  if (!leaf.last_tag || leaf.last_stamp != stamp) {
-    py::object tag = new_tag(held(leaf.type), stamp, true);
-    std::swap(leaf.last_tag, tag);
-    leaf.last_stamp = stamp;
-  }
-  return leaf.last_tag;
+// Changes a number in a tag that nobody else holds, as `zip` does with its tuple.
+void replace(PyObject* tag, Tag::Field field, PyObject* number) {
+  PyObject* old = PyTuple_GET_ITEM(tag, field);
+  if (old == number) return;
+  PyTuple_SET_ITEM(tag, field, Py_NewRef(number));
+  Py_DECREF(old);
 }
 
-void set_tag(PyObject* tensor, const py::object& tag) {
+void set_tag(PyObject* tensor, py::object tag) {
   const py::object dict = owned(PyObject_GenericGetDict(tensor, nullptr));
   checked(PyDict_SetItem(dict.ptr(), runtime->tag_key.ptr(), tag.ptr()));
 }
 
-}  // namespace
+// Returns `threading.get_ident()`, as the same object for as long as the thread stays the same.
+py::object this_thread() {
+  static unsigned long last = 0;
+  static PyObject* number = nullptr;
+  if (const unsigned long thread = PyThread_get_thread_ident(); thread != last || number == nullptr) {
+    Py_XSETREF(number, owned(PyLong_FromUnsignedLong(thread)).release().ptr());
+    last = thread;
+  }
+  return held(number);
+}
 
-bool accepts(const Leaf& leaf, PyObject* tensor, const Tag& tag) {
-  if (leaf.passed_types.has(tag.type()) || !tag.counts()) return true;
-  const py::object type = held(tag.type());
-  const int64_t stamp = tag.stamp();
-  if (stamp == kUnknownStamp || stamp != stamp_of(tensor)) return true;
-  if (!py::bool_(runtime->accepts(py::handle(leaf.type), type))) return false;
-  leaf.passed_types.add(type.ptr());
+// Asks `question(head.type, type)`, unless it has said yes before.
+bool says_yes(const py::object& question, Passed& known, const Head& head, const py::object& type) {
+  if (known.has(type.ptr())) return true;
+  if (!py::bool_(question(py::handle(head.type), type))) return false;
+  known.add(type.ptr());
   return true;
 }
 
-int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen, bool older) {
-  // With no holder but the result and the walk, it is no input, even if a dropped one had its address.
-  const bool shared = Py_REFCNT(tensor) > 2;
-  const int64_t now = stamp_of(tensor);
-  const Tag tag(tensor);
-  const bool live = tag && (tag.ptr() == leaf.last_tag.ptr() ? leaf.last_stamp : tag.stamp()) == now;
-  const bool counts = live && tag.counts();
-  if (counts && tag.type() == leaf.type) return now;
-  py::object kept_type = held(live ? tag.type() : leaf.type);
-  if (!(live && older) && !(shared && seen.unchanged(tensor, now)) && !is_parameter(tensor)) {
-    set_tag(tensor, tag_for(leaf, now));
-    ++runtime->clock;
-  } else if (counts || !live) {
-    // Others hold this very tensor under its old type, so now either type is right.
-    set_tag(tensor, new_tag(std::move(kept_type), now, false));
-  }
-  return now;
+}  // namespace
+
+Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
+  Passed& accepted = head.leaf->array.accepted_types;
+  if (accepted.has(tag.type()) || !tag.counts()) return Verdict::passes;
+  const py::object type = held(tag.type());
+  const int64_t stamp = tag.stamp();
+  const bool has_proofs = checked(PyObject_IsTrue(tag[Tag::kProofs]));
+  if ((stamp == kUnknownStamp && !has_proofs) || stamp != stamp_of(tensor)) return Verdict::passes;
+  if (says_yes(runtime->accepts, accepted, head, type)) return Verdict::passes;
+  return py::bool_(runtime->is_live(py::handle(tensor))) ? Verdict::fails : Verdict::passes;
 }
 
-bool Seen::unchanged(PyObject* tensor, int64_t stamp) {
-  if (sightings_.size() <= kFew || ++searches_ <= kFew / 4) {
-    for (size_t index = sightings_.size(); index > 0; --index) {
-      if (sightings_[index - 1].tensor == tensor) return sightings_[index - 1].stamp == stamp;
-    }
-    return false;
+Tagger::Tagger(Seen& seen, uint64_t started)
+    : seen_(seen),
+      started_(started),
+      time_(owned(PyLong_FromUnsignedLongLong(++runtime->clock))),
+      thread_(this_thread()) {}
+
+void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
+  const py::object stamp = owned(PyLong_FromLongLong(now));
+  PyObject* last = head.last_tag.ptr();
+  if (last && Py_REFCNT(last) == 1) {
+    replace(last, Tag::kStamp, stamp.ptr());
+    replace(last, Tag::kTime, time_.ptr());
+    replace(last, Tag::kThread, thread_.ptr());
+  } else if (!last || PyTuple_GET_ITEM(last, Tag::kTime) != time_.ptr() ||
+             PyTuple_GET_ITEM(last, Tag::kStamp) != stamp.ptr()) {
+    head.last_tag = new_tag({head.type, stamp.ptr(), Py_True, time_.ptr(), thread_.ptr(), py::tuple().ptr()});
   }
-  if (buckets_.size() < 2 * sightings_.size()) {
+  set_tag(tensor, head.last_tag);
+}
+
+void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_argument) {
+  // Others hold an argument, a parameter, and a tensor that was tagged outside this call.
+  bool handed_on = is_argument || is_parameter(tensor);
+  const Tag tag(tensor);
+  const bool live = tag && tag.stamp() == now;
+  if (live && tag.counts() && tag.type() == head.type) return;
+  handed_on = handed_on || (live && !is_from_this_call(tag));
+  if (!handed_on) return tag_anew(head, tensor, now);
+
+  // Its holders know it by its old type, so now either type is right, unless the new one says no more.
+  if (!live) {
+    const py::object stamp = owned(PyLong_FromLongLong(now));
+    return set_tag(
+        tensor, new_tag({head.type, stamp.ptr(), Py_False, time_.ptr(), thread_.ptr(), py::tuple().ptr()}));
+  }
+  PyObject* shown = now == kUnknownStamp ? head.type : tag.type();
+  if (!tag.counts() && shown == tag.type()) return;
+  Passed& kept = head.leaf->array.kept_types;
+  if (tag.counts() && kept.has(tag.type())) return;
+  const py::object type = held(tag.type());
+  const bool counts = tag.counts();
+  py::object disarmed =
+      new_tag({shown, tag[Tag::kStamp], Py_False, tag[Tag::kTime], tag[Tag::kThread], tag[Tag::kProofs]});
+  if (!counts || !says_yes(runtime->says_no_more, kept, head, type)) set_tag(tensor, std::move(disarmed));
+}
+
+bool Tagger::is_from_this_call(const Tag& tag) const {
+  return py::handle(tag[Tag::kTime]).cast<uint64_t>() > started_ &&
+         thread_.equal(py::handle(tag[Tag::kThread]));
+}
+
+bool Seen::unchanged_among_many(PyObject* tensor, int64_t stamp) {
+  if (++searches_ <= kFew / 4) return unchanged_by_search(tensor, stamp);
+  if (!index_ || index_->buckets.size() < 2 * sightings_.size()) {
     size_t count = kFew;
     while (count < 4 * sightings_.size()) count *= 2;
-    buckets_.assign(count, 0);
-    hashed_ = 0;
+    index_ = std::make_unique<Index>(Index{std::vector<uint32_t>(count)});
   }
-  for (; hashed_ < sightings_.size(); ++hashed_) {
-    bucket(sightings_[hashed_].tensor) = static_cast<uint32_t>(hashed_ + 1);
+  for (size_t& hashed = index_->hashed; hashed < sightings_.size(); ++hashed) {
+    bucket(sightings_[hashed].tensor) = static_cast<uint32_t>(hashed + 1);
   }
   const uint32_t found = bucket(tensor);
   return found != 0 && sightings_[found - 1].stamp == stamp;
 }
 
 uint32_t& Seen::bucket(PyObject* tensor) {
+  std::vector<uint32_t>& buckets = index_->buckets;
   for (uint64_t place = (reinterpret_cast<uintptr_t>(tensor) * uint64_t{0x9E3779B97F4A7C15}) >> 32;;
        ++place) {
-    uint32_t& found = buckets_[place & (buckets_.size() - 1)];
+    uint32_t& found = buckets[place & (buckets.size() - 1)];
     if (found == 0 || sightings_[found - 1].tensor == tensor) return found;
   }
 }

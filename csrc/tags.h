@@ -1,28 +1,32 @@
-// Reads and sets the tags of `checking/tags.py`.
+// Reads and sets the tags of `checking/tags.py`. Whatever involves a checksum is left to Python.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "plan.h"
 #include "runtime.h"
 #include "small_vector.h"
 #include "tensors.h"
+#include "verdict.h"
 
 namespace neuraltypes {
 
 // A tensor's `Tag`, borrowed. It tests false if the tensor has none.
 class Tag {
  public:
+  enum Field { kType, kStamp, kCounts, kTime, kThread, kProofs, kFields };
+
   [[gnu::always_inline]] explicit Tag(PyObject* tensor) {
     PyObject* dict = dict_of(tensor);
     if (dict && PyDict_GET_SIZE(dict)) tuple_ = find(dict);
   }
 
   explicit operator bool() const { return tuple_ != nullptr; }
-  PyObject* ptr() const { return tuple_; }
-  PyObject* type() const { return PyTuple_GET_ITEM(tuple_, 0); }
-  int64_t stamp() const { return py::handle(PyTuple_GET_ITEM(tuple_, 1)).cast<int64_t>(); }
-  bool counts() const { return PyTuple_GET_ITEM(tuple_, 2) == Py_True; }
+  PyObject* operator[](Field field) const { return PyTuple_GET_ITEM(tuple_, field); }
+  PyObject* type() const { return (*this)[kType]; }
+  int64_t stamp() const { return py::handle((*this)[kStamp]).cast<int64_t>(); }
+  bool counts() const { return (*this)[kCounts] == Py_True; }
 
  private:
   static PyObject* find(PyObject* dict) {
@@ -32,15 +36,15 @@ class Tag {
     if (PyDict_Next(dict, &position, &key, &found) && key != runtime->tag_key.ptr()) {
       found = PyDict_GetItemWithError(dict, runtime->tag_key.ptr());
     }
-    return found && Py_IS_TYPE(found, as_type(runtime->tag)) && PyTuple_GET_SIZE(found) == 3 ? found
-                                                                                             : nullptr;
+    const bool is_tag = found && Py_IS_TYPE(found, as_type(runtime->tag)) && Py_SIZE(found) == kFields;
+    return is_tag ? found : nullptr;
   }
 
   PyObject* tuple_ = nullptr;
 };
 
-// Tells whether `leaf` takes a tensor with this tag, which names another type than its own.
-bool accepts(const Leaf& leaf, PyObject* tensor, const Tag& tag);
+// Tells whether the leaf is sure to take a tensor with this tag, which names another type than its own.
+[[gnu::noinline]] Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag);
 
 // The stamp of each tensor that a call has come across, by address. Holding the tensors would keep them
 // alive for longer than the unchecked function does.
@@ -49,7 +53,16 @@ class Seen {
   void add(PyObject* tensor, int64_t stamp) { sightings_.push_back({tensor, stamp}); }
 
   // Tells whether the tensor was last seen with this stamp.
-  bool unchanged(PyObject* tensor, int64_t stamp);
+  bool unchanged(PyObject* tensor, int64_t stamp) {
+    if (sightings_.size() > kFew) return unchanged_among_many(tensor, stamp);
+    return unchanged_by_search(tensor, stamp);
+  }
+
+  size_t size() const { return sightings_.size(); }
+  void truncate(size_t size) {
+    sightings_.truncate(size);
+    index_.reset();
+  }
 
   py::dict to_python() const;
 
@@ -58,17 +71,49 @@ class Seen {
     PyObject* tensor;
     int64_t stamp;
   };
+  // Past a few searches among more than a few sightings, a hash table of their positions plus one.
+  struct Index {
+    std::vector<uint32_t> buckets;
+    size_t hashed = 0;
+  };
   static constexpr size_t kFew = 16;
 
+  bool unchanged_by_search(PyObject* tensor, int64_t stamp) const {
+    for (const Sighting* seen = sightings_.end(); seen != sightings_.begin();) {
+      if ((--seen)->tensor == tensor) return seen->stamp == stamp;
+    }
+    return false;
+  }
+  [[gnu::noinline]] bool unchanged_among_many(PyObject* tensor, int64_t stamp);
   uint32_t& bucket(PyObject* tensor);
 
+  size_t searches_ = 0;
+  std::unique_ptr<Index> index_;
   SmallVector<Sighting, kFew> sightings_;
-  // Past a few searches among more than a few sightings, a hash table of their positions plus one.
-  std::vector<uint32_t> buckets_;
-  size_t hashed_ = 0, searches_ = 0;
 };
 
-// The twin of `tag_output` in `checking/tags.py`. Returns the tensor's stamp.
-int64_t tag_output(const Leaf& leaf, PyObject* tensor, Seen& seen, bool older);
+// Tags the outputs of one call. Its twin is `tag_outputs`.
+class Tagger {
+ public:
+  Tagger(Seen& seen, uint64_t started);
+
+  // `now` is the tensor's stamp. The caller and the result must each hold a reference to the tensor.
+  [[gnu::always_inline]] void tag(const Head& head, PyObject* tensor, int64_t now) {
+    // With no other holder it is no argument, even if a dropped one had its address.
+    const bool is_argument = Py_REFCNT(tensor) > 2 && seen_.unchanged(tensor, now);
+    if (is_argument || !is_exact_tensor(tensor) || Tag(tensor))
+      return tag_again(head, tensor, now, is_argument);
+    tag_anew(head, tensor, now);
+  }
+
+ private:
+  void tag_anew(const Head& head, PyObject* tensor, int64_t now);
+  [[gnu::noinline]] void tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_argument);
+  bool is_from_this_call(const Tag& tag) const;
+
+  Seen& seen_;
+  const uint64_t started_;
+  const py::object time_, thread_;
+};
 
 }  // namespace neuraltypes

@@ -1,6 +1,8 @@
 // The walk over the ports of a call.
 #include "walk.h"
 
+#include "records.h"
+
 namespace neuraltypes {
 namespace {
 
@@ -13,17 +15,11 @@ bool is_boxed(PyObject* result) {
 
 }  // namespace
 
-// Walks one side, and again if a formula needed a name that was bound after it.
+// Walks one side.
 template <typename Side>
-bool Walk::passes(Side side) {
-  sizes_.postponed = false;
+inline bool Walk::passes(Side side) {
   try {
-    for (int round = 0;; ++round) {
-      budget_ = runtime->max_values;
-      passed_.truncate(0);
-      if (!side()) return false;
-      if (round == 1 || !sizes_.postponed) return true;
-    }
+    return plan_.has_slots_for_all && side() && sizes_.finish();
   } catch (const py::error_already_set& error) {
     // The Python walk meets an ordinary exception again, and knows what to make of it.
     // At the recursion limit, though, a second try at every level would never end.
@@ -32,26 +28,25 @@ bool Walk::passes(Side side) {
   }
 }
 
-bool Walk::inputs_pass() {
-  return passes([this] { return inputs(); });
+inline bool Walk::port(const Port& port, PyObject* value) {
+  if (port.node == 0) {
+    if (!on_outputs_ && plan_.output_tags && is_tensor(value)) seen_.add(value, stamp_of(value));
+    return true;
+  }
+  port_name_ = port.name;
+  const auto otherwise = [&] { return passes_if(any_port(port, value)); };
+  return by_head(port.head, port.head.bare, value, otherwise) == Verdict::passes;
 }
 
-bool Walk::outputs_pass(PyObject* result) {
-  on_outputs_ = true;
-  const size_t mark = sizes_.mark();
-  if (!passes([this, result] { return outputs(result); })) {
-    sizes_.undo(mark);
-    return false;
-  }
-  const bool older = runtime->clock == started_;
-  for (const Output& output : passed_) {
-    const int64_t stamp = tag_output(*output.leaf, output.tensor.ptr(), seen_, older);
-    if (plan_.output_tags > 1) seen_.add(output.tensor.ptr(), stamp);  // It may come again, as another type.
-  }
-  return true;
+bool Walk::any_port(const Port& port, PyObject* value) {
+  const Verdict verdict = any(*plan_.node_of(port), value, 0);
+  if (port.head.bare) port.head.dtype_codes = port.head.leaf->head.dtype_codes;
+  return verdict == Verdict::passes;
 }
 
-bool Walk::inputs() {
+// Inputs
+
+inline bool Walk::inputs() {
   for (const Port& input : plan_.inputs) {
     PyObject* value = input.argument(arguments_);
     if (value == nullptr ? input.required : value != input.default_value && !port(input, value)) return false;
@@ -59,31 +54,70 @@ bool Walk::inputs() {
   return (!plan_.more_positional && !plan_.more_keywords) || more_inputs();
 }
 
+[[gnu::hot]] bool Walk::inputs_pass() {
+  return passes([this] { return inputs(); }) &&
+         !(versionless_ && plan_.sums_arguments && arguments_need_checksums());
+}
+
 bool Walk::more_inputs() {
-  if (const auto& more = plan_.more_positional) {
+  if (const Port* more = plan_.more_positional) {
     for (Py_ssize_t index = more->position; index < arguments_.positional; ++index) {
       if (!port(*more, arguments_.values[index])) return false;
     }
   }
-  if (const auto& more = plan_.more_keywords) {
+  if (const Port* more = plan_.more_keywords) {
     for (Py_ssize_t index = 0; index < arguments_.keywords(); ++index) {
-      const bool named = checked(PyDict_Contains(plan_.by_name, arguments_.name(index)));
+      PyObject* name = arguments_.name(index);
+      const bool is_interned = PyUnicode_CheckExact(name) && PyUnicode_CHECK_INTERNED(name);
+      const auto has_name = [&](const Port& input) {
+        return input.name == name || (!is_interned && same_text(input.name, name));
+      };
+      const bool named = std::any_of(plan_.inputs.begin(), plan_.inputs.end(), has_name);
       if (!named && !port(*more, arguments_.keyword(index))) return false;
     }
   }
   return true;
 }
 
-bool Walk::outputs(PyObject* result) {
-  if (!plan_.unpack || is_tensor(result)) return outputs_in_order(&result, 1);
+// Outputs
+
+inline bool Walk::tag_outputs(Seen& seen, uint64_t started) {
+  if (passed_.size() == 0) return true;
+  if ((plan_.probing || (versionless_ && plan_.sums_outputs)) && outputs_need_checksums()) return false;
+  Tagger tagger(seen, started);
+  for (const Output& output : passed_) {
+    tagger.tag(*output.head, output.tensor.ptr(), output.stamp);
+    if (plan_.output_tags > 1)
+      seen.add(output.tensor.ptr(), output.stamp);  // It may come again, as another type.
+  }
+  return true;
+}
+
+[[gnu::hot]] bool Walk::outputs_pass(PyObject* result) {
+  on_outputs_ = true;
+  versionless_ = false;
+  values_ = plain_values_ = 0;
+  const Sizes::Mark mark = sizes_.mark();
+  const bool is_whole = plan_.outputs.size() == 1 && (!plan_.unpack || is_exact_tensor(result));
+  const bool passed =
+      passes([&] { return is_whole ? port(*plan_.outputs.first, result) : shared_outputs(result); }) &&
+      tag_outputs(seen_, started_);
+  if (!passed) sizes_.undo(mark);
+  passed_.truncate(0);
+  return passed;
+}
+
+// Shares the result out among the ports.
+bool Walk::shared_outputs(PyObject* result) {
+  if (is_tensor(result)) return outputs_in_order(&result, 1);
   if (is_list_or_tuple(result)) {
     if (plan_.lone_container && !is_boxed(result)) return outputs_in_order(&result, 1);
     if (static_cast<size_t>(Py_SIZE(result)) > plan_.outputs.size()) return false;
     const py::object values = PyTuple_CheckExact(result) ? held(result) : owned(PySequence_Tuple(result));
     return outputs_in_order(PySequence_Fast_ITEMS(values.ptr()), static_cast<size_t>(Py_SIZE(values.ptr())));
   }
-  if (result == Py_None) return plan_.outputs.empty() || outputs_in_order(&result, 1);
-  return !poses(result) && outputs_by_name(result);
+  if (result == Py_None) return plan_.outputs.size() == 0 || outputs_in_order(&result, 1);
+  return !poses(result) && !has_foreign_fields(result) && outputs_by_name(result);
 }
 
 // Shares out a mapping or dataclass that has the names of the ports. Anything else is one value.
@@ -106,18 +140,43 @@ bool Walk::outputs_by_name(PyObject* result) {
 bool Walk::outputs_in_order(PyObject* const* values, size_t count) {
   if (count < plan_.required_outputs || count > plan_.outputs.size()) return false;
   for (size_t index = 0; index < count; ++index) {
-    if (values[index] != nullptr && !port(plan_.outputs[index], values[index])) return false;
+    if (values[index] != nullptr && !port(plan_.outputs.first[index], values[index])) return false;
   }
   return true;
 }
 
-inline bool Walk::port(const Port& port, PyObject* value) {
-  if (port.node == nullptr) {
-    if (!on_outputs_ && plan_.output_tags && is_tensor(value)) seen_.add(value, stamp_of(value));
-    return true;
+// Checksums. Python takes them, so a call that needs any goes there.
+
+bool Walk::outputs_need_checksums() const {
+  const py::object wants = plan_.source.attr("allowance").attr("wants");
+  for (const Output& output : passed_) {
+    if (py::bool_(wants(output.tensor, output.stamp))) return true;
   }
-  port_ = &port;
-  return check(port.node, value, 0) == Verdict::passes;
+  plan_.probing = false;
+  plan_.sums_outputs = plan_.sums_outputs && !versionless_;
+  return false;
+}
+
+bool Walk::arguments_need_checksums() const {
+  plan_.sums_arguments =
+      plan_.checks_outputs && py::bool_(plan_.source.attr("allowance").attr("wants_argument")());
+  return plan_.sums_arguments;
+}
+
+// Further values
+
+bool Walk::value_passes(const Plan& extra, PyObject* value) {
+  Walk walk(extra, plan_, arguments_);
+  walk.on_outputs_ = extra.checks_outputs;
+  walk.sizes_.borrow_from(sizes_);
+  const Port& only = *(extra.checks_outputs ? extra.outputs : extra.inputs).first;
+  // Only Python can tell a name of an absent argument from a mistake.
+  if (!walk.passes([&] { return walk.port(only, value) && walk.sizes_.finish_all(); })) return false;
+  if (!extra.checks_outputs) return walk.sizes_.give_to(sizes_);
+  const size_t seen = seen_.size();
+  const bool tagged = walk.tag_outputs(seen_, started_);
+  seen_.truncate(seen);
+  return tagged;
 }
 
 }  // namespace neuraltypes

@@ -2,6 +2,8 @@
 // reference, explains a failure, and decides whatever this one is unsure of.
 #pragma once
 
+#include <limits>
+
 #include "plan.h"
 #include "sizes.h"
 #include "tags.h"
@@ -13,13 +15,19 @@ namespace neuraltypes {
 // value that it is looking at.
 class Walk {
  public:
-  Walk(const Plan& plan, const Arguments& arguments)
-      : plan_(plan), arguments_(arguments), sizes_(plan, arguments) {}
+  Walk(const Plan& plan, const Arguments& arguments) : Walk(plan, plan, arguments) {}
 
   bool inputs_pass();
 
   // Also tags the outputs, if all of them pass. If not, the walk is as the inputs left it.
   bool outputs_pass(PyObject* result);
+
+  // Checks one more value against the call's sizes. `extra` is the copy of a `value_plan`. An input that
+  // passes keeps the names that it binds. An output does not, and is tagged.
+  bool value_passes(const Plan& extra, PyObject* value);
+
+  // Says that other code will run before the result, so that no tag counts as made by this call.
+  void suspend() { started_ = std::numeric_limits<int64_t>::max(); }
 
   const Sizes& sizes() const { return sizes_; }
   const Seen& seen() const { return seen_; }
@@ -28,92 +36,93 @@ class Walk {
  private:
   struct Output {
     py::object tensor;
-    const Leaf* leaf;
+    const Head* head;
+    int64_t stamp;
   };
 
+  Walk(const Plan& plan, const Plan& caller, const Arguments& arguments)
+      : plan_(plan), arguments_(arguments), sizes_(plan, caller, arguments) {}
+
   template <typename Side>
-  bool passes(Side side);
+  [[gnu::always_inline]] inline bool passes(Side side);
 
   // Ports: walk.cpp
-  bool inputs();
+  [[gnu::always_inline]] inline bool inputs();
   [[gnu::noinline]] bool more_inputs();
-  bool outputs(PyObject* result);
-  [[gnu::noinline]] bool outputs_by_name(PyObject* result);
+  [[gnu::noinline]] bool shared_outputs(PyObject* result);
+  bool outputs_by_name(PyObject* result);
   bool outputs_in_order(PyObject* const* values, size_t count);
   [[gnu::always_inline]] inline bool port(const Port& port, PyObject* value);
+  [[gnu::noinline]] bool any_port(const Port& port, PyObject* value);
+  [[gnu::always_inline]] inline bool tag_outputs(Seen& seen, uint64_t started);
+  [[gnu::noinline, gnu::cold]] bool outputs_need_checksums() const;
+  [[gnu::noinline, gnu::cold]] bool arguments_need_checksums() const;
 
   // Arrays: walk_arrays.cpp
+  // Checks a value for which `head` may be enough. If it is not, calls `otherwise`.
+  template <typename Otherwise>
+  [[gnu::always_inline]] inline Verdict by_head(const Head& head, bool serves, PyObject* value,
+                                                Otherwise otherwise);
+  [[gnu::always_inline]] inline Verdict tags(const Head& head, PyObject* tensor, int64_t stamp);
   Verdict leaf(const Node& node, PyObject* value, int depth, int level);
-  [[gnu::noinline]] Verdict any_leaf(const Node& node, PyObject* value, int depth, int level);
-  Verdict tensor(const Leaf& leaf, PyObject* value);
-  Verdict direct_shape(const Leaf& leaf, const DirectTensor& direct);
-  [[gnu::noinline]] Verdict copied_shape(const Leaf& leaf, PyObject* value);
+  Verdict tensor(const Node& node, PyObject* value);
+  [[gnu::noinline]] Verdict copied_shape(const Node& node, PyObject* value);
   Verdict public_shape(const Leaf& leaf, PyObject* value);
 
   // Containers: walk_containers.cpp. `depth` counts the containers around a value.
-  [[gnu::always_inline]] Verdict check(const Node* node, PyObject* value, int depth) {
-    if (node == nullptr) return Verdict::passes;
-    return node->kind == Node::leaf ? leaf(*node, value, depth, 0) : container(node, value, depth);
-  }
-  [[gnu::noinline]] Verdict container(const Node* node, PyObject* value, int depth);
+  [[gnu::always_inline]] inline Verdict check(const Node* node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict any(const Node& node, PyObject* value, int depth);
   bool enter(Py_ssize_t length, int depth);
+  bool enter_plain(PyObject* value, int depth);
   template <typename Check>
-  Verdict each(PyObject* collection, int depth, Check check_item);
+  Verdict each(PyObject* collection, bool plain, int depth, Check check_item);
   Verdict lists(const Node& node, PyObject* value, int depth, int level);
   Verdict repeated(const Node& node, PyObject* value, int depth);
-  Verdict mapping(const Node* item, PyObject* value, int depth);
+  Verdict mapping(const Node& node, PyObject* value, int depth);
   Verdict positional(const Node& node, PyObject* value, int depth);
   Verdict record(const Node& node, PyObject* value, int depth);
   Verdict choice(const Node& node, PyObject* value, int depth);
 
   const Plan& plan_;
   const Arguments& arguments_;
-  const uint64_t started_ = runtime->clock;
-  const Port* port_ = nullptr;
+  uint64_t started_ = runtime->clock;
+  PyObject* port_name_ = nullptr;
   bool on_outputs_ = false;
-  Py_ssize_t budget_ = 0;
-  Sizes sizes_;
+  bool versionless_ = false;                  // Whether a tensor on this side had no version.
+  Py_ssize_t values_ = 0, plain_values_ = 0;  // How many the containers on this side have held.
+  SmallVector<Output, 4> passed_;
   Seen seen_;
-  SmallVector<Output, 8> passed_;
+  Sizes sizes_;
 };
 
 // These are most of the work, and are inlined into each loop over values.
 
-[[gnu::always_inline]] inline Verdict Walk::leaf(const Node& node, PyObject* value, int depth, int level) {
-  const bool usual = is_exact_tensor(value) && level == node.array.depth && node.array.takes_exact_tensor;
-  return usual ? tensor(node.array, value) : any_leaf(node, value, depth, level);
+template <typename Otherwise>
+inline Verdict Walk::by_head(const Head& head, bool serves, PyObject* value, Otherwise otherwise) {
+  if (!serves || !is_exact_tensor(value)) return otherwise();
+  const DirectTensor direct(value);
+  if (!direct || !head.knows_dtype(direct.dtype())) return otherwise();
+  if (direct.rank() != head.rank || !sizes_.match(head, direct.sizes(), port_name_)) return Verdict::fails;
+  return tags(head, value, plan_.output_tags ? direct.stamp() : 0);
 }
 
-[[gnu::always_inline]] inline Verdict Walk::tensor(const Leaf& leaf, PyObject* value) {
-  const DirectTensor direct(value);
-  // A lookup, or a dtype that is new, runs Python code, and then nothing may be borrowed from the tensor.
-  const bool borrows = direct && !leaf.has_lookups && (!leaf.dtypes || leaf.has_passed_dtype(direct.dtype()));
-  if (leaf.has_shape) {
-    const Verdict verdict = borrows ? direct_shape(leaf, direct) : copied_shape(leaf, value);
-    if (verdict != Verdict::passes) return verdict;
-  }
+inline Verdict Walk::tags(const Head& head, PyObject* tensor, int64_t stamp) {
   if (on_outputs_) {
-    if (leaf.sets_tag) passed_.push_back({held(value), &leaf});
+    if (head.tags) passed_.push_back({held(tensor), &head, stamp});
+    versionless_ |= head.tags && stamp == kUnknownStamp;
     return Verdict::passes;
   }
-  if (plan_.output_tags) seen_.add(value, borrows ? direct.stamp() : stamp_of(value));
-  if (!leaf.tags) return Verdict::passes;
-  const Tag tag(value);
-  return passes_if(!tag || tag.type() == leaf.type || !runtime->is_on(runtime->semantic_checks) ||
-                   accepts(leaf, value, tag));
+  if (plan_.output_tags) seen_.add(tensor, stamp);
+  versionless_ |= stamp == kUnknownStamp;
+  if (!head.tags) return Verdict::passes;
+  const Tag tag(tensor);
+  if (!tag || tag.type() == head.type || !runtime->is_on(runtime->semantic_checks)) return Verdict::passes;
+  return accepts(head, tensor, tag);
 }
 
-[[gnu::always_inline]] inline Verdict Walk::direct_shape(const Leaf& leaf, const DirectTensor& direct) {
-  const int64_t rank = direct.rank();
-  if (!leaf.takes_rank(rank)) return Verdict::fails;
-  if (!leaf.has_sizes) return Verdict::passes;
-  return sizes_.match(leaf, direct.sizes(), static_cast<size_t>(rank), *port_);
+inline Verdict Walk::check(const Node* node, PyObject* value, int depth) {
+  if (node == nullptr) return Verdict::passes;
+  return by_head(node->head, node->head.bare, value, [&] { return any(*node, value, depth); });
 }
-
-// Returns the entry of a mapping or the field of a dataclass, or a null object.
-py::object named_part(PyObject* value, bool is_mapping, PyObject* name);
-
-// Tells whether `isinstance` would take the value for something that it is not, as it does a proxy.
-bool poses(PyObject* value);
 
 }  // namespace neuraltypes

@@ -1,4 +1,5 @@
-// The walk at a tensor or array.
+// The walk at a tensor or array, where its `Head` is not enough.
+#include "records.h"
 #include "walk.h"
 
 namespace neuraltypes {
@@ -11,22 +12,19 @@ bool takes_dtype(const Leaf& leaf, const py::object& dtype) {
   return true;
 }
 
-bool takes_dtype(const Leaf& leaf, PyObject* tensor, int32_t code) {
-  if (!leaf.has_passed_dtype(code) && !takes_dtype(leaf, dtype_of(tensor))) return false;
-  leaf.passed_dtype_codes |= Leaf::bit_for(code);
+bool takes_dtype(const Node& node, PyObject* tensor, int32_t code) {
+  if (!node.array.dtypes || node.head.knows_dtype(code)) return true;
+  if (!takes_dtype(node.array, dtype_of(tensor))) return false;
+  node.head.dtype_codes |= Head::bit_for(code);
   return true;
 }
 
 }  // namespace
 
-bool poses(PyObject* value) {
-  if (is_plain_builtin(Py_TYPE(value))) return false;
-  return !owned(PyObject_GetAttr(value, runtime->class_name.ptr())).is(py::type::handle_of(value));
-}
-
 // `level` counts the lists around `value` that belong to the leaf.
-Verdict Walk::any_leaf(const Node& node, PyObject* value, int depth, int level) {
+Verdict Walk::leaf(const Node& node, PyObject* value, int depth, int level) {
   const Leaf& array = node.array;
+  if (is_exact_tensor(value) && level == array.depth && array.takes_exact_tensor) return tensor(node, value);
   const bool tensorial = is_tensor(value);
   if (!tensorial) {
     if (value == Py_None && array.optional && (level == 0 || array.strict)) return Verdict::passes;
@@ -38,20 +36,34 @@ Verdict Walk::any_leaf(const Node& node, PyObject* value, int depth, int level) 
   }
   if (level != array.depth && !array.any_depth && (level != 0 || array.strict)) return Verdict::fails;
   if (node.classes && !node.classes.has(value)) return Verdict::fails;
-  if (tensorial) return tensor(array, value);
+  if (tensorial) return tensor(node, value);
   return array.has_shape ? public_shape(array, value) : Verdict::passes;
 }
 
-Verdict Walk::copied_shape(const Leaf& leaf, PyObject* value) {
+Verdict Walk::tensor(const Node& node, PyObject* value) {
+  const Leaf& leaf = node.array;
   const DirectTensor direct(value);
-  if (!direct) return public_shape(leaf, value);
+  // A lookup, or a dtype that is new, runs Python code, and then nothing may be borrowed from the tensor.
+  const bool borrows = direct && !leaf.has_lookups && node.head.knows_dtype(direct.dtype());
+  if (leaf.has_shape) {
+    if (borrows && !leaf.takes_rank(direct.rank())) return Verdict::fails;
+    const Verdict verdict =
+        borrows ? sizes_.match(leaf, direct.sizes(), static_cast<size_t>(direct.rank()), port_name_)
+                : copied_shape(node, value);
+    if (verdict != Verdict::passes) return verdict;
+  }
+  return tags(node.head, value, !plan_.output_tags ? 0 : borrows ? direct.stamp() : stamp_of(value));
+}
+
+Verdict Walk::copied_shape(const Node& node, PyObject* value) {
+  const DirectTensor direct(value);
+  if (!direct) return public_shape(node.array, value);
   const int64_t rank = direct.rank();
   const int64_t* sizes = direct.sizes();
   Shape shape;
   for (int64_t axis = 0; axis < rank; ++axis) shape.push_back(sizes[axis]);
-  if (!leaf.takes_rank(rank) || (leaf.dtypes && !takes_dtype(leaf, value, direct.dtype())))
-    return Verdict::fails;
-  return sizes_.match(leaf, shape.begin(), shape.size(), *port_);
+  if (!node.array.takes_rank(rank) || !takes_dtype(node, value, direct.dtype())) return Verdict::fails;
+  return sizes_.match(node.array, shape.begin(), shape.size(), port_name_);
 }
 
 Verdict Walk::public_shape(const Leaf& leaf, PyObject* value) {
@@ -64,7 +76,7 @@ Verdict Walk::public_shape(const Leaf& leaf, PyObject* value) {
     const py::object dtype = dtype_of(value);
     if (!dtype || (leaf.dtypes && !takes_dtype(leaf, dtype))) return Verdict::fails;
   }
-  return sizes_.match(leaf, shape.begin(), shape.size(), *port_);
+  return sizes_.match(leaf, shape.begin(), shape.size(), port_name_);
 }
 
 }  // namespace neuraltypes

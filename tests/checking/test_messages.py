@@ -55,7 +55,8 @@ def test_a_message_says_where_what_and_how_to_mend_it(transposed):
         "Decoder.forward: input 'features[2]' has its axes in another order\n"
         "  expected  (B, D, T) EncodedRepresentation\n"
         "  got       (B, T, D) EncodedRepresentation, float32[8, 64, 64]\n"
-        "  hint      features[2].transpose(1, 2)"
+        "  hint      features[2].transpose(1, 2)\n"
+        "  note      if its values were changed through .data, clear its tag: del features[2].neural_type"
     )
 
 
@@ -151,7 +152,8 @@ MESSAGES = {
             "input 'x' has freq=8000, not freq=16000\n"
             "  expected  (B, T) AudioSignal(freq=16000)\n"
             "  got       (B, T) AudioSignal(freq=8000), float32[2, 2]\n"
-            "  hint      resample it to 16000 Hz"
+            "  hint      resample it to 16000 Hz\n"
+            "  note      if its values were changed through .data, clear its tag: del x.neural_type"
         ),
     ),
     "elements": (
@@ -160,7 +162,8 @@ MESSAGES = {
             "input 'x' holds LogitsType, not LogprobsType\n"
             "  expected  (B, V) LogprobsType\n"
             "  got       (B, V) LogitsType, float32[2, 2]\n"
-            "  hint      x.log_softmax(dim=-1)"
+            "  hint      x.log_softmax(dim=-1)\n"
+            "  note      if its values were changed through .data, clear its tag: del x.neural_type"
         ),
     ),
     "not a tensor": (

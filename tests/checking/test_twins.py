@@ -31,6 +31,7 @@ from neuraltypes import (
     typecheck,
 )
 from neuraltypes.checking import calls
+from neuraltypes.checking.checksums import FIRST_CALLS
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.tags import KEY
 from neuraltypes.checking.walk import Walk
@@ -177,7 +178,8 @@ class Maker:
 
 def tags_in(value):
     if isinstance(value, Tensor):
-        return vars(value).get(KEY)
+        tag = vars(value).get(KEY)
+        return tag and (tag.neural_type, tag.stamp, tag.counts)
     if hasattr(value, "__dataclass_fields__"):
         value = vars(value)
     if isinstance(value, Mapping):
@@ -215,12 +217,13 @@ def test_both_walks_give_the_same_verdicts_and_tags():
         for _ in range(2):  # The second call runs on what the first remembered.
             with python_walks() as walks:
                 assert outcome(checked, build) == reference
-            # Were the C++ walk to leave a valid call to Python, the outcomes would agree for no good reason.
-            assert bool(walks) == (reference[0] != "passed")
-        verdicts[reference[0] == "passed"] += 1
+        verdicts["failed" if reference[0] != "passed" else "left to Python" if walks else "passed"] += 1
 
     agree()
-    assert min(verdicts[True], verdicts[False]) > verdicts.total() / 5
+    assert min(verdicts["passed"], verdicts["failed"]) > verdicts.total() / 5
+    # Were the C++ walk to leave valid calls to Python, the outcomes would agree for no good reason. It leaves
+    # only a value that fits two arms of a union, and the first calls that return NumPy's memory.
+    assert verdicts["left to Python"] < verdicts["passed"] / 10
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
@@ -291,7 +294,6 @@ ORDINARY_CALLS = {
     "subtype": lambda: taking(NeuralType("B", SpectrogramType()))(
         tagged(NeuralType("B", MelSpectrogramType()))
     ),
-    "inference": lambda: in_mode(torch.inference_mode()),
     "device context": lambda: in_mode(torch.device("meta")),
     "autocast": lambda: in_mode(torch.autocast("cpu")),
     "vmap": lambda: torch.vmap(Encoder())(zeros(4, 2, 3)),
@@ -309,4 +311,13 @@ ORDINARY_CALLS = {
 def test_a_valid_call_never_enters_the_python_walk(call):
     with python_walks() as walks:
         call()
+    assert not walks
+
+
+@native_only
+def test_only_the_first_calls_in_inference_mode_enter_the_python_walk():
+    for _ in range(FIRST_CALLS):
+        in_mode(torch.inference_mode())
+    with python_walks() as walks:
+        in_mode(torch.inference_mode())
     assert not walks

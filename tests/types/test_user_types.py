@@ -107,8 +107,8 @@ def test_an_element_may_hold_an_array():
     assert_verdict(PASS, taking(port), tagged(tag))
 
 
-def test_classes_of_one_name_are_different_elements():
-    first, second = (type("Embedding", (ElementType,), {}) for _ in range(2))
+def test_classes_of_one_name_in_two_modules_are_different_elements():
+    first, second = (type("Embedding", (ElementType,), {"__module__": name}) for name in ("text", "audio"))
     assert_verdict(FAIL, taking(NeuralType("B", first())), tagged(NeuralType("B", second())))
 
 

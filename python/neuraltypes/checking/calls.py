@@ -27,7 +27,7 @@ def python_call(site: Site) -> Callable[..., Any]:
             return _leave(site, _enter(site, plan, args, kwargs), site.function(*args, **kwargs))
         started = clock[0]
         result = site.function(*args)
-        if plan.outputs is None or shortcut.pass_outputs(plan, result, seen, clock[0] == started):
+        if plan.outputs is None or shortcut.pass_outputs(plan, result, seen, started):
             return result
         return adopt(site, plan, args, kwargs, {}, seen, started).finish(result)
 

@@ -17,6 +17,7 @@ from neuraltypes.types.mismatches import explain_mismatch
 Side = Literal["input", "output", "local"]
 
 _MAX_PATH = 80
+_CLEARING = "if its values were changed through .data, clear its tag: del {}.neural_type"
 
 
 def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralTypeError:
@@ -30,10 +31,11 @@ def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralType
         "sizes": ", ".join(f"{name}={size}" for name, size in sizes.items()),
         "hint": hint,
     }
+    shown = facts | {"note": _CLEARING.format(path) if fault.problem is Problem.TAG else None}
     subject = f"{side} {path!r} " if path else ""
     lines = [
         f"{function}: {subject}{problem}",
-        *(f"  {key:<10}{text}" for key, text in facts.items() if text),
+        *(f"  {key:<10}{text}" for key, text in shown.items() if text),
     ]
     error = NeuralTypeError("\n".join(lines))
     port = fault.port and fault.port.name

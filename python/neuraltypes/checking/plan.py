@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from neuraltypes.checking.checksums import Allowance
 from neuraltypes.types.formulas import Lookup
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim
@@ -123,7 +124,12 @@ class Choice:
     @cached_property
     def overlaps(self) -> bool:
         """Whether one value may fit two arms that bind or tag it differently."""
-        return any(_overlap(*pair) for pair in combinations(self.arms, 2))
+        return any(_overlap(*pair, tags=True) for pair in combinations(self.arms, 2))
+
+    @cached_property
+    def sizes_overlap(self) -> bool:
+        """Whether one value may fit two arms that bind it differently."""
+        return self.overlaps and any(_overlap(*pair, tags=False) for pair in combinations(self.arms, 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +192,9 @@ class Plan:
     """Applies to each of `*args` from its position on."""
     more_keywords: Port | None = None
     """Applies to each of `**kwargs` that no other port names."""
+    yields: Node | None = None
+    """What a generator yields. Each item is checked as one more value."""
+    allowance: Allowance = field(default_factory=Allowance, init=False, repr=False)
 
     @cached_property
     def by_name(self) -> Mapping[str, Port]:
@@ -198,8 +207,9 @@ class Plan:
 
     @cached_property
     def output_tags(self) -> int:
-        """How many different tags the outputs can get."""
-        return len({leaf.type for port in self.outputs or () for leaf in leaves(port.node) if leaf.tags})
+        """How many different tags the outputs, and what is yielded, can get."""
+        results = (self.yields, *(port.node for port in self.outputs or ()))
+        return len({id(leaf.type) for node in results for leaf in leaves(node) if leaf.tags})
 
     @cached_property
     def required_outputs(self) -> int:
@@ -243,13 +253,14 @@ def _plain(ports: tuple[Port, ...]) -> PlainPorts | None:
 _NO_ARRAYS = {type(None), bool, int, float, complex, str, bytes, torch.SymInt, torch.SymFloat, torch.SymBool}
 
 
-def _overlap(first: Node, second: Node) -> bool:
+def _overlap(first: Node, second: Node, *, tags: bool) -> bool:
     """Tell whether a value that holds an array may fit both nodes, with different outcomes."""
     if any(isinstance(node, Instance) and _NO_ARRAYS.issuperset(node.classes) for node in (first, second)):
         return False
     match first, second:
         case Leaf(), Leaf():
-            if first.type.dims == second.type.dims and first.type.elements_type == second.type.elements_type:
+            alike = not tags or first.type.elements_type == second.type.elements_type
+            if alike and first.type.dims == second.type.dims:
                 return False
             return first.rank == second.rank or None in (first.rank, second.rank)
         case (Leaf() as leaf, _Container()) | (_Container(), Leaf() as leaf):

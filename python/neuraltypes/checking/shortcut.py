@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from neuraltypes.checking.plan import Plan
-from neuraltypes.checking.tags import KEY, Tag, accepts, tag_output
+from neuraltypes.checking.tags import KEY, Tag, accepts, tag_outputs
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.torch_internals.execution_state import is_transforming
-from neuraltypes.torch_internals.version_counters import stamp
+from neuraltypes.torch_internals.version_counters import UNKNOWN
 
 
 @never_compiled
@@ -42,20 +42,20 @@ def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
 
 
 @never_compiled
-def pass_outputs(plan: Plan, result: Any, seen: dict[int, int], older: bool) -> bool:
+def pass_outputs(plan: Plan, result: Any, seen: dict[int, int], started: int) -> bool:
     """Tell whether the result passes, and tag it if so."""
     ports, values = plan.plain_outputs, result if type(result) is tuple else (result,)
     if ports is None or len(ports) != len(values):
         return False
-    for position, rank, _, _ in ports:
+    outputs = []
+    for position, rank, declared, _ in ports:
         value = values[position]
         if type(value) is not Tensor or value.ndim != rank:
             return False
-    for position, _, declared, _ in ports:
-        value = values[position]
         try:
             now = value._version  # As `stamp` would find, since the inputs passed outside any transform.
         except RuntimeError:
-            now = stamp(value)
-        tag_output(value, now, declared, seen, older)
+            now = UNKNOWN
+        outputs.append((value, now, declared))
+    tag_outputs(outputs, seen, started, plan.allowance)
     return True

@@ -3,66 +3,69 @@
 import functools
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from neuraltypes.checking.checksums import Allowance, Checksum, Proof, checksum_of, is_exposed
 from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, not_compiled_itself
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
+from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.neural_type import NeuralType
 
 KEY = "_neural_tag"
 """Where the tag is in a tensor's `__dict__`."""
 
 clock = array("Q", [0])
-"""Counts the tags that have been set, by either walk. If it stood still during a call, every tag is older."""
+"""Moves on whenever either walk sets tags. A call reads it when it starts, to know which tags are older."""
 
 
 class Tag(NamedTuple):
+    """`csrc/tags.h` reads these fields by position."""
+
     neural_type: Any
     stamp: int
     """The tensor's stamp when it was tagged. Under any other, the tag is stale."""
     counts: bool = True
     """False for a foreign value, and for a tensor that was since handed on unchanged as another type."""
+    time: int = 0
+    """The `clock` when the tensor was tagged."""
+    thread: int = 0
+    """The thread that tagged it."""
+    proofs: tuple[Proof, ...] = ()
+    """If the stamp could miss a change, the tag counts only while one of these holds."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default `torch.load` takes an OrderedDict, with or without this package installed.
         return OrderedDict, ()
 
 
+# Reading
+
+
 def live_type(tensor: Tensor) -> NeuralType | None:
-    """Return the tensor's type, if it has one that a port may reject."""
+    """Return the tensor's type, if it has one that a port may reject. This may wait for its device."""
     tag = tensor.__dict__.get(KEY)
-    if type(tag) is Tag and tag.counts and tag.stamp != UNKNOWN and tag.stamp == stamp(tensor):
-        live: NeuralType = tag.neural_type
-        return live
-    return None
-
-
-def tag_output(tensor: Tensor, now: int, declared: NeuralType, seen: dict[int, int], older: bool) -> None:
-    """Tag an output that has passed, and whose stamp is `now`.
-
-    `seen` has the stamps of the tensors that the call has come across. If `older`, a tag that the tensor
-    has is from before the call.
-    """
-    attributes, address = tensor.__dict__, id(tensor)
-    tag: Any = attributes.get(KEY)
-    live = type(tag) is Tag and tag[1] == now
-    if live and tag[0] is declared and tag[2]:
-        pass
-    elif (
-        (live and older)
-        or seen.get(address) == now
-        or (type(tensor) is not Tensor and isinstance(tensor, Parameter))
-    ):
-        # Others hold this very tensor under its old type, so now either type is right.
-        attributes[KEY] = Tag(tag[0] if live else declared, now, False)
+    if type(tag) is not Tag or not tag.counts or tag.stamp != stamp(tensor):
+        return None
+    if tag.proofs:
+        now = checksum_of(tensor)
+        holds = any(proof.holds(now) for proof in tag.proofs)
     else:
-        attributes[KEY] = tuple.__new__(Tag, (declared, now, True))  # Spares the frame of `Tag.__new__`.
-        clock[0] += 1
-    seen[address] = now
+        holds = tag.stamp != UNKNOWN and not is_exposed(tensor)
+    return tag.neural_type if holds else None
+
+
+def rejected_type(tensor: Tensor, port: NeuralType) -> NeuralType | None:
+    """Return the tensor's type if `port` rejects it. Only a tensor that is about to fail is waited for."""
+    tag = tensor.__dict__.get(KEY)
+    if type(tag) is not Tag or tag.neural_type is port or not tag.counts or accepts(port, tag.neural_type):
+        return None
+    return live_type(tensor)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,19 +74,108 @@ def accepts(port: NeuralType, tag: NeuralType) -> bool:
     return port.accepts(tag)
 
 
+@functools.lru_cache(maxsize=1024)
+def says_no_more(declared: NeuralType, tag: NeuralType) -> bool:
+    """Tell whether a tensor that keeps `tag` can go wherever one of the type `declared` can."""
+    # NeMo's "any" axis fits every `spec`, but no axis of a known kind in NeMo's own spelling.
+    vague = not tag.strict and any(axis.kind is AxisKind.Any for axis in tag.axes or ())
+    return accepts(declared, tag) and not (vague and declared.strict and declared.axes is not None)
+
+
+# Writing
+
+
+def tag_outputs(
+    outputs: Iterable[tuple[Tensor, int, NeuralType]],
+    seen: dict[int, int],
+    started: int,
+    allowance: Allowance,
+    came_in: Mapping[int, Checksum | None] | None = None,
+) -> None:
+    """Tag the outputs of a call, which have all passed. Its twin is `Tagger` in `csrc/tags.h`.
+
+    Args:
+        outputs: Each tensor with its stamp and its declared type.
+        seen: The stamps of the tensors that the call has come across, by address. It gets the outputs too.
+        started: The `clock` when the call began.
+        allowance: The function's.
+        came_in: The checksums of the arguments that have no version, by address.
+    """
+    time, thread = clock[0] + 1, get_ident()
+    clock[0] = time
+    summed = returned_argument = False
+    for tensor, now, declared in outputs:
+        attributes, address = tensor.__dict__, id(tensor)
+        old: Any = attributes.get(KEY)
+        if type(old) is not Tag or old[1] != now:
+            old = None
+        # Others hold an argument, a parameter, and a tensor that was tagged outside this call.
+        handed_on = (
+            seen.get(address) == now
+            or (old is not None and (old[3] <= started or old[4] != thread))
+            or (type(tensor) is not Tensor and isinstance(tensor, Parameter))
+        )
+        proofs: tuple[Proof, ...] = ()
+        if (now == UNKNOWN or allowance.probing) and allowance.wants(tensor, now):
+            summed = True
+            before = came_in.get(address) if came_in else None
+            returned_argument = returned_argument or before is not None
+            if (before or not handed_on) and (after := checksum_of(tensor)):
+                proofs = (Proof(after, before),)
+        seen[address] = now
+        if old is None and not handed_on:  # `tuple.__new__` spares the frame of `Tag.__new__`.
+            attributes[KEY] = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))
+        elif old is None or old[0] is not declared or not old[2] or proofs:
+            attributes[KEY] = _next_tag(old, Tag(declared, now, True, time, thread, proofs), handed_on)
+    if summed or came_in:
+        allowance.calls -= 1
+        allowance.returns_arguments = returned_argument or (allowance.returns_arguments and not came_in)
+    else:
+        allowance.probing = False
+
+
+def _next_tag(old: Tag | None, new: Tag, handed_on: bool) -> Tag:
+    """Return the tag for an output that has the tag `old` already, or that others hold."""
+    if not handed_on:
+        return new
+    if old is not None and old.counts:
+        if old.neural_type is new.neural_type:
+            return old._replace(proofs=(*old.proofs[-1:], *new.proofs))
+        if says_no_more(new.neural_type, old.neural_type):
+            return old
+    if new.proofs:  # They will tell whether the function changed it.
+        return new if old is None else new._replace(time=old.time, thread=old.thread)
+    # Its holders know it by its old type, so now either type is right.
+    if old is None:
+        return new._replace(counts=False)
+    return old._replace(counts=False, neural_type=(new if new.stamp == UNKNOWN else old).neural_type)
+
+
 @never_compiled
 def _get(tensor: Tensor) -> Any:
     tag = tensor.__dict__.get(KEY)
-    if type(tag) is Tag and (tag.stamp == stamp(tensor) or not isinstance(tag.neural_type, NeuralType)):
+    if type(tag) is Tag and (not isinstance(tag.neural_type, NeuralType) or _is_current(tag, tensor)):
         return tag.neural_type
     raise AttributeError("this tensor has no neural_type: it was never tagged, or has since been changed")
+
+
+def _is_current(tag: Tag, tensor: Tensor) -> bool:
+    if tag.stamp != stamp(tensor):
+        return False
+    if not (tag.proofs and tensor.is_cpu):  # Merely to look at a tag never waits for a device.
+        return True
+    now = checksum_of(tensor)
+    return now is None or any(proof.after.matches(now) for proof in tag.proofs)
 
 
 @never_compiled
 def set_tag(tensor: Tensor, value: Any) -> None:
     """Do what `tensor.neural_type = value` does."""
-    tensor.__dict__[KEY] = Tag(value, stamp(tensor), isinstance(value, NeuralType))
+    now, counts = stamp(tensor), isinstance(value, NeuralType)
+    checksum = checksum_of(tensor) if counts and (now == UNKNOWN or is_exposed(tensor)) else None
     clock[0] += 1
+    proofs = () if checksum is None else (Proof(checksum),)
+    tensor.__dict__[KEY] = Tag(value, now, counts, clock[0], get_ident(), proofs)
 
 
 @not_compiled_itself

@@ -5,6 +5,7 @@ call. Inside a trace a tag sits on the fake tensor, whose version moves as the r
 """
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from neuraltypes.checking import switches, tags
+from neuraltypes.checking.checksums import Allowance
 from neuraltypes.checking.declarations.traced_properties import traced_sides
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from neuraltypes.torch_internals.dynamo_variables import Tracer, Variable
 
 _IMPORTED = "_neural_tag_source"
+_HANDED_ON = "_neural_tag_handed_on"
 
 
 class TracedTypeError(NeuralTypeError, AssertionError):
@@ -83,8 +86,8 @@ class Call:
                 self.walk.kwargs[name] = value
 
 
-_promised: dict[str, tags.Tag] = {}
-"""The tags that compiled code gives to its outputs, by the key that it was compiled with."""
+_promised: dict[str, tuple[tuple[NeuralType, ...], bool, Allowance]] = {}
+"""By the key that it was compiled with: the types of an output, and whether the graph made the tensor."""
 
 
 def enter(python_call: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -190,12 +193,16 @@ def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any]
         _import_assigned_tag(tracer, variable, fake)
         outputs.append((variable, fake, vars(fake).get(tags.KEY)))
 
+    declared: dict[int, list[NeuralType]] = defaultdict(list)
+    call.walk.after_output = lambda fake, leaf: declared[id(fake)].append(leaf.type)
     tracer.on_tensor = note
     _raise(call, check(tracer.view(result)), "output")
     for variable, fake, before in outputs:
-        if tracer.is_input(variable) and before is None and stamp(fake) == 0 and tags.KEY in vars(fake):
-            # It comes from outside the graph, as a buffer does, and may have a tag that is older.
-            vars(fake)[tags.KEY] = vars(fake)[tags.KEY]._replace(counts=False)
+        earlier = _handed_on_as(fake, before)
+        if tracer.is_input(variable) and earlier is not None and stamp(fake) == 0 and id(fake) in declared:
+            # It comes from outside the graph, as an argument or a buffer does, and may have an older tag.
+            tag = vars(fake)[tags.KEY] = vars(fake)[tags.KEY]._replace(counts=False)
+            vars(fake)[_HANDED_ON] = tag, tuple(dict.fromkeys((*earlier, *declared.pop(id(fake)))))
         if vars(fake).get(tags.KEY) is not before:
             _export_tag(tracer, variable, fake)
 
@@ -241,20 +248,27 @@ def _import_assigned_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor)
         tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
 
 
+def _handed_on_as(fake: torch.Tensor, tag: tags.Tag | None) -> tuple[NeuralType, ...] | None:
+    """Return the types that the trace has returned a tensor as, or `None` if `tag` replaces the real one."""
+    noted, types = vars(fake).get(_HANDED_ON, (None, ()))
+    return () if tag is None else types if tag is noted else None
+
+
 def _import_rejected_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor, port: NeuralType) -> None:
     """Give a fake tensor the tag that the real one came in with, if `port` rejects that.
 
     The guard is then on the verdict, so one graph serves every tag that passes.
     """
     # At any version but 0, the traced code may have changed the tensor since it came in.
-    if variable is None or tags.KEY in vars(fake) or stamp(fake) != 0:
+    handed_on = _handed_on_as(fake, vars(fake).get(tags.KEY))
+    if variable is None or handed_on is None or stamp(fake) != 0:
         return
 
     def rejected(tensor: torch.Tensor) -> NeuralType | None:
-        live = tags.live_type(tensor)
-        return None if live is None or live is port or tags.accepts(port, live) else live
+        live = tags.rejected_type(tensor, port)
+        return live if live and all(tags.says_no_more(each, live) for each in handed_on) else None
 
-    name = f"_neural_tag_rejected_by_{id(port)}"
+    name = f"_neural_tag_rejected_by_{'_'.join(str(id(each)) for each in (port, *handed_on))}"
     if not hasattr(torch.Tensor, name):
         setattr(torch.Tensor, name, property(never_compiled(rejected)))
     if live := tracer.attribute(variable, name):
@@ -268,7 +282,7 @@ def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
     def settle() -> None:
         tag = vars(fake).get(tags.KEY)
         if tag and tag.stamp == stamp(fake) and isinstance(tag.neural_type, NeuralType):
-            _promised[key] = tag
+            _promised[key] = _handed_on_as(fake, tag) or (tag.neural_type,), tag.counts, Allowance()
 
     tracer.assign_afterwards(variable, "_neural_tag_out", key)
     tracer.when_finished(settle)
@@ -276,9 +290,10 @@ def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
 
 @never_compiled
 def _redeem(tensor: torch.Tensor, key: str) -> None:
-    if tag := _promised.get(key):
-        now = stamp(tensor)
-        tags.tag_output(tensor, now, tag.neural_type, {} if tag.counts else {id(tensor): now}, older=False)
+    if promise := _promised.get(key):
+        (types, is_new, allowance), now = promise, stamp(tensor)
+        outputs = [(tensor, now, each) for each in types]
+        tags.tag_outputs(outputs, {} if is_new else {id(tensor): now}, 0, allowance)
 
 
 # Guards and compiled code reach a tensor only through its attributes.

@@ -12,12 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from neuraltypes.checking import switches
 from neuraltypes.checking.arrays import named_part, shape_of
+from neuraltypes.checking.checksums import Checksum, checksum_of
 from neuraltypes.checking.faults import Fault, Place, Problem, Visit
 from neuraltypes.checking.plan import ABSENT, Leaf, Node, Plan, Port
 from neuraltypes.checking.sizes import Sizes
-from neuraltypes.checking.tags import KEY, Tag, accepts, clock, live_type, tag_output
+from neuraltypes.checking.tags import KEY, clock, rejected_type, tag_outputs
 from neuraltypes.checking.walk_containers import ContainerWalk
-from neuraltypes.torch_internals.version_counters import stamp
+from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 
 __all__ = ["Visit", "Walk", "share_result", "visit_value"]
 
@@ -34,11 +35,13 @@ class Walk(ContainerWalk):
         kwargs: Its keyword arguments.
         guard: Whether comparing symbolic sizes may add guards.
         before_input: Called with an input tensor and its leaf, just before the tensor's tag is compared.
+        after_output: Called with an output tensor and its leaf, once all the outputs have their tags.
     """
 
     semantic_checks = switches.semantic_checks
     """The switch for comparing tags. Traced code has its own, as it sets the real one only when it runs."""
     _uses_tags = True
+    _came_in: dict[int, Checksum | None] | None = None
 
     def __init__(
         self,
@@ -48,12 +51,14 @@ class Walk(ContainerWalk):
         *,
         guard: bool = False,
         before_input: Callable[[Tensor, Leaf], None] | None = None,
+        after_output: Callable[[Tensor, Leaf], None] | None = None,
     ) -> None:
         self.plan = plan
         self.args = args
         self.kwargs = kwargs
         self.guard = guard
         self.before_input = before_input
+        self.after_output = after_output
         self.seen: dict[int, int] = {}
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
         self.started = clock[0]
@@ -67,12 +72,12 @@ class Walk(ContainerWalk):
 
     def check_inputs(self) -> Fault | None:
         self._begin(outputs=False)
-        return self._end(self._inputs())
+        return self._end(self._inputs(), self.plan)
 
     def check_outputs(self, result: Any) -> Fault | None:
         """Also tags the outputs, if all of them pass."""
         self._begin(outputs=True)
-        fault = self._end(self._outputs(result))
+        fault = self._end(self._outputs(result), self.plan)
         if fault and fault.problem is Problem.SIZE:
             self._locate_binders(fault)
         return fault
@@ -87,7 +92,7 @@ class Walk(ContainerWalk):
         self._begin(outputs=not extra.inputs)
         (port,) = extra.outputs or extra.inputs
         seen, self.seen = self.seen, dict(self.seen)
-        fault = self._end(self._port(port, value))
+        fault = self._end(self._port(port, value), extra)
         self.seen = seen
         if fault and fault.problem is Problem.SIZE:
             self._locate_binders(fault)
@@ -115,14 +120,15 @@ class Walk(ContainerWalk):
 
     # Ports
 
-    def _end(self, fault: Fault | None) -> Fault | None:
+    def _end(self, fault: Fault | None, plan: Plan) -> Fault | None:
         if self._sizes is not None and (late := self._sizes.finish()):
             fault = fault or self._past(late)
         passed, self._passed = self._passed, None
-        if passed and fault is None:
-            older = clock[0] <= self.started
-            for tensor, leaf in passed:
-                tag_output(tensor, stamp(tensor), leaf.type, self.seen, older)
+        if passed is not None and fault is None and plan.output_tags:
+            outputs = [(tensor, stamp(tensor), leaf.type) for tensor, leaf in passed]
+            tag_outputs(outputs, self.seen, self.started, plan.allowance, self._came_in)
+            for tensor, leaf in passed if self.after_output else ():
+                self.after_output(tensor, leaf)  # type: ignore[misc]
         return fault
 
     def _inputs(self) -> Fault | None:
@@ -223,18 +229,21 @@ class Walk(ContainerWalk):
 
     def _input_tag(self, leaf: Leaf, tensor: Tensor, place: Place, depth: int) -> Fault | None:
         if self.plan.output_tags:
-            self.seen[id(tensor)] = stamp(tensor)
+            now = self.seen[id(tensor)] = stamp(tensor)
             if depth:  # The function may drop it from its container, and an output then get its address.
                 self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
+            elif now == UNKNOWN and self.plan.outputs and self.plan.allowance.wants_argument():
+                self._came_in = {**(self._came_in or {}), id(tensor): checksum_of(tensor)}
         if not leaf.tags:
             return None
         if self.before_input is not None:
             self.before_input(tensor, leaf)
-        tag = tensor.__dict__.get(KEY)
-        if type(tag) is Tag and tag.neural_type is not leaf.type and self.semantic_checks.on:
-            actual = live_type(tensor)
-            if actual is not None and not accepts(leaf.type, actual):
-                return Fault(Problem.TAG, leaf, tensor, place, actual)
+        if (
+            KEY in tensor.__dict__
+            and self.semantic_checks.on
+            and (actual := rejected_type(tensor, leaf.type))
+        ):
+            return Fault(Problem.TAG, leaf, tensor, place, actual)
         return None
 
 

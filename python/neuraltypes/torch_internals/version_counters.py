@@ -1,5 +1,8 @@
 """Stamps, by which a tag knows that its tensor has been changed in place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from neuraltypes import extension
@@ -7,7 +10,7 @@ from neuraltypes.torch_internals import tensor_fields
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 UNKNOWN = -1
-"""The stamp of a tensor whose changes cannot be seen. Its tag can be read, but rejects nothing."""
+"""The stamp of a tensor whose changes do not move its version. Its tag needs a checksum to count."""
 
 
 _functorch = torch._C._functorch
@@ -17,8 +20,8 @@ _transforming = torch._C._are_functorch_transforms_active
 def _stamp(tensor: torch.Tensor) -> int:
     try:
         return _version_inside_transforms(tensor) if _transforming() else tensor._version
-    except RuntimeError, ValueError:
-        return _fingerprint(tensor)
+    except RuntimeError, ValueError:  # An inference tensor has no version.
+        return UNKNOWN
 
 
 def _version_inside_transforms(tensor: torch.Tensor) -> int:
@@ -31,18 +34,11 @@ def _version_inside_transforms(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def _fingerprint(tensor: torch.Tensor) -> int:
-    """Stand in for the version that inference tensors lack: hash the layout and three of the values."""
-    plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-    if not plain or tensor.is_nested or tensor.is_quantized or _functorch.is_batchedtensor(tensor):
-        return UNKNOWN
-    if not tensor.numel() or not tensor.untyped_storage().nbytes():
-        return UNKNOWN
-    shape = tensor.shape
-    places = [0] * len(shape), [size // 2 for size in shape], [size - 1 for size in shape]
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # No tracer may see these reads.
-        values = [tensor[tuple(place)].item() for place in places]
-    return UNKNOWN - 1 - abs(hash((shape, tensor.stride(), repr(values)))) // 4
+@contextmanager
+def out_of_sight() -> Iterator[None]:
+    """Hide the operations in the block from autograd, and from every mode and subclass that could watch."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+        yield
 
 
 if extension.LOADED:

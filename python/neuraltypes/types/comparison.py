@@ -1,6 +1,7 @@
-"""The outcomes of comparing two types."""
+"""The outcomes of comparing two types, and when their parts count as the same."""
 
 from enum import Enum
+from typing import Any
 
 
 class NeuralTypeComparisonResult(Enum):
@@ -18,3 +19,17 @@ class NeuralTypeComparisonResult(Enum):
 
 
 ACCEPTED = (NeuralTypeComparisonResult.SAME, NeuralTypeComparisonResult.GREATER)
+
+
+def same_class(first: type, second: type) -> bool:
+    """Tell whether two classes are one, or one is the other as a rerun cell or a reload defined it again."""
+    return first is second or all(
+        getattr(first, name) == getattr(second, name) for name in ("__name__", "__qualname__", "__module__")
+    )
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Tell whether two values are equal, or are the same member of an enum that was defined again."""
+    if isinstance(first, Enum) and isinstance(second, Enum) and same_class(type(first), type(second)):
+        return first.name == second.name
+    return bool(first == second)

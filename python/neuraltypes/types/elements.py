@@ -3,6 +3,7 @@
 from typing import Any
 
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
+from neuraltypes.types.comparison import same_class, same_value
 from neuraltypes.types.interning import Interned
 
 
@@ -24,11 +25,12 @@ class ElementType(Interned):
 
     def compare(self, second: ElementType) -> Result:
         """Return how this type relates to `second`."""
-        if not isinstance(second, type(self)):
-            return Result.LESS if isinstance(self, type(second)) else Result.INCOMPATIBLE
+        ours, theirs = type(self), type(second)
+        if not _derives(theirs, ours):
+            return Result.LESS if _derives(ours, theirs) else Result.INCOMPATIBLE
         if conflicting_parameters(self, second):
             return Result.SAME_TYPE_INCOMPATIBLE_PARAMS
-        if type(second) is not type(self):
+        if not same_class(ours, theirs):
             return Result.GREATER
         if self.type_parameters.keys() != second.type_parameters.keys():
             return Result.SAME_TYPE_INCOMPATIBLE_PARAMS
@@ -39,13 +41,17 @@ class ElementType(Interned):
         return type(self).__name__ + (f"({', '.join(given)})" if given else "")
 
 
+def _derives(cls: type, base: type) -> bool:
+    return issubclass(cls, base) or any(same_class(each, base) for each in cls.__mro__)
+
+
 def conflicting_parameters(first: ElementType, second: ElementType) -> list[str]:
     """Return the parameters that both types set, to different values."""
     theirs = second.type_parameters
     return [
         name
         for name, value in first.type_parameters.items()
-        if value is not None and theirs.get(name) is not None and value != theirs[name]
+        if value is not None and theirs.get(name) is not None and not same_value(value, theirs[name])
     ]
 
 

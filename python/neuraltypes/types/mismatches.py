@@ -1,10 +1,10 @@
-"""Says why a port rejects a type, and what usually cures it."""
+"""Says why a port rejects a type, and what usually fixes it."""
 
 from itertools import product
 
 from neuraltypes.types import elements
 from neuraltypes.types.axes import AxisKind
-from neuraltypes.types.comparison import ACCEPTED
+from neuraltypes.types.comparison import ACCEPTED, same_class
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.neural_type import NeuralType, compare_kinds
 
@@ -41,13 +41,13 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
             key = differing[0]
             hint = f"resample it to {ours[key]} Hz" if key == "freq" and key in ours else None
             return f"has {key}={theirs.get(key)!r}, not {key}={ours.get(key)!r}", hint
-    if type(wanted) is type(actual):
+    if same_class(type(wanted), type(actual)):
         return f"has the fields {actual.fields}, not {wanted.fields}", None
     if repr(wanted) == repr(actual):
-        return (
-            f"holds another class that is also called {actual!r}",
-            "was it defined twice, as by rerunning a cell?",
+        ours_in, theirs_in = (
+            f"{type(each).__module__}.{type(each).__qualname__}" for each in (wanted, actual)
         )
+        return f"holds {theirs_in}, which is another class than {ours_in}", None
     hints = (
         f"{name}.{method}"
         for (source, target), method in _CONVERSIONS.items()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from neuraltypes.types.axes import AxisKind, AxisType
-from neuraltypes.types.comparison import ACCEPTED
+from neuraltypes.types.comparison import ACCEPTED, same_value
 from neuraltypes.types.comparison import NeuralTypeComparisonResult as Result
 from neuraltypes.types.dtypes import DTypes
 from neuraltypes.types.elements import ElementType, VoidType
@@ -132,7 +132,9 @@ def _compare_axes(ours: tuple[AxisType, ...] | None, theirs: tuple[AxisType, ...
 
 def _covers(ours: AxisType, theirs: AxisType) -> bool:
     return ours.kind is AxisKind.Any or (
-        ours.kind == theirs.kind and ours.is_list == theirs.is_list and ours.size in (None, theirs.size)
+        same_value(ours.kind, theirs.kind)
+        and ours.is_list == theirs.is_list
+        and ours.size in (None, theirs.size)
     )
 
 
@@ -156,6 +158,6 @@ def _kinds_agree(ours: tuple[Dim, ...], theirs: tuple[Dim, ...]) -> bool:
     for our, their in zip(ours, theirs, strict=False):
         if our.variadic or their.variadic:
             break
-        if our.kind != their.kind and AxisKind.Any not in (our.kind, their.kind):
+        if not same_value(our.kind, their.kind) and AxisKind.Any not in (our.kind, their.kind):
             return False
     return True

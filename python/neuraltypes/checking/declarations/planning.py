@@ -48,7 +48,7 @@ def build_plan(
         )
     elif "return" in annotated:
         results = (Port("return", annotated["return"], required=True),)
-    plan = Plan(tuple(ports), results, outputs is not None, positional, keywords)
+    plan = Plan(tuple(ports), results, outputs is not None, positional, keywords, annotated.get("yield"))
     if any(type(node) is not Leaf for node in annotated.values()):
         plan = _sharing_names(plan)
     everything = (*plan.every_input, *(plan.outputs or ()))
@@ -143,7 +143,7 @@ def _sharing_names(plan: Plan) -> Plan:
         return plan
     inputs = tuple(_sharing(port, written) for port in plan.inputs)
     outputs = plan.outputs and tuple(_sharing(port, written) for port in plan.outputs)
-    return Plan(inputs, outputs, plan.unpack, plan.more_positional, plan.more_keywords)
+    return replace(plan, inputs=inputs, outputs=outputs)
 
 
 def _written_names(ports: Iterable[Port]) -> frozenset[str]:

@@ -1,0 +1,117 @@
+"""Checksums, by which a tag stays sound on a tensor whose version does not tell of its changes.
+
+An inference tensor has no version, and NumPy writes to a tensor's memory without moving its version. A
+checksum costs a pass over the values, so only a function's first calls take any. It stays on the tensor's
+device, and is read only when a tag is about to reject the tensor.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.version_counters import UNKNOWN, out_of_sight
+
+FIRST_CALLS = 64
+"""How many calls of a function take checksums. The layers of a deep model share one `forward`."""
+
+_CHUNK = 1 << 20
+"""How many words are summed at once, which bounds the memory that a checksum needs."""
+_MIXER = 0x2545F4914F6CDD1D
+
+
+@dataclass(frozen=True, eq=False)
+class Checksum:
+    """Stands for a tensor's layout and for every bit of its values."""
+
+    layout: tuple[Any, ...]
+    sums: Tensor
+
+    def matches(self, other: Checksum | None) -> bool:
+        """Tell whether the two are of equal tensors. This waits for their device."""
+        with out_of_sight():
+            return other is not None and self.layout == other.layout and torch.equal(self.sums, other.sums)
+
+
+class Proof(NamedTuple):
+    """The values that a tag was given to."""
+
+    after: Checksum
+    before: Checksum | None = None
+    """For an argument that was returned, its values on the way in. The tag counts only if they differ."""
+
+    def holds(self, now: Checksum | None) -> bool:
+        return self.after.matches(now) and not self.after.matches(self.before)
+
+
+@dataclass(slots=True)
+class Allowance:
+    """The checksums that one function may still take."""
+
+    calls: int = FIRST_CALLS
+    probing: bool = True
+    """Whether its outputs may be in NumPy's memory. One call without any settles it."""
+    returns_arguments: bool = True
+    """Whether it may return an argument, which then needs a checksum on the way in. Likewise."""
+
+    @never_compiled
+    def wants(self, tensor: Tensor, stamp: int) -> bool:
+        """Tell whether a tensor with this stamp should get a checksum."""
+        return self.calls > 0 and (stamp == UNKNOWN or (self.probing and is_exposed(tensor)))
+
+    @never_compiled
+    def wants_argument(self) -> bool:
+        """Tell whether an argument without a version should get a checksum."""
+        return self.calls > 0 and self.returns_arguments
+
+
+def is_exposed(tensor: Tensor) -> bool:
+    """Tell whether NumPy, or some other library, may be writing to the tensor's memory.
+
+    `numpy()` marks the storage as not resizable for good, and so does building a tensor on foreign memory.
+    """
+    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # Not every layout has a storage.
+        return tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return False
+
+
+@never_compiled
+def checksum_of(tensor: Tensor) -> Checksum | None:
+    """Return the checksum without waiting for the device, or `None` if the tensor has no values to read."""
+    with out_of_sight():
+        if not _is_readable(tensor):
+            return None
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+        # A view as words of at most 32 bits, so that a change to any of them shows in a 64-bit sum.
+        word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        words = flat.as_strided((flat.numel(),), (1,)).view(word)
+        weights = _weights(min(words.numel(), _CHUNK), tensor.device)
+        sums = [(chunk * weights[: chunk.numel()]).sum() for chunk in words.split(_CHUNK)]
+        return Checksum((tensor.shape, tensor.stride(), tensor.dtype, tensor.device), torch.stack(sums))
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # A fake or a distributed tensor.
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    try:
+        stored = tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        return False
+    # FSDP frees the storage under a live tensor, and an expanded tensor can be vast at no cost.
+    return 0 < tensor.nbytes <= max(stored, _CHUNK) and stored > 0
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    """Return an odd number for each position, so that values that change places change the sum."""
+    weights = torch.arange(1, count + 1, dtype=torch.int64, device=device) * _MIXER
+    weights ^= weights >> 29
+    return weights.mul_(_MIXER).bitwise_or_(1)
