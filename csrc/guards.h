@@ -78,7 +78,9 @@ class Guards {
   // Only Python code knows the order of an OrderedDict, and none may run once the key borrows from a value.
   for (size_t index = 0; index < steps_.size(); ++index) {
     py::object& value = values[index + 1];
-    if (!steps_[index].by_class && PyODict_CheckExact(value.ptr())) value = py::tuple(value.attr("items")());
+    if (!steps_[index].by_class && PyODict_CheckExact(value.ptr())) {
+      value = py::make_tuple(py::type::handle_of(value), py::tuple(value.attr("items")()));
+    }
   }
   for (size_t index = 0; index < steps_.size(); ++index) {
     PyObject* value = values[index + 1].ptr();

@@ -60,8 +60,10 @@ def runs_of(function):
 SOURCE = """
 RATE, RATES, TABLE, ORDERED = OLD, [OLD], {"audio": {"rate": OLD}}, OrderedDict(a=OLD, b=NEW)
 FLAT, CONFIG, DEFAULT = {"rate": OLD}, SimpleNamespace(audio=SimpleNamespace(rate=OLD)), object()
+ENTRIES, LOCAL, NESTED, CHOSEN = vars(CONFIG.audio), threading.local(), ([OLD],), set()
+POSER = type('Poser', (), {'cls': int, '__class__': property(lambda self: self.cls)})()
 library = ModuleType("library")
-library.RATE = OLD
+library.RATE = LOCAL.rate = OLD
 
 class Mode(Enum):
     SLOW, FAST = OLD, NEW
@@ -74,6 +76,12 @@ class Voice(AudioSignal):
         super().__init__(RATE)
 
 class Plain(AudioSignal): ...
+
+class Meddling(AudioSignal):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, {"freq": RATE})
+
+class Mixin: ...
 
 def helper(rate=OLD, *, scale=1):
     return rate * scale
@@ -107,6 +115,7 @@ def make():
             self.rate, self.fast, self.mode, self.marker = OLD, False, Mode.SLOW, DEFAULT
             self.rates, self.config, self.dtype = [OLD], copy.deepcopy(CONFIG), torch.float32
             self.inner, self.optional, self.child = nn.Linear(OLD, 1), None, Parent()
+            self.size = torch.tensor(OLD)
 
         @property
         def derived(self):
@@ -225,10 +234,22 @@ LEARNT = [
         "return {'y': NeuralType('B', Plain(OLD))}",
         "Plain.__init__ = lambda me, _: AudioSignal.__init__(me, NEW)",
     ),
-    ("try:\n    return audio(self.other)\nexcept AttributeError:\n    return audio(OLD)", "self.other = NEW"),
+    ("NEW if isinstance(self.child, Mixin) else OLD", "Parent.__bases__ = (Mixin, Base)"),
+    ("OLD if isinstance(ORDERED, dict) else NEW", "ORDERED = tuple(ORDERED.items())"),
+    ("ENTRIES['rate']", "CONFIG.audio.rate = NEW"),
+    ("LOCAL.rate", "LOCAL.rate = NEW"),
+    ("NESTED[0][0]", "NESTED[0][0] = NEW"),
+    ("OLD", "self.__class__ = type('Other', (Parent,), {'default': NEW})"),
     ("match self.rates:\n    case [rate]: return audio(rate)", "self.rates[0] = NEW"),
 ]
 EVALUATED = [
+    ("try:\n    return audio(self.other)\nexcept AttributeError:\n    return audio(OLD)", "self.other = NEW"),
+    ("try:\n    return audio(int(self.size // 1))\nexcept:\n    return audio(OLD)", "self.size *= 2"),
+    ("NEW if self.rates is RATES else OLD", "self.rates = RATES"),
+    ("NEW if isinstance(POSER, Settings) else OLD", "POSER.cls = Settings"),
+    ("return {'y': NeuralType('B', Meddling())}", "RATE = NEW"),
+    ("self.size.item()", "self.size.fill_(NEW)"),
+    ("NEW if 1 in CHOSEN else OLD", "CHOSEN.add(1)"),
     ("Settings().rate", "Settings.rate = NEW"),
     ("globals()['RATE']", "RATE = NEW"),
     ("vars(self)['rate']", "self.rate = NEW"),

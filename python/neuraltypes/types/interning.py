@@ -113,7 +113,7 @@ def _prepare(cls: type[Interned]) -> None:
         owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
         (owner if issubclass(owner, Interned) else cls).__init__ = _once(init)  # type: ignore[method-assign]
     if extension.LOADED:
-        extension.native.memoize_constructor(cls, is_ours(init) and is_ours(cls.__new__))
+        extension.native.memoize_constructor(cls, all(map(is_ours, (init, cls.__new__, cls.__setattr__))))
 
 
 def _once(init: Callable[..., None]) -> Callable[..., None]:

@@ -3,16 +3,17 @@
 The code runs with globals, cells and arguments of our making, so all that it can reach is a literal, a copy
 of a container, or a `_Proxy`. A proxy records each attribute that is read, and runs each Python function in
 the same way. Whatever else is tried on it, such as a write or a call of `time.time`, ends the run before it
-has any effect. No bytecode is read, so this does not depend on the version of Python.
+has any effect.
 """
 
+import opcode
 import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from functools import partial
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -30,25 +31,8 @@ _HARMLESS = {
     id(harmless)
     for harmless in (
         *(bool, int, float, str, tuple, list, dict, OrderedDict, set, frozenset, range, slice),
-        *(
-            len,
-            zip,
-            enumerate,
-            reversed,
-            sorted,
-            map,
-            filter,
-            iter,
-            next,
-            min,
-            max,
-            sum,
-            any,
-            all,
-            abs,
-            round,
-        ),
-        *(getattr, hasattr, AttributeError, LookupError, KeyError, IndexError),
+        *(len, zip, enumerate, reversed, sorted, map, filter, iter, next),
+        *(min, max, sum, any, all, abs, round, getattr, hasattr),
     )
 }
 """These reach an object only through its proxy, so the code gets them as they are."""
@@ -82,18 +66,19 @@ class DryRun:
         self.facts: dict[Hashable, Fact] = {}
         self._shadows: dict[int, tuple[Any, Any]] = {}
         self._read: dict[Hashable, Any] = {}
+        self._containers: dict[Hashable, Hashable] = {}
         self._drafts: dict[int, Any] = {}
         self._unchanged: list[Callable[[], bool]] = []
-        self._refused = False
 
     def evaluate(self, source: Any) -> Any:
         """Return a copy of the instance's attribute of this name, or of this dict. Raises `Opaque`."""
+        self._containers.clear()
         try:
             shadow = self.attribute(self.values[0], source) if type(source) is str else self._found(source)
             result = self._plain(shadow)
         except Exception as error:
             raise Opaque from error
-        if self._refused or not all(test() for test in self._unchanged):
+        if not all(test() for test in self._unchanged):
             raise Opaque
         return result
 
@@ -102,7 +87,6 @@ class DryRun:
         vars(self).clear()
 
     def refuse(self) -> NoReturn:
-        self._refused = True  # In case the code catches the exception.
         raise Opaque
 
     # Between real values and their shadows, which are what the code sees
@@ -130,6 +114,14 @@ class DryRun:
         before = guards.key_of(read())
         self._unchanged.append(lambda: guards.key_of(read()) == before)
 
+    def _require_distinct(self, shadow: Any, place: Hashable) -> None:
+        """Guards know a list or dict by its contents, so they cannot tell if two equal ones are the same."""
+        if (
+            type(shadow) in (list, *DICTS)
+            and self._containers.setdefault(guards.key_of(shadow), place) != place
+        ):
+            self.refuse()
+
     # Recording
 
     def _fact(self, fact: Fact, *about: Any) -> Any:
@@ -149,6 +141,7 @@ class DryRun:
         """Return the shadow of a value that a fact vouches for. What is inside it may still change."""
         if type(value) is dict and _is_plain(value) and all(map(_is_frozen, value.values())):
             self._fact(guards.contents_fact(value), id(value))
+            self._require_distinct(self._shadow(value), id(value))
         elif not _is_frozen(value):
             return self._step(Source.OBJECT, value, 0, lambda: value)
         return self._shadow(value)
@@ -164,6 +157,7 @@ class DryRun:
             self.steps.append(Step(source, operand, owner, by_class=not is_plain))
             self.values.append(_copy(value) if is_plain else value)
             self._read[place] = self._shadow(value)
+        self._require_distinct(self._read[place], place)
         return self._read[place] if len(self.steps) <= _MAX_READS else self.refuse()
 
     # What the code does with a proxy
@@ -228,15 +222,23 @@ class DryRun:
             return self._shadow(type(_real(args[0])))
         if function is isinstance:
             classes = self._plain(args[1] if type(args[1]) is tuple else args[1:])
-            if all(type(cls).__instancecheck__ is type.__instancecheck__ for cls in classes):
-                return issubclass(type(_real(args[0])), classes)
+            return self._is_instance(_real(args[0]), classes)
         return self.refuse()
+
+    def _is_instance(self, value: Any, classes: tuple[type, ...]) -> Any:
+        cls = type(value)
+        poses = self._inherited(cls, "__class__") is not vars(object)["__class__"]
+        if poses or any(type(other).__instancecheck__ is not type.__instancecheck__ for other in classes):
+            self.refuse()
+        return self._fact(guards.subclass_fact(cls, classes), id(cls), *map(id, classes))
 
     def _call_function(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if args and id(_real(args[0])) in self._drafts and is_ours(function):
             return self._call_ours(partial(function, _real(args[0])), args[1:], kwargs)
 
         code, scope = self._part(function, "__code__"), _Globals(partial(self._global, function))
+        if _handles_exceptions(code):  # A proxy can raise one where the real object would not.
+            self.refuse()
         cells = tuple(map(self._cell, code.co_freevars, function.__closure__ or ()))
         self._keep_unchanged(lambda: [*scope, *map(guards.cell_contents, cells)])
         copy = FunctionType(code, scope, closure=cells)
@@ -264,7 +266,7 @@ class DryRun:
 
     def _construct(self, cls: type[Interned], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Build a type, after making sure that nothing but its arguments and recorded reads decide it."""
-        if not is_ours(self._part(cls, "__new__")):
+        if not all(is_ours(self._part(cls, name)) for name in ("__new__", "__setattr__")):
             self.refuse()
         init = own_init(self._part(cls, "__init__"))
         if not is_ours(init):
@@ -349,6 +351,11 @@ class _SequenceProxy(_Proxy): ...
 
 @Mapping.register
 class _MappingProxy(_Proxy): ...
+
+
+def _handles_exceptions(code: CodeType) -> bool:
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    return opcode.opmap["PUSH_EXC_INFO"] in code.co_code[::2] or any(map(_handles_exceptions, inner))
 
 
 def _real(shadow: Any) -> Any:

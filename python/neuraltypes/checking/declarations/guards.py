@@ -87,6 +87,11 @@ def class_fact(cls: type, name: str, after: type | None = None) -> Fact:
     return Fact(expression, (reference, name, after), found, reference)
 
 
+def subclass_fact(cls: type, classes: tuple[type, ...]) -> Fact:
+    reference = weakref.ref(cls)
+    return Fact("issubclass({0}(), {1})", (reference, classes), issubclass(cls, classes), reference)
+
+
 def inherited(cls: type, name: str, after: type | None = None) -> Any:
     """Return what a class holds or inherits under `name`, without running any descriptor."""
     bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
