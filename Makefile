@@ -13,7 +13,7 @@ WALK_TESTS := $(CHECKER_TESTS) tests/runtime/test_modes.py tests/runtime/test_fu
 CORE := CMakeLists.txt $(wildcard csrc/*)
 EXTRAS := --all-extras
 
-.PHONY: demo test test-peers test-install test-sanitized test-version lint format docs bench clean
+.PHONY: demo test test-peers test-install test-sanitized test-version lint format docs bench zoo clean
 .SECONDARY:
 
 demo: $(DEMO)/.built
@@ -62,6 +62,10 @@ docs: $(VENV)/.built
 # ONLY='nests|reference' measures the cases whose names match.
 bench: $(PEERS)/.built
 	$(PEERS)/bin/python -m benchmarks '$(ONLY)'
+	$(if $(ONLY),,$(MAKE) --no-print-directory zoo)
+
+zoo: $(PEERS)/.built
+	$(PEERS)/bin/python -m benchmarks.zoo
 
 clean:
 	rm -rf .venv* build dist
