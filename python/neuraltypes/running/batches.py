@@ -7,9 +7,8 @@ from torch import Tensor
 
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import map_tensors
-from neuraltypes.running.slots import input_slots
 from neuraltypes.running.subject import Subject
-from neuraltypes.running.tensor_layouts import Layout, find_batch, lay_out
+from neuraltypes.running.tensor_layouts import Layout, find_batch, input_slots, lay_out
 
 
 def batched_inputs(subject: Subject, arguments: Arguments, *, guess: bool = False) -> dict[str, Layout]:

@@ -1,12 +1,15 @@
 """Which axes of a call's tensors are batch and time, and which tensors hold lengths."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from neuraltypes.checking.plan import Leaf, Plan
+from neuraltypes.running.arguments import Arguments
+from neuraltypes.running.nests import Internal, Path, path_text
 from neuraltypes.running.roles import (
     LENGTH_WORDS,
     LENGTHS,
@@ -16,9 +19,10 @@ from neuraltypes.running.roles import (
     role_of,
     words,
 )
-from neuraltypes.running.slots import Slot
+from neuraltypes.running.subject import Subject, output_leaves
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import MaskType, VoidType
+from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim
 
 _UNKNOWN = Dim("_")
@@ -149,3 +153,29 @@ def _role(name: str, slot: Slot) -> tuple[Role, bool]:
         # A bare `mask` may as well choose the steps to hide, or those to score.
         return "mask", isinstance(meaning, MaskType) and (not is_open or bool(PADDING_WORDS & named))
     return "data", True
+
+
+class Slot(NamedTuple):
+    """One tensor among a call's arguments, or in its result."""
+
+    tensor: Tensor
+    type: NeuralType | None
+    internal: bool
+    """Whether it belongs to a `PackedSequence`, a cache or the like, where axes cannot be guessed."""
+
+
+def input_slots(subject: Subject, arguments: Arguments) -> dict[str, Slot]:
+    """Return the tensors of a call by name, in the order in which `map_tensors` meets them."""
+    return _slots(subject.leaves_of(arguments))
+
+
+def output_slots(plan: Plan | None, result: Any) -> dict[str, Slot]:
+    """Return the tensors of a result by name."""
+    return _slots(output_leaves(plan, result))
+
+
+def _slots(leaves: Iterable[tuple[Path, Tensor, Leaf | None]]) -> dict[str, Slot]:
+    return {
+        path_text(path): Slot(tensor, leaf.type if leaf else None, Internal in map(type, path))
+        for path, tensor, leaf in leaves
+    }

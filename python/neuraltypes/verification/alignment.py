@@ -9,10 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuraltypes.running.slots import Slot
-from neuraltypes.running.tensor_layouts import Layout
-from neuraltypes.verification.masks import occupied
-from neuraltypes.verification.specimen import Refused, Shapes, Specimen, Values
+from neuraltypes.running.tensor_layouts import Layout, Slot
+from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.runner import Refused, Runner, Shapes, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
 _MEASURED = 8
@@ -23,12 +22,12 @@ class Alignment:
     """The timelines of some inputs, and the axes of the outputs that follow each."""
 
     def __init__(
-        self, specimen: Specimen, inputs: Mapping[str, Layout], values: Values, outputs: Mapping[str, Slot]
+        self, runner: Runner, inputs: Mapping[str, Layout], values: Values, outputs: Mapping[str, Slot]
     ) -> None:
-        self._specimen, self._inputs, self._values = specimen, inputs, values
+        self._specimen, self._inputs, self._values = runner, inputs, values
         self.timelines: list[Timeline] = []
         self.timelines = find_timelines(inputs, values, lambda port: bool(self._shrunk(Timeline((port,)))))
-        self.outputs = specimen.layouts(outputs)
+        self.outputs = runner.layouts(outputs)
         self.follows: dict[tuple[str, int], Timeline] = {}
         """The timeline of an output's axis."""
         self.unaligned: set[str] = set()
@@ -130,7 +129,7 @@ class Alignment:
 
 
 def with_shorter_lengths(
-    specimen: Specimen, timeline: Timeline, values: Values
+    runner: Runner, timeline: Timeline, values: Values
 ) -> tuple[Values, dict[str, Slot]] | None:
     """Return `values` with other lengths and their outputs, if there are such and the model takes them.
 
@@ -145,7 +144,7 @@ def with_shorter_lengths(
         shorter = lengths - ((lengths > 1) & ((lengths < longest) | (len(lengths) == 1))).long()
     values = timeline.with_lengths(values, shorter)
     try:
-        return None if torch.equal(shorter, lengths) else (values, specimen.run(values))
+        return None if torch.equal(shorter, lengths) else (values, runner.run(values))
     except Refused:
         return None
 

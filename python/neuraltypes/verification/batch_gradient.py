@@ -14,9 +14,8 @@ from neuraltypes.running.arguments import Arguments, split_inputs
 from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.checks.batch_independence import batch_independence
-from neuraltypes.verification.laboratory import admitted, laboratory
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.specimen import Specimen
+from neuraltypes.verification.runner import Runner, controlled, verifiable
 
 InputMapping = Callable[[Any], Sequence[Tensor]]
 OutputMapping = Callable[[Any], Any]
@@ -41,8 +40,8 @@ class BatchGradientVerification(VerificationBase):
         makes tensors of the output; both put the batch first. Every pair of samples is covered, and
         `sample_idx` is the one whose output is looked at first.
         """
-        model = admitted(self.model)
-        with laboratory(model, seed=0), typecheck.disable_checks():
+        model = verifiable(self.model)
+        with controlled(model, seed=0), typecheck.disable_checks():
             inputs = self._get_input_array_copy(input_array)
             subject, arguments = subject_of(model), split_inputs(inputs)
             if input_mapping is not None:
@@ -50,13 +49,13 @@ class BatchGradientVerification(VerificationBase):
                 arguments = Arguments((list(input_mapping(inputs)),), {})
             if output_mapping is not None:
                 subject = _through_outputs(subject, output_mapping)
-            specimen = Specimen(model, subject, arguments)
-            size = specimen.batch.size if specimen.batch else 0
+            runner = Runner(model, subject, arguments)
+            size = runner.batch.size if runner.batch else 0
             if size < 2:
                 raise ValueError(f"the batch size must be greater than 1 for samples to mix, and is {size}")
             if not -size <= sample_idx < size:
                 raise IndexError(f"sample_idx is {sample_idx}, in a batch of {size}")
-            self.result = batch_independence(specimen, sample_idx % size)
+            self.result = batch_independence(runner, sample_idx % size)
         return self.result.status == "passed"
 
 

@@ -1,228 +1,129 @@
-"""The experiment behind three checks: change some inputs, and see whether certain outputs stay the same.
+"""Turns the search for a leak into a verdict."""
 
-It compares forward passes, and so sees through integers, `detach` and a softmax, where gradients are blind.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
-from neuraltypes.running.random_state import RandomState
-from neuraltypes.running.slots import Slot
-from neuraltypes.verification.blame import Crossing, first_at_fault, watching
-from neuraltypes.verification.masks import first_place, occupied
-from neuraltypes.verification.precision import InDouble, differences
-from neuraltypes.verification.report import Witness
-from neuraltypes.verification.specimen import Refused, Specimen, Values
-from neuraltypes.verification.variation import borrowed, varied
-
-_ERRATIC = "how many random numbers the model draws depends on its inputs"
-_UNREPEATABLE = "the model gives different outputs for the same inputs and seed"
+from neuraltypes.running.tensor_layouts import Slot
+from neuraltypes.verification.differences import rounding
+from neuraltypes.verification.perturbation import give_values, is_nearly_zero, starting_values
+from neuraltypes.verification.probes import Leak, Search, Trial
+from neuraltypes.verification.report import Result, place
+from neuraltypes.verification.runner import Refused, Runner, Values
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Where the inputs change, and where the outputs must not. Each mask broadcasts to its tensor."""
-
-    changed: Values
-    kept: Values
+class Blind(Exception):
+    """A check has nothing to look at. The message says why."""
 
 
-@dataclass(frozen=True)
-class Trial:
-    """The probes of one set of inputs."""
-
-    values: Values
-    outputs: Mapping[str, Slot]
-    probes: Sequence[Probe]
-    axes: Mapping[str, tuple[int, ...]]
-    """For each input that changes, the axes along which its values are interchangeable."""
-    spreads: Callable[[str, Tensor, Tensor], bool]
-    """Takes an input, where that changed and where an inner tensor did, and tells whether it is too far."""
+Design = Callable[[Values, Mapping[str, Slot], list[str]], list[Trial]]
+"""Makes the trials for some inputs and their outputs, or raises `Blind`. It may add notes."""
 
 
-@dataclass(frozen=True)
-class Leak:
-    witness: Witness
-    blame: str
-
-
-@dataclass
-class Search:
-    """Looks for a leak in one trial, in one precision."""
-
-    specimen: Specimen
-    trial: Trial
-    tolerance: float = 0
-    in_double: bool = False
-    probed: int = 0
-    """How many probes have held."""
-    responsive: bool = False
-    """Whether any change has reached any output."""
-    refusals: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._variants: dict[tuple[str, int], Tensor] = {}
-        self._baseline: Values = {name: slot.tensor for name, slot in self.trial.outputs.items()}
-        self._randomness: RandomState | None = None
-        layouts = self.specimen.layouts(self.trial.outputs)
-        self._signals = {name for name, layout in layouts.items() if layout.role == "data"}
-        self._with_nan = {name for name in layouts if _has_nan(self._baseline[name])}
-
-    @property
-    def is_conclusive(self) -> bool:
-        """Whether every probe has held, in a model that would have shown a leak."""
-        return self.responsive and self.probed == sum(bool(probe.kept) for probe in self.trial.probes)
-
-    def suspect(self) -> tuple[Probe, Values] | None:
-        """Return the first probe that does not hold, with the values that it put in."""
-        if self.in_double:
-            self._rerun_baseline()
-        for at, probe in enumerate(self.trial.probes):
-            if self.responsive and not probe.kept:
-                continue
-            for replacements in self._replacements(probe, self.specimen.seed + at % 2):
+def find_leak(runner: Runner, design: Design, *, passed: str, failed: str) -> Result:
+    """Run the trials of `design`. `failed` is a sentence with the fields `output` and `input`."""
+    notes: list[str] = []
+    if count := len(runner.batch_norms):
+        notes.append(f"batch norm was set aside: {count} of its layers ran on fixed statistics")
+    searches: list[Search] = []
+    blind: list[str] = []
+    try:
+        with runner.altered(partial(_expose, runner)), ExitStack() as modes:
+            values = starting_values(runner)
+            for outputs in _in_each_mode(runner, values, modes):
                 try:
-                    if self._moved(probe, replacements):
-                        return probe, replacements
-                except Refused as refusal:
-                    self.refusals.append(str(refusal))
-                else:
-                    self.probed += bool(probe.kept)
-                    break
-        return None
-
-    def explain(self, probe: Probe, replacements: Values) -> Leak:
-        """Narrow a probe that does not hold down to one place, and follow that through the model."""
-        if self._moved(replace(probe, changed={}), {}):
-            raise Refused(_UNREPEATABLE)
-        # Two passes may draw as many random numbers by chance, and still hand them to other samples.
-        everywhere = Probe(dict.fromkeys(replacements, torch.tensor(True, device="cpu")), {})
-        for seed in self.specimen.seed, self.specimen.seed + 1:
-            try:
-                self._run(everywhere, {name: self._varied(name, seed) for name in replacements})
-            except Refused:
-                continue
-            if RandomState() != self._randomness:
-                raise Refused(_ERRATIC)
-        probe = self._narrowed(probe, replacements)
-        if (found := self._moved(probe, replacements)) is None:
-            raise Refused(_UNREPEATABLE)
-        output, moved = found
-        source = next(name for name in probe.changed if name in replacements)
-        mask = probe.changed[source]
-        index = tuple(
-            at if axis in self.trial.axes[source] else None for axis, at in enumerate(first_place(mask))
-        )
-        module, blame = self._blame(probe, replacements, partial(self.trial.spreads, source, mask))
-        return Leak(Witness(output, first_place(moved), source, index, module=module), blame)
-
-    def _varied(self, name: str, seed: int) -> Tensor:
-        if (name, seed) not in self._variants:
-            tensor, layout = self.trial.values[name], self.specimen.inputs[name]
-            self._variants[name, seed] = varied(tensor, layout, self.trial.axes[name], seed)
-        return self._variants[name, seed]
-
-    def _replacements(self, probe: Probe, seed: int) -> Iterator[Values]:
-        """Yield ever gentler changes, for a model that has rules about its inputs."""
-        values, axes, layouts = self.trial.values, self.trial.axes, self.specimen.inputs
-        fresh = {name: self._varied(name, seed) for name in probe.changed}
-        yield fresh
-        data = [name for name in fresh if layouts[name].role == "data"]
-        if 0 < len(data) < len(fresh):
-            yield {name: fresh[name] for name in data}
-        if data:
-            yield {name: borrowed(values[name], axes[name]) for name in data}
-        if len(data) > 1:
-            yield {data[0]: fresh[data[0]]}
-
-    def _run(self, probe: Probe, replacements: Values) -> Values:
-        values = dict(self.trial.values)
-        for name in probe.changed.keys() & replacements.keys():
-            mask = probe.changed[name].to(values[name].device)
-            values[name] = torch.where(mask, replacements[name], values[name])
-        with InDouble() if self.in_double else nullcontext():
-            return {name: slot.tensor for name, slot in self.specimen.run(values).items()}
-
-    def _rerun_baseline(self) -> None:
-        self._baseline = self._run(Probe({}, {}), {})
-        self._randomness = RandomState()
-
-    def _moved(self, probe: Probe, replacements: Values) -> tuple[str, Tensor] | None:
-        """Return an output that changed where it must not, and where."""
-        outputs = self._run(probe, replacements)
-        for name, before in self._baseline.items():
-            is_wanted = name in probe.kept or (name in self._signals and not self.responsive)
-            if not is_wanted or name not in outputs or outputs[name].ndim != before.ndim:
-                continue
-            differs = differences(before, outputs[name], self.tolerance)
-            if name in self._with_nan and before.shape == outputs[name].shape:
-                differs &= ~(before.isnan() & outputs[name].isnan())
-            if name in self._signals and not self.responsive:
-                self.responsive = bool(differs.any())
-            if name in probe.kept and (moved := differs & probe.kept[name].to(differs.device)).any():
-                self._require_fair(before, outputs[name])
-                return name, moved
-        return None
-
-    def _require_fair(self, before: Tensor, after: Tensor) -> None:
-        """Refuse a difference that the change itself may have brought about in a sound model."""
-        randomness = RandomState()
-        if self._randomness is None:
-            self._rerun_baseline()
-        if randomness != self._randomness:
-            raise Refused(_ERRATIC)
-        if _has_nan(after) and not _has_nan(before):  # Even a weight of zero passes a NaN on.
-            raise Refused("the model returned NaN")
-
-    def _narrowed(self, probe: Probe, replacements: Values) -> Probe:
-        def leaks(changed: Values) -> bool:
-            try:
-                return self._moved(replace(probe, changed=changed), replacements) is not None
-            except Refused:
-                return False
-
-        changed = {name: mask for name, mask in probe.changed.items() if name in replacements}
-        source = next((name for name in changed if len(changed) == 1 or leaks({name: changed[name]})), None)
-        if source is None:
-            return probe
-        mask = changed[source]
-        for axis in range(mask.ndim):
-            while len(places := occupied(mask, axis).nonzero()) > 1:
-                shape = [-1 if at == axis else 1 for at in range(mask.ndim)]
-                lower = (torch.arange(mask.shape[axis], device="cpu") < places[len(places) // 2]).view(shape)
-                half = next((half for half in (mask & lower, mask & ~lower) if leaks({source: half})), None)
-                if half is None:
-                    break
-                mask = half
-        return replace(probe, changed={source: mask})
-
-    def _blame(
-        self, probe: Probe, replacements: Values, spreads: Callable[[Tensor], bool]
-    ) -> tuple[str, str]:
-        before: dict[object, Tensor] = {}
-
-        def keep(crossing: Crossing) -> bool:
-            before[crossing.key] = crossing.tensor.detach().clone()
-            return False
-
-        def has_spread(crossing: Crossing) -> bool:
-            old, new = before.pop(crossing.key, None), crossing.tensor.detach()
-            if old is None or old.shape != new.shape:
-                return False
-            differs = differences(old, new, self.tolerance).cpu()
-            return bool(differs.any()) and spreads(differs)
-
-        with watching(self.specimen.model, keep):
-            self._run(probe, {})
-        with watching(self.specimen.model, has_spread) as call:
-            self._run(probe, replacements)
-        return first_at_fault(call)
+                    trials = design(values, outputs, notes)
+                except Blind as blindness:  # In training, a model may return only its loss.
+                    blind.append(str(blindness))
+                    continue
+                for trial in trials:
+                    search, leak = _search(runner, trial, notes)
+                    if leak is not None:
+                        return _failure(leak, failed, notes)
+                    searches.append(search)
+    except Refused as refusal:
+        return Result("skipped", str(refusal), notes=_once(notes))
+    if not searches:
+        return Result("skipped", blind[0], notes=_once(notes))
+    notes += [f"only one mode was checked, since in the other {reason}" for reason in blind]
+    refusals = [refusal for search in searches for refusal in search.refusals]
+    if not any(search.is_conclusive for search in searches):
+        reason = "no output changes with the inputs, so a fault would not show"
+        reason = f"its passes could not be compared, because {refusals[-1]}" if refusals else reason
+        return Result("skipped", reason, notes=_once(notes))
+    if refusals:
+        notes.append(f"some changes were made gentler or left out, because {refusals[0]}")
+    return Result("passed", passed, notes=_once(notes))
 
 
-def _has_nan(tensor: Tensor) -> bool:
-    return bool(tensor.isnan().any())
+def _expose(runner: Runner) -> None:
+    """Open the paths that dropout, or a gate that starts at zero, would hide."""
+    generator = torch.Generator().manual_seed(runner.seed)
+    for module in runner.model.modules():
+        if isinstance(module, _DropoutNd | nn.RNNBase | nn.MultiheadAttention):
+            module.training = False
+    for name, parameter in runner.model.named_parameters():
+        if parameter.requires_grad and "bias" not in name.rpartition(".")[2] and is_nearly_zero(parameter):
+            give_values(parameter, generator)
+
+
+def _in_each_mode(runner: Runner, values: Values, modes: ExitStack) -> Iterator[Mapping[str, Slot]]:
+    """Yield the outputs in the model's mode and then, if they are different there, in evaluation mode."""
+    outputs = runner.run(values)
+    yield outputs
+    if not any(module.training for module in runner.model.modules()):
+        return
+    modes.enter_context(runner.altered(partial(runner.set_training, False)))
+    try:
+        evaluated = runner.run(values)
+    except Refused:  # It may need other arguments there.
+        return
+    if evaluated.keys() != outputs.keys() or not all(
+        torch.equal(evaluated[name].tensor, outputs[name].tensor) for name in runner.layouts(outputs)
+    ):
+        yield evaluated
+
+
+def _search(runner: Runner, trial: Trial, notes: list[str]) -> tuple[Search, Leak | None]:
+    """Most sound models give the very same bits. For the others, look again with less rounding."""
+    search = Search(runner, trial)
+    if search.suspect() is None:
+        return search, None
+    try:
+        search = Search(runner, trial, rounding(torch.float64), in_double=True)
+        suspect = search.suspect()
+        if suspect is not None or search.is_conclusive:
+            return search, suspect and search.explain(*suspect)
+    except Refused:
+        pass
+    search = Search(runner, trial, _tolerance(runner.model, trial))
+    try:
+        if suspect := search.suspect():
+            return search, search.explain(*suspect)
+        notes.append(f"relative changes under {search.tolerance:.0e} were taken for rounding")
+    except Refused as refusal:
+        search.refusals.append(str(refusal))
+    return search, None
+
+
+def _tolerance(model: nn.Module, trial: Trial) -> float:
+    tensors = [*model.parameters(), *(slot.tensor for slot in trial.outputs.values())]
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    return max(map(rounding, dtypes | {torch.float32}))
+
+
+def _failure(leak: Leak, sentence: str, notes: list[str]) -> Result:
+    witness = leak.witness
+    output = place(witness.output or "", witness.output_index or ())
+    source = place(witness.input or "", witness.input_index or ())
+    return Result(
+        "failed", f"{sentence.format(output=output, input=source)}\n{leak.blame}", witness, _once(notes)
+    )
+
+
+def _once(notes: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(notes))

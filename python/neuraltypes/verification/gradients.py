@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parameter import is_lazy
 
-from neuraltypes.running.slots import Slot
-from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.running.tensor_layouts import Slot
+from neuraltypes.verification.runner import Runner, Values
 
 
 class Summary(NamedTuple):
@@ -23,10 +23,10 @@ class Summary(NamedTuple):
     nonfinite: frozenset[str] = frozenset()
 
 
-def backward_pass(specimen: Specimen, values: Values, leaves: Values, attempt: int = 0) -> Summary:
+def backward_pass(runner: Runner, values: Values, leaves: Values, attempt: int = 0) -> Summary:
     """Run the model forward and backward, or raise `Refused`."""
-    with torch.enable_grad(), specimen.running(values, attempt) as outputs:
-        found = gradients(outputs, leaves, specimen.seed + attempt)
+    with torch.enable_grad(), runner.running(values, attempt) as outputs:
+        found = gradients(outputs, leaves, runner.seed + attempt)
         largest = {name: _largest(gradient) if gradient.numel() else 0 for name, gradient in found.items()}
     return Summary(
         frozenset(largest),
@@ -35,14 +35,14 @@ def backward_pass(specimen: Specimen, values: Values, leaves: Values, attempt: i
     )
 
 
-def first_backward_pass(specimen: Specimen) -> Summary:
+def first_backward_pass(runner: Runner) -> Summary:
     """Return `backward_pass` for the given inputs and all parameters, which two checks share."""
-    if specimen not in _FIRST:
-        _FIRST[specimen] = backward_pass(specimen, specimen.values, trainable(specimen))
-    return _FIRST[specimen]
+    if runner not in _FIRST:
+        _FIRST[runner] = backward_pass(runner, runner.values, trainable(runner))
+    return _FIRST[runner]
 
 
-_FIRST: WeakKeyDictionary[Specimen, Summary] = WeakKeyDictionary()
+_FIRST: WeakKeyDictionary[Runner, Summary] = WeakKeyDictionary()
 
 
 def _largest(tensor: Tensor) -> float:
@@ -60,8 +60,8 @@ def holds_numbers(tensor: Tensor) -> bool:
     return is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
 
 
-def trainable(specimen: Specimen) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in specimen.model.named_parameters() if tensor.requires_grad}
+def trainable(runner: Runner) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in runner.model.named_parameters() if tensor.requires_grad}
 
 
 def gradients(outputs: Mapping[str, Slot], leaves: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:

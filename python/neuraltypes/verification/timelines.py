@@ -8,7 +8,7 @@ from torch import Tensor
 
 from neuraltypes.running.roles import LENGTH_WORDS, PADDING_WORDS, words
 from neuraltypes.running.tensor_layouts import Layout
-from neuraltypes.verification.specimen import Values
+from neuraltypes.verification.runner import Values
 
 _ROLE_WORDS = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}
 

@@ -19,13 +19,12 @@ from neuraltypes.verification.checks.declared_types import declared_types
 from neuraltypes.verification.checks.finite import finite
 from neuraltypes.verification.checks.padding_invariance import padding_invariance
 from neuraltypes.verification.default_inputs import generated_inputs
-from neuraltypes.verification.laboratory import admitted, laboratory
 from neuraltypes.verification.report import Report, Result
-from neuraltypes.verification.specimen import Refused, Specimen
+from neuraltypes.verification.runner import Refused, Runner, controlled, verifiable
 
 Check = str | type[VerificationBase]
 
-_EXPERIMENTS: dict[str, Callable[[Specimen], Result]] = {
+_EXPERIMENTS: dict[str, Callable[[Runner], Result]] = {
     "batch_independence": batch_independence,
     "padding_invariance": padding_invariance,
     "causality": causality,
@@ -53,13 +52,13 @@ def verify(
     declares none. What the model raises on `inputs` is passed on, unless a violated type explains it.
     """
     chosen = chosen_checks(checks, causal)
-    model = admitted(model)
+    model = verifiable(model)
     subject = subject_of(model, input_types=input_types, output_types=output_types)
     if generated := inputs is None:
         inputs = generated_inputs(model, None if input_types is None else subject.plan)
 
     results: dict[str, Result] = {}
-    with laboratory(model, seed):
+    with controlled(model, seed):
         arguments = arguments_for(model, inputs)
         if "types" in chosen:
             given = input_types is not None or output_types is not None
@@ -72,7 +71,7 @@ def verify(
         results["finite"] = replace(result, notes=(*result.notes, note))
     for name, check in chosen.items():
         if not isinstance(check, str):
-            with laboratory(model, seed):
+            with controlled(model, seed):
                 results[name] = _as_result(name, check(model).check(inputs))
     return Report({name: results[name] for name in chosen})
 
@@ -103,17 +102,17 @@ def _experiments(
     # One violation should not hide the other faults.
     with typecheck.disable_checks():
         try:
-            specimen = Specimen(model, subject, arguments, seed)
+            runner = Runner(model, subject, arguments, seed)
         except Exception as error:
             if well_typed:
                 raise
             return dict.fromkeys(names, Result("skipped", f"the model raised {headline(error)}"))
-        return {name: _outcome(name, specimen) for name in names}
+        return {name: _outcome(name, runner) for name in names}
 
 
-def _outcome(name: str, specimen: Specimen) -> Result:
+def _outcome(name: str, runner: Runner) -> Result:
     try:
-        return _EXPERIMENTS[name](specimen)
+        return _EXPERIMENTS[name](runner)
     except Refused as refusal:
         return Result("skipped", f"after its first pass, {refusal}")
 

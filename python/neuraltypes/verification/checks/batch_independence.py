@@ -8,30 +8,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from neuraltypes.running.slots import Slot
+from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, with_shorter_lengths
-from neuraltypes.verification.dependence import Probe, Trial
-from neuraltypes.verification.investigation import Blind, investigate
-from neuraltypes.verification.masks import occupied
+from neuraltypes.verification.dependence import Blind, find_leak
+from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.verification.runner import Runner, Values
 from neuraltypes.verification.timelines import find_timelines
 
 
-def batch_independence(specimen: Specimen, first: int | None = None) -> Result:
+def batch_independence(runner: Runner, first: int | None = None) -> Result:
     """Check every pair of samples, starting with what sample `first` depends on."""
-    if specimen.batch is None:
+    if runner.batch is None:
         return Result("skipped", "no input has a batch axis")
-    size = specimen.batch.size
+    size = runner.batch.size
     if size < 2:
         return Result("skipped", f"a batch of {size} has no two samples to mix: pass a larger one")
     groups = _separating_groups(size)
     if first is not None:
         groups.insert(0, torch.arange(size, device="cpu") != first)
-    return investigate(
-        specimen,
-        partial(_trials, specimen, groups),
+    return find_leak(
+        runner,
+        partial(_trials, runner, groups),
         passed=f"every pair of {size} samples, in {len(groups)} passes",
         failed="{output} depends on another sample, {input}",
     )
@@ -49,16 +49,16 @@ def _separating_groups(size: int) -> list[Tensor]:
 
 
 def _trials(
-    specimen: Specimen, groups: list[Tensor], values: Values, outputs: Mapping[str, Slot], notes: list[str]
+    runner: Runner, groups: list[Tensor], values: Values, outputs: Mapping[str, Slot], notes: list[str]
 ) -> list[Trial]:
-    for timeline in find_timelines(specimen.inputs, values):
+    for timeline in find_timelines(runner.inputs, values):
         lengths = timeline.lengths(values)
         if lengths is not None and lengths.min() == lengths.max():  # That would hide a use of the longest.
-            values, outputs = with_shorter_lengths(specimen, timeline, values) or (values, outputs)
-    layouts = specimen.layouts(outputs)
-    inputs = {name: layout for name, layout in specimen.inputs.items() if layout.batch}
+            values, outputs = with_shorter_lengths(runner, timeline, values) or (values, outputs)
+    layouts = runner.layouts(outputs)
+    inputs = {name: layout for name, layout in runner.inputs.items() if layout.batch}
     batched = {name: layout for name, layout in layouts.items() if layout.batch}
-    if specimen.batch and specimen.batch.assumed:
+    if runner.batch and runner.batch.assumed:
         notes.append("no input declares a batch axis, so it was taken to be axis 0")
     if not batched:
         raise Blind(f"no output has a batch axis of size {len(groups[0])}")
@@ -67,7 +67,7 @@ def _trials(
 
     valid = dict.fromkeys(batched, torch.tensor(True, device="cpu"))
     if any(layout.role != "data" and layout.typed for layout in inputs.values()):
-        alignment = Alignment(specimen, specimen.inputs, values, outputs)
+        alignment = Alignment(runner, runner.inputs, values, outputs)
         counts = alignment.valid_counts(values, outputs, measure=False)
         valid = {name: alignment.valid(name, counts) for name in batched}
     probes = [

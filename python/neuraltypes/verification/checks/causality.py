@@ -8,31 +8,30 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from neuraltypes.running.slots import Slot
-from neuraltypes.running.tensor_layouts import Layout
+from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back
-from neuraltypes.verification.dependence import Probe, Trial
-from neuraltypes.verification.investigation import Blind, investigate
-from neuraltypes.verification.masks import occupied
+from neuraltypes.verification.dependence import Blind, find_leak
+from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.verification.runner import Runner, Values
 from neuraltypes.verification.timelines import Timeline
 
 _CUTS, _AT_EACH_END = 64, 8
 
 
-def causality(specimen: Specimen) -> Result:
-    inputs, guessed = specimen.inputs, []
+def causality(runner: Runner) -> Result:
+    inputs, guessed = runner.inputs, []
     if not any(layout.time for layout in inputs.values()):
         guessed = [name for name, layout in inputs.items() if _looks_like_steps(layout)]
         if next(iter(inputs), None) not in guessed:
             return Result("skipped", "no input has a time axis: declare one, or pass input_types")
         inputs = inputs | {name: replace(inputs[name], time=(1,)) for name in guessed}
     covered: dict[str, None] = {}
-    result = investigate(
-        specimen,
-        partial(_trials, specimen, inputs, covered),
+    result = find_leak(
+        runner,
+        partial(_trials, runner, inputs, covered),
         passed="",
         failed="{output} depends on a later step, {input}",
     )
@@ -49,18 +48,18 @@ def _looks_like_steps(layout: Layout) -> bool:
 
 
 def _trials(
-    specimen: Specimen,
+    runner: Runner,
     inputs: Mapping[str, Layout],
     covered: dict[str, None],
     values: Values,
     outputs: Mapping[str, Slot],
     notes: list[str],
 ) -> list[Trial]:
-    alignment = Alignment(specimen, inputs, values, outputs)
+    alignment = Alignment(runner, inputs, values, outputs)
     counts = alignment.valid_counts(values, outputs, measure=False)
     trials = []
     for timeline in alignment.timelines:
-        names, cuts = listing([port.name for port in timeline.ports]), _cuts(timeline.size, specimen.seed)
+        names, cuts = listing([port.name for port in timeline.ports]), _cuts(timeline.size, runner.seed)
         trial = _trial(alignment, timeline, cuts, counts, values, outputs)
         if not trial.probes:
             notes.append(f"no output's steps follow those of {names}")

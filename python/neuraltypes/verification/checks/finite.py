@@ -9,6 +9,7 @@ from torch import Tensor
 
 from neuraltypes.running.text import listing
 from neuraltypes.verification.blame import Call, Crossing, first_at_fault, watching
+from neuraltypes.verification.differences import first_place
 from neuraltypes.verification.gradients import (
     backward_pass,
     first_backward_pass,
@@ -18,36 +19,35 @@ from neuraltypes.verification.gradients import (
     nodes_behind,
     trainable,
 )
-from neuraltypes.verification.masks import first_place
 from neuraltypes.verification.report import Result, Witness, place
-from neuraltypes.verification.specimen import Refused, Specimen, Values
+from neuraltypes.verification.runner import Refused, Runner, Values
 
 
-def finite(specimen: Specimen) -> Result:
-    numbers = {name: slot.tensor for name, slot in specimen.outputs.items() if holds_numbers(slot.tensor)}
+def finite(runner: Runner) -> Result:
+    numbers = {name: slot.tensor for name, slot in runner.outputs.items() if holds_numbers(slot.tensor)}
     if not numbers:
         return Result("skipped", "no output is a floating-point tensor")
     for name, tensor in numbers.items():
         if not is_finite(tensor):
-            return _bad_output(specimen, name, tensor)
-    values, leaves = dict(specimen.values), trainable(specimen)
+            return _bad_output(runner, name, tensor)
+    values, leaves = dict(runner.values), trainable(runner)
     try:
         if leaves:
-            found = first_backward_pass(specimen)
+            found = first_backward_pass(runner)
         else:  # Such a module is trained through, so the gradients that matter are those of its inputs.
-            data = [name for name, layout in specimen.inputs.items() if layout.role == "data"]
+            data = [name for name, layout in runner.inputs.items() if layout.role == "data"]
             leaves = {
                 name: values[name].detach().requires_grad_() for name in data if holds_numbers(values[name])
             }
-            found = backward_pass(specimen, values := values | leaves, leaves)
+            found = backward_pass(runner, values := values | leaves, leaves)
     except Refused as refusal:
         return Result("passed", "the outputs", notes=(f"no gradient was checked, because {refusal}",))
     if found.nonfinite:
-        return _bad_gradients(specimen, values, leaves, [name for name in leaves if name in found.nonfinite])
+        return _bad_gradients(runner, values, leaves, [name for name in leaves if name in found.nonfinite])
     return Result("passed", "the outputs and the gradients" if found.reached else "the outputs")
 
 
-def _bad_output(specimen: Specimen, name: str, tensor: Tensor) -> Result:
+def _bad_output(runner: Runner, name: str, tensor: Tensor) -> Result:
     def is_bad(crossing: Crossing) -> bool:
         inner = crossing.tensor.detach()
         is_mask = inner.is_floating_point() and bool(
@@ -55,21 +55,21 @@ def _bad_output(specimen: Specimen, name: str, tensor: Tensor) -> Result:
         )
         return not (is_finite(inner) or is_mask)
 
-    with watching(specimen.model, is_bad) as call:
-        specimen.run(specimen.values)
+    with watching(runner.model, is_bad) as call:
+        runner.run(runner.values)
     module, blame = first_at_fault(call)
     index = first_place(~tensor.isfinite())
     reason = f"{place(name, index)} is {tensor[index].item()}"
-    for source, layout in specimen.inputs.items():
-        if layout.role == "data" and not is_finite(specimen.values[source]):
-            at = first_place(~specimen.values[source].isfinite())
+    for source, layout in runner.inputs.items():
+        if layout.role == "data" and not is_finite(runner.values[source]):
+            at = first_place(~runner.values[source].isfinite())
             return Result(
                 "failed", f"{reason}\nso is the input {place(source, at)}", Witness(name, index, source, at)
             )
     return Result("failed", f"{reason}\n{blame}", Witness(name, index, module=module))
 
 
-def _bad_gradients(specimen: Specimen, values: Values, leaves: Values, bad: list[str]) -> Result:
+def _bad_gradients(runner: Runner, values: Values, leaves: Values, bad: list[str]) -> Result:
     """Run the backward pass again, to find the first operation that makes bad gradients of good ones."""
     seen: set[Any] = set()
     culprits: list[tuple[str, Call]] = []
@@ -86,11 +86,11 @@ def _bad_gradients(specimen: Specimen, values: Values, leaves: Values, bad: list
 
     with (
         torch.enable_grad(),
-        watching(specimen.model, lambda crossing: claim([crossing.tensor], crossing.source)) as root,
-        specimen.running(values) as outputs,
+        watching(runner.model, lambda crossing: claim([crossing.tensor], crossing.source)) as root,
+        runner.running(values) as outputs,
     ):
         claim((slot.tensor for slot in outputs.values()), root)
-        gradients(outputs, leaves, specimen.seed)
+        gradients(outputs, leaves, runner.seed)
     operation, call = culprits[0] if culprits else ("the backward pass", root)
     reason = f"the gradient is not finite for {listing(bad)}\nfirst at fault: {call}, in {operation}"
     if bad[0] in values:

@@ -6,49 +6,49 @@ from functools import partial
 
 from torch import Tensor
 
-from neuraltypes.running.slots import Slot
+from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, spreads_back, with_shorter_lengths
-from neuraltypes.verification.dependence import Probe, Trial
-from neuraltypes.verification.investigation import Blind, investigate
-from neuraltypes.verification.masks import occupied
+from neuraltypes.verification.dependence import Blind, find_leak
+from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.verification.runner import Runner, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
 
-def padding_invariance(specimen: Specimen) -> Result:
-    timelines = [line for line in find_timelines(specimen.inputs, specimen.values) if line.carriers]
+def padding_invariance(runner: Runner) -> Result:
+    timelines = [line for line in find_timelines(runner.inputs, runner.values) if line.carriers]
     if not timelines:
         reason = "no input is a LengthsType, or a MaskType with padding at the end, for a time axis"
         return Result("skipped", reason)
     carriers = listing([carrier.name for timeline in timelines for carrier in timeline.carriers])
     run = partial(
-        investigate,
-        specimen,
+        find_leak,
+        runner,
         passed=f"the padding beyond {carriers}, as given and at other lengths",
         failed="{output} depends on padding, {input}",
     )
-    result = run(partial(_trials, specimen))
+    result = run(partial(_trials, runner))
     masks = [carrier.name for line in timelines for carrier in line.carriers if carrier.role == "mask"]
-    if result.status == "failed" and masks and run(partial(_inverted, specimen, masks)).status == "passed":
+    if result.status == "failed" and masks and run(partial(_inverted, runner, masks)).status == "passed":
         note = f"it passes with {listing(masks)} inverted, so the model reads that the other way round"
         return replace(result, notes=(*result.notes, note))
     return result
 
 
 def _inverted(
-    specimen: Specimen, masks: list[str], values: Values, _: Mapping[str, Slot], notes: list[str]
+    runner: Runner, masks: list[str], values: Values, _: Mapping[str, Slot], notes: list[str]
 ) -> list[Trial]:
     values = {**values, **{name: values[name].logical_not().to(values[name]) for name in masks}}
-    return _trials(specimen, values, specimen.run(values), notes)
+    return _trials(runner, values, runner.run(values), notes)
 
 
-def _trials(specimen: Specimen, values: Values, outputs: Mapping[str, Slot], notes: list[str]) -> list[Trial]:
-    alignment = Alignment(specimen, specimen.inputs, values, outputs)
+def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: list[str]) -> list[Trial]:
+    alignment = Alignment(runner, runner.inputs, values, outputs)
     trials = []
     for timeline in alignment.timelines:
-        for padded, padded_outputs in _paddings(specimen, timeline, values, outputs):
+        for padded, padded_outputs in _paddings(runner, timeline, values, outputs):
             if trial := _trial(alignment, timeline, padded, padded_outputs, notes):
                 trials.append(trial)
     if not trials:
@@ -57,7 +57,7 @@ def _trials(specimen: Specimen, values: Values, outputs: Mapping[str, Slot], not
 
 
 def _paddings(
-    specimen: Specimen, timeline: Timeline, values: Values, outputs: Mapping[str, Slot]
+    runner: Runner, timeline: Timeline, values: Values, outputs: Mapping[str, Slot]
 ) -> Iterator[tuple[Values, Mapping[str, Slot]]]:
     """Yield the given lengths and then others, since whether a stride leaks depends on the remainder."""
     lengths = timeline.lengths(values)
@@ -65,7 +65,7 @@ def _paddings(
         return
     if (lengths < timeline.size).any():
         yield values, outputs
-    if shorter := with_shorter_lengths(specimen, timeline, values):
+    if shorter := with_shorter_lengths(runner, timeline, values):
         yield shorter
 
 

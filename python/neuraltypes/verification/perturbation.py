@@ -1,17 +1,18 @@
-"""Other values for an input, which a model that takes the given ones should take too."""
+"""Other values for inputs and weights, which a model that takes the given ones should take too."""
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from neuraltypes.running.tensor_layouts import Layout
-from neuraltypes.verification.specimen import Specimen, Values
+from neuraltypes.verification.runner import Runner, Values
 
 
-def starting_values(specimen: Specimen) -> Values:
+def starting_values(runner: Runner) -> Values:
     """Return the inputs, with random numbers for the likes of `torch.zeros`, which hide most faults."""
-    values = dict(specimen.values)
-    generator = torch.Generator().manual_seed(specimen.seed)
-    for name, layout in specimen.inputs.items():
+    values = dict(runner.values)
+    generator = torch.Generator().manual_seed(runner.seed)
+    for name, layout in runner.inputs.items():
         tensor = values[name]
         is_dummy = tensor.is_floating_point() and tensor.numel() > 1 and tensor.amin() == tensor.amax()
         if is_dummy and layout.role == "data" and (layout.batch or layout.time):
@@ -81,3 +82,21 @@ def _other_mask(mask: Tensor, layout: Layout, axes: tuple[int, ...]) -> Tensor:
         last = other.select(steps[-1], -1)
         last.copy_(last.logical_not())
     return other
+
+
+_NEARLY_ZERO = 1e-4
+_SMALL = 0.1
+
+
+def is_nearly_zero(parameter: Tensor) -> bool:
+    if is_lazy(parameter) or parameter.numel() == 0 or not parameter.is_floating_point():
+        return False
+    values = parameter.detach()
+    return abs(values[(0,) * values.ndim].item()) < _NEARLY_ZERO and bool(values.abs().max() < _NEARLY_ZERO)
+
+
+def give_values(parameter: Tensor, generator: torch.Generator) -> None:
+    """Point `parameter` at small random values. Its own stay untouched, for `altered` to bring back."""
+    fan_in = parameter[0].numel() if parameter.ndim > 1 else 1
+    values = torch.randn(parameter.shape, generator=generator, device="cpu") * _SMALL / fan_in**0.5
+    parameter.data = values.to(parameter.device, parameter.dtype)

@@ -1,4 +1,4 @@
-"""Tells a dependence from rounding, which also changes when other samples or steps do."""
+"""Where two tensors differ by more than rounding, which also changes when other samples or steps do."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -66,3 +66,14 @@ def differences(before: Tensor, after: Tensor, tolerance: float) -> Tensor:
     sizes = before.abs()
     scale = float(sizes[sizes < _MASKED].double().mean().nan_to_num())
     return ~torch.isclose(after.to(before), before, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def first_place(mask: Tensor) -> tuple[int, ...]:
+    """Return the index of the first true element."""
+    flat = mask.flatten().byte().argmax()
+    return tuple(int(at) for at in torch.unravel_index(flat, mask.shape)) if mask.ndim else ()
+
+
+def occupied(mask: Tensor, axis: int) -> Tensor:
+    """Return, for each index of `axis`, whether `mask` is true anywhere there."""
+    return mask.movedim(axis, 0).reshape(mask.shape[axis], -1).any(1)

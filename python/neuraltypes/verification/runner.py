@@ -14,12 +14,12 @@ from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.graph.model_desc import training_only_inputs
 from neuraltypes.running.arguments import Arguments, explaining_misfit
 from neuraltypes.running.batches import with_samples
+from neuraltypes.running.isolation import isolated
 from neuraltypes.running.nests import map_tensors
 from neuraltypes.running.random_state import seed_everything
-from neuraltypes.running.slots import Slot, input_slots, output_slots
 from neuraltypes.running.state_copy import copied_state
-from neuraltypes.running.subject import Subject, subject_of
-from neuraltypes.running.tensor_layouts import Layout, find_batch, lay_out
+from neuraltypes.running.subject import Subject, subject_of, unwrapped
+from neuraltypes.running.tensor_layouts import Layout, Slot, find_batch, input_slots, lay_out, output_slots
 from neuraltypes.running.text import headline
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.verification.batch_norm import freezing, is_batch_norm, mixing_batch_norms
@@ -33,7 +33,7 @@ class Refused(Exception):
     """A pass failed, or two passes could not be compared. The message says why."""
 
 
-class Specimen:
+class Runner:
     """The model under test, and the call that runs it. It changes the model, so use it inside `isolated`."""
 
     def __init__(self, model: nn.Module, subject: Subject, arguments: Arguments, seed: int = 0) -> None:
@@ -179,3 +179,28 @@ def _noting(inner: dict[int, Slot]) -> Callable[..., None]:
                 inner[id(slot.tensor)] = slot
 
     return note
+
+
+def verifiable(model: nn.Module) -> nn.Module:
+    """Return the module to run the checks on, or raise if there is none."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+    if any("_is_fsdp_managed_module" in vars(module) for module in model.modules()):
+        raise ValueError(
+            "each pass of a sharded model needs all ranks in step: verify it before you shard it"
+        )
+    return unwrapped(model)
+
+
+@contextmanager
+def controlled(model: nn.Module, seed: int) -> Iterator[None]:
+    """Run the block seeded, uncompiled and able to take gradients, and undo what it does to the model."""
+    recording = torch.is_grad_enabled()
+    # Around the block, autocast would keep its casts of the weights from one pass to the next.
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(recording), isolated(model, seed):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
