@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from loops import Net, loss_of, mlp, rules_of, sgd, train, watched
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import neuraltypes
 
@@ -41,6 +42,11 @@ def compiled_step(compiler):
         step()
 
 
+def compiled_inside_a_checkpoint(compiler):
+    block = compiler(mlp())
+    train(block, steps=10, loss=lambda _: loss_of(lambda x: checkpoint(block, x, use_reentrant=False)))
+
+
 def compilations(compiler, run):
     compiler.reset()
     counters.clear()
@@ -50,7 +56,14 @@ def compilations(compiler, run):
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize(
-    "program", [compiled_model, compiled_in_place, compiled_with_evaluation, compiled_step]
+    "program",
+    [
+        compiled_model,
+        compiled_in_place,
+        compiled_with_evaluation,
+        compiled_inside_a_checkpoint,
+        compiled_step,
+    ],
 )
 def test_it_adds_no_compilation(compiler, program, compiled):
     _, *plain = compilations(compiler, lambda: program(compiler))

@@ -4,6 +4,7 @@ import copy
 import inspect
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +88,62 @@ def step_forgotten():
     for _ in range(3):
         optimizer.zero_grad()  # here
         loss_of(model).backward()
+
+
+@bug("not optimised", "never steps")
+def step_forgotten_and_the_model_cleared():
+    _optimizer = sgd(model := mlp())
+    for _ in range(3):
+        model.zero_grad()  # here
+        loss_of(model).backward()
+
+
+@sound
+def saliency_with_no_optimizer():
+    model = mlp()
+    for _ in range(4):
+        model.zero_grad()
+        loss_of(model).backward()
+
+
+@bug("not optimised", "0.weight")
+def layer_left_out_of_a_model_that_trains_in_evaluation_mode():
+    train(model := mlp().eval(), sgd(model[2]))
+
+
+@sound
+def new_head_on_a_body_in_evaluation_mode():
+    train(model := nn.Sequential(mlp().eval(), mlp()), sgd(model[1]))
+
+
+@bug("not optimised", "gain of Net", "nn.Parameter")
+def plain_tensor_in_place_of_a_parameter():
+    train(Net(lambda self, x: self.body(x) * self.gain, gain=torch.ones(4, requires_grad=True), body=mlp()))
+
+
+@sound
+def input_that_the_model_keeps():
+    def forward(self, x):
+        self.last = x.requires_grad_()
+        return self.body(x)
+
+    train(Net(forward, body=mlp()))
+
+
+@bug("not optimised", "0.weight", "replaced", "in place")
+def parameter_assigned_anew_after_each_step():
+    optimizer = sgd(model := mlp())
+    for _ in range(3):
+        train(model, optimizer, 1)
+        model[0].weight = nn.Parameter(model[0].weight.clamp(-1, 1))
+
+
+@sound
+def layer_that_grows_and_gets_a_new_optimizer():
+    model = mlp()
+    for _ in range(3):
+        train(model, steps=2)
+        model[0].weight = nn.Parameter(model[0].weight.clone())
 
 
 def gan(steps, critic_steps=1, generator_starts=0):
@@ -367,6 +424,14 @@ def dropped_layers():
     train(Net(forward, blocks=nn.ModuleList(layers(12)), head=nn.Linear(4, 4)), steps=3)
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+def test_a_part_that_a_coin_decides_on_may_wait_for_its_turn(draw):
+    def forward(self, x):
+        return self.body(x + self.null if draw() < 1e-9 else x)
+
+    assert watched(lambda: train(Net(forward, body=mlp(), null=nn.Parameter(torch.ones(4))))).ok
+
+
 @sound
 def head_that_only_one_unwatched_step_reaches():
     steps = iter(range(1, 21))
@@ -548,6 +613,22 @@ def distance_of_zero():
         return y + (y - y.detach()).square().sum().sqrt()  # here
 
     train(Net(forward, body=mlp()), steps=1)
+
+
+@bug("not finite", "backward pass of sqrt")
+def nan_that_spoils_all_later_steps():
+    train(Net(lambda self, x: (y := self.body(x)) + (y - y.detach()).abs().sqrt(), body=mlp()), steps=9)
+
+
+@sound
+def overflows_that_a_loop_with_its_own_scale_skips():
+    optimizer = sgd(model := mlp())
+    for scale in 2.0**30, 2.0**29:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model)
+        (scale * loss).backward()
+        assert not model[0].weight.grad.isfinite().all()
 
 
 @bug("not finite", "backward pass of log", "where()")

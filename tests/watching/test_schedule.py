@@ -130,7 +130,35 @@ def test_a_program_with_no_modules_either_is_watched_for_a_bounded_start(work, t
 def test_three_whole_steps_are_watched_after_a_long_preparation():
     model = spy(seen := [])
     watched(lambda: ([loss_of(model) for _ in range(20)], seen.clear(), train(model, steps=6)))
-    assert numbers(seen) == [2, 3, 4]
+    assert numbers(seen) == [1, 2, 3]
+
+
+def test_a_first_step_of_many_batches_is_watched_whole():
+    many = lambda model: sum(loss_of(model) for _ in range(40))  # noqa: E731
+    assert watched(lambda: train(mlp(), loss=many)).watched_steps == [1, 2, 3]
+
+
+def test_an_optimizer_that_never_steps_is_not_waited_for_without_end():
+    model = spy(seen := [])
+    watched(lambda: (sgd(model), [loss_of(model).backward() for _ in range(130)]))
+    assert numbers(seen) == [*range(1, 129)]
+
+
+def test_a_layer_that_is_frozen_at_every_step_does_not_use_up_the_evaluation():
+    model = spy(seen := [])
+
+    def loss(model):
+        model.train().body[0].eval()
+        return loss_of(model)
+
+    watched(lambda: (train(model, steps=20, loss=loss), loss_of(model.eval())))
+    assert numbers(seen)[-3:] == [8, 16, 21]
+
+
+def test_the_first_evaluation_of_a_moving_average_is_watched():
+    average = spy(seen := [])
+    watched(lambda: (train(mlp(), steps=5), loss_of(average.eval())))
+    assert seen == [True]
 
 
 def test_an_optimizer_that_steps_inside_backward_follows_the_schedule():

@@ -11,6 +11,8 @@ COMPILED_CALL = next(
 )
 """The code of the function that `torch.compile` returns."""
 
+_BUILT_ON_DYNAMO = ("torch._higher_order_ops.", "torch.nn.attention.")
+
 
 def compiled_call_around(frame: FrameType | None) -> FrameType | None:
     """Return the outermost call of a compiled function that `frame` runs in."""
@@ -25,18 +27,25 @@ def function_of(compiled_call: FrameType) -> object:
     return compiled_call.f_locals["fn"]
 
 
-class ForcedEager:
-    """The stance `force_eager`, from now until `release`.
+def needs_compiling(compiled_call: FrameType) -> bool:
+    """Tell whether a call is an export or one of torch's own, such as that of `cond` or `flex_attention`.
 
-    `torch.compiler.set_stance` has to be undone in order, but a user's own block may open before a release
-    and close after it, which brings our stance back. So a release turns that very object into the old stance.
+    Run eagerly, those give no gradient to the parameters that their functions close over.
     """
+    home = getattr(function_of(compiled_call), "__module__", None) or ""
+    return compiled_call.f_locals["self"].export or home.startswith(_BUILT_ON_DYNAMO)
+
+
+class Stances:
+    """Sets Dynamo's stance for one compiled call at a time, which `set_stance` refuses to do inside one."""
 
     def __init__(self) -> None:
-        self._before = eval_frame._stance
-        self._stance = eval_frame._stance = eval_frame.DynamoStance("force_eager")
+        self._before: list[eval_frame.DynamoStance] = []
 
-    def release(self) -> None:
-        vars(self._stance).update(vars(self._before))
-        if eval_frame._stance is self._stance:
-            eval_frame._stance = self._before
+    def enter(self, eager: bool) -> None:
+        """Give the call that is starting the stance `force_eager`, or else the user's own."""
+        self._before.append(eval_frame._stance)
+        eval_frame._stance = eval_frame.DynamoStance("force_eager") if eager else self._before[0]
+
+    def leave(self) -> None:
+        eval_frame._stance = self._before.pop()

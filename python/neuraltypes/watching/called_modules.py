@@ -32,13 +32,18 @@ class Owner(NamedTuple):
     """Where a parameter lives. It refers to the model, so it is not kept beyond a step."""
 
     parameter: Tensor
+    """It may be a plain tensor that requires a gradient."""
     name: str
     """Such as `blocks.3.norm.weight`."""
-    model: str
-    """The class of the module that the name starts from."""
+    root: nn.Module
+    """The module that the name starts from."""
     module: nn.Module
     holder: str | None
     """`"list"` or the like, if the model keeps it in a plain container and so does not know of it."""
+
+    @property
+    def model(self) -> str:
+        return type(getattr(self.root, "_orig_mod", self.root)).__name__
 
 
 class CalledModules:
@@ -86,7 +91,6 @@ class CalledModules:
 
 def _owners_in(model: nn.Module, seen: set[int]) -> Iterator[Owner]:
     """Yield the registered parameters first, so that one which is also in a plain list counts as such."""
-    name = type(getattr(model, "_orig_mod", model)).__name__
     waiting: deque[tuple[str, nn.Module, str | None]] = deque([("", model, None)])
     while waiting:
         prefix, top, holder = waiting.popleft()
@@ -95,15 +99,17 @@ def _owners_in(model: nn.Module, seen: set[int]) -> Iterator[Owner]:
         for path, module in modules:
             for key, parameter in module._parameters.items():
                 if parameter is not None:
-                    yield Owner(parameter, _joined(path, key), name, module, holder)
+                    yield Owner(parameter, _joined(path, key), model, module, holder)
         for path, module in modules:
             for key in sorted(vars(module).keys() - _OWN_ATTRIBUTES):
                 container = vars(module)[key]
+                if type(container) is Tensor and container.requires_grad and container.is_leaf:
+                    yield Owner(container, _joined(path, key), model, module, holder)
                 for step, item in _held_in(container):
                     if isinstance(item, nn.Module):
                         waiting.append((_joined(path, key + step), item, type(container).__name__))
                     else:
-                        yield Owner(item, _joined(path, key + step), name, module, type(container).__name__)
+                        yield Owner(item, _joined(path, key + step), model, module, type(container).__name__)
 
 
 def _held_in(container: object, depth: int = 2) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:

@@ -9,25 +9,30 @@ from torch import nn
 from neuraltypes.torch_internals.call_events import Subscription, on_calls
 from neuraltypes.watching.watch_report import WatchReport
 
+_SWITCHES = nn.Module.eval.__code__, nn.Module.train.__code__
+
 _ATTEMPTS = 4
-"""How often `eval()` may open a window in which no evaluation follows, as when it freezes a batch norm."""
+"""How often one module's `eval()` is followed up. No evaluation follows when it freezes a batch norm."""
+
+_MOST_OTHERS = 4
+"""How many windows open for modules that no optimizer trains, such as a moving average of the model."""
 
 
 class Evaluations:
-    """Calls `starting` when a model that is being trained is put in evaluation mode, until it has run so."""
+    """Calls `starting` when a model is put in evaluation mode, until one that is being trained has run so."""
 
     def __init__(self, report: WatchReport, trained: set[int], starting: Callable[[], bool]) -> None:
         self._report, self._trained, self._starting = report, trained, starting
         self._subscriptions: list[Subscription] = []
-        self._untrained: dict[int, int] = {}
-        """For the `id` of each module that had no trained parameter, how many there were at the time."""
-        self._attempts = _ATTEMPTS
+        self._attempts: dict[int, int] = {}
+        """How many are left, by the `id` of the module."""
+        self._others = self._trained_before = 0
         self._last_switch = -2
-        self._has_run_a_model = False
+        self._is_done = False
 
     @contextmanager
     def awaited(self) -> Iterator[None]:
-        if self._attempts:
+        if not self._is_done:
             self._subscriptions = [
                 on_calls(nn.Module.eval.__code__, self._evaluating),
                 on_calls(nn.Module.train.__code__, self._switching),
@@ -39,16 +44,16 @@ class Evaluations:
 
     def is_first(self, model: nn.Module) -> bool:
         """Take note of a watched call of `model`, and tell whether it starts the first evaluation."""
-        self._has_run_a_model = True
-        if model.training or not self._attempts or not self._is_trained(model):
+        if model.training or self._is_done or not self._is_trained(model):
             return False
-        self._attempts = 0
+        self._is_done = True
         self._unsubscribe()
         return True
 
     def _switching(self, frame: FrameType) -> None:
         """`train` runs for each submodule. A loop that calls it at every step is left with `eval` alone."""
-        if frame.f_locals["mode"] is False:
+        is_inner = frame.f_back is not None and frame.f_back.f_code in _SWITCHES
+        if not is_inner and frame.f_locals["mode"] is False:
             self._evaluating(frame)
         steps = self._report.steps
         if steps == self._last_switch + 1 > 1 and len(self._subscriptions) > 1:
@@ -56,20 +61,21 @@ class Evaluations:
         self._last_switch = steps
 
     def _evaluating(self, frame: FrameType) -> None:
-        is_awaited = not self._has_run_a_model or self._is_trained(frame.f_locals["self"])
-        if is_awaited and self._starting():
-            self._attempts -= 1
-            if self._attempts <= 0:
-                self._unsubscribe()
+        if self._trained_before != len(self._trained):
+            self._trained_before = len(self._trained)
+            self._attempts.clear()
+        module = frame.f_locals["self"]
+        if (left := self._attempts.get(id(module), _ATTEMPTS)) == 0:
+            return
+        if self._is_trained(module):
+            self._attempts[id(module)] = left - 1
+            self._starting()
+        else:
+            self._attempts[id(module)] = 0
+            self._others += self._others < _MOST_OTHERS and self._starting()
 
     def _is_trained(self, module: nn.Module) -> bool:
-        if not self._trained or self._untrained.get(id(module)) == len(self._trained):
-            return False
-        if any(id(each) in self._trained for each in module.parameters()):
-            return True
-        if len(self._untrained) < 10_000:
-            self._untrained[id(module)] = len(self._trained)
-        return False
+        return bool(self._trained) and any(id(each) in self._trained for each in module.parameters())
 
     def _unsubscribe(self) -> None:
         while self._subscriptions:

@@ -20,6 +20,7 @@ from neuraltypes.running.text import is_users
 from neuraltypes.torch_internals.autograd_engine import next_node_number, unobserved
 from neuraltypes.watching import overflows
 from neuraltypes.watching.backward_graph import BackwardGraph, Culprit, leaves_below
+from neuraltypes.watching.idle_optimizers import IdleOptimizers
 from neuraltypes.watching.measuring import gradient_sizes, local_part, magnitude, parameters_of, read
 from neuraltypes.watching.schedule import FIRST_STEPS
 from neuraltypes.watching.stale_gradients import StaleGradients
@@ -42,6 +43,7 @@ _READS_VALUES = {
     *(getattr(Tensor, name) for name in ("__bool__", "__int__", "__index__", "item", "tolist", "nonzero")),
     *(torch.nonzero, torch.unique, Tensor.unique),
 }
+_DRAWS = {torch.rand, torch.randint}
 _NOT_CLEARED = Cause(
     "nothing has cleared them since the last step, so each step adds to the ones before",
     "call optimizer.zero_grad() once for each optimizer.step()",
@@ -65,8 +67,8 @@ class LoopRules:
     def __init__(self, report: WatchReport) -> None:
         self._report = report
         self.overflows = overflows.Overflows(report.add)
-        self.unreached, self.unoptimised = UnreachedParameters(), UnoptimisedParameters()
-        self._stale = StaleGradients()
+        self.unreached, self.unoptimised = UnreachedParameters(report.ignored), UnoptimisedParameters()
+        self._stale, self._idle = StaleGradients(), IdleOptimizers()
         self._step, self._is_applied = StepRecord(), False
         self._graphs: list[BackwardGraph] = []
         self._lines: list[tuple[int, CodeType, int, int]] = []
@@ -94,6 +96,9 @@ class LoopRules:
         """Take note of an operation that is about to run."""
         if function in _READS_VALUES and self.running:
             self.step.routed = True
+        elif function in _DRAWS and args and self.running:
+            size = args[-1] if isinstance(args[-1], tuple | list) else args
+            self.step.draws_lots |= all(length == 1 for length in size)
         if not torch.is_grad_enabled():
             return
         if function in _CUTS and self.unreached.cases and args and isinstance(args[0], Tensor):
@@ -117,6 +122,10 @@ class LoopRules:
         _, code, offset, module = self._lines[at - 1]
         line = next(line for start, end, line in code.co_lines() if start <= offset < end)
         return f"{code.co_filename}:{line}", module
+
+    def differentiating(self) -> None:
+        """Take note of a call of `autograd.grad`."""
+        self.unoptimised.differentiates = True
 
     def backward_starts(self, roots: Sequence[Tensor], is_outermost: bool) -> None:
         with unobserved():
@@ -185,12 +194,17 @@ class LoopRules:
         with unobserved():
             self._stale.applied(optimizer)
 
-    def clearing(self, optimizer: Optimizer) -> None:
-        """Take note of `zero_grad`, if the optimizer has never stepped."""
-        is_idle = self.unoptimised.held.isdisjoint(map(id, parameters_of(optimizer)))
-        if is_idle and self._step.backward_passes and not self.overflows.is_scaled:
-            with unobserved():
-                self.unoptimised.clearing(optimizer, self._step.modules.owners(), _own_location())
+    def clearing(self, holder: Optimizer | nn.Module) -> None:
+        """Take note of `zero_grad` on an optimizer that has never stepped, or on a model before any step."""
+        is_model = isinstance(holder, nn.Module)
+        if not self._step.backward_passes or self.overflows.is_scaled or (is_model and self._report.steps):
+            return
+        with unobserved():
+            parameters = [*holder.parameters()] if isinstance(holder, nn.Module) else parameters_of(holder)
+            if is_model:  # With no optimizer, it is a program that only wants the gradients.
+                parameters = [each for each in parameters if id(each) in self._idle.waiting]
+            if self.unoptimised.held.isdisjoint(map(id, parameters)):
+                self._idle.clearing(parameters, self._step.modules.owners(), _own_location())
 
     def rest(self) -> None:
         """Forget the step, as what follows is not watched."""
@@ -209,7 +223,8 @@ class LoopRules:
         is_due = is_final or is_long_run
         is_hopeless = self._report.steps >= FIRST_STEPS and self.unreached.nothing_trains
         self.unoptimised.search_optimizers()
-        idle = self.unoptimised.suspects(all_of_them=is_due)
+        idle = [*self.unoptimised.suspects(all_of_them=is_due)]
+        idle += self._idle.suspects(self.unoptimised.held) if is_due else ()
         unreached = self.unreached.suspects(is_long_run) if is_due or is_hopeless else ()
         ignored = self._report.ignored
         self._report.revise(

@@ -45,20 +45,22 @@ class Overflows:
         self._backward: Finding | None = None
         self._unrepaired: list[Finding] = []
         """Those of the skipped steps at the start that the scale cannot have caused."""
-        self._has_applied = self._in_float16 = self.is_scaled = False
+        self._has_applied = self._in_float16 = self._is_spoilt = self.is_scaled = False
 
     def found_in_forward(self, finding: Finding) -> None:
-        self._forward = self._forward or finding
+        if not self._is_spoilt:
+            self._forward = self._forward or finding
 
     def found_in_backward(self, finding: Finding, in_float16: bool) -> None:
-        if self._backward is None:
+        if self._backward is None and not self._is_spoilt:
             self._backward, self._in_float16 = finding, in_float16
 
     def applied(self, bad_gradient: Finding | None, is_finite: bool) -> None:
         """An optimizer is applying gradients. `bad_gradient` is for when no operation is to blame."""
         forward, backward = self._take()
         self._has_applied = True
-        if not is_finite and (first := forward or backward or bad_gradient):
+        if not is_finite and (first := forward or backward or bad_gradient) and not self._is_spoilt:
+            self._is_spoilt = True  # The weights will be NaN, so all that follows has the same cause.
             self._report(first)
         elif forward and not self.is_scaled:
             self._report(forward)
@@ -74,8 +76,9 @@ class Overflows:
             self._unrepaired.append(first)
 
     def settle(self) -> None:
-        """Report what is held, now that no step will be seen."""
+        """Report what is held, now that no step will be seen. A loop may scale float16 by itself."""
         forward, backward = self._take()
+        backward = None if self._in_float16 else backward
         if not self.is_scaled and (first := forward or backward):
             self._report(first)
 

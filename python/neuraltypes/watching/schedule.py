@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from typing import NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
@@ -16,7 +17,20 @@ _LONGEST_RUN = 12
 """The most steps that are watched in a row, while waiting for an optimizer that steps rarely."""
 
 _MOST_PASSES = 16
-_OPERATIONS = {True: 1_000_000, False: 50_000}
+
+
+class Limits(NamedTuple):
+    operations: int
+    backward_passes: int
+
+
+START = Limits(50_000, 16)
+"""For an evaluation, and for a program that has shown no optimizer."""
+
+FIRST_STEP = Limits(1_000_000, 128)
+"""For a program whose optimizer has yet to step."""
+
+STEP = Limits(1_000_000, 1024)
 
 
 class Schedule:
@@ -77,16 +91,19 @@ class Schedule:
 class Budget:
     """Bounds one stretch of watching, since no optimizer step may ever come to end it."""
 
-    def __init__(self, training: bool) -> None:
-        self.training = training
-        self.operations = _OPERATIONS[training]
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self._passes = Counter[int]()
         self._evaluated: set[int] = set()
-        self._backward_passes = 0
+        self._operations = self._backward_passes = 0
 
     @property
     def is_untouched(self) -> bool:
-        return self.operations == _OPERATIONS[self.training]
+        return not self._operations
+
+    def allows_operation(self) -> bool:
+        self._operations += 1
+        return self._operations <= self.limits.operations
 
     def allows_pass(self, model: nn.Module) -> bool:
         """Count one more pass of `model`."""
@@ -97,7 +114,7 @@ class Budget:
 
     def allows_backward(self) -> bool:
         self._backward_passes += 1
-        return self._backward_passes < _MOST_PASSES
+        return self._backward_passes < self.limits.backward_passes
 
     def has_evaluated(self, model: nn.Module) -> bool:
         return id(model) in self._evaluated

@@ -27,6 +27,8 @@ class StepRecord:
     """The operation, such as `detach`, and its line, that cut a suspect's result off from the graph."""
     routed: bool = False
     """Whether a module has read a tensor's values in Python, as a router does to pick its experts."""
+    draws_lots: bool = False
+    """Whether a module has drawn a single random number, as it does to skip a layer or drop a condition."""
     losses_finite: bool = True
 
     def with_gradients(self, owners: Mapping[int, Owner]) -> Iterator[Tensor]:

@@ -1,14 +1,14 @@
 """The rule "not optimised": a parameter that gets a gradient, and that nothing updates."""
 
-import gc
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
+from neuraltypes.watching.idle_optimizers import in_any_optimizer
 from neuraltypes.watching.measuring import fingerprints, parameters_of, storage_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
@@ -19,8 +19,10 @@ _LEFT_OUT = Cause(
     "if they are meant to be frozen, set requires_grad=False",
 )
 _MADE_ANEW = Cause("their module is made anew in each forward pass", "make the module once, in __init__")
-_NEVER_STEPS = Cause(
-    "their optimizer clears their gradients and never steps", "call optimizer.step() after backward()"
+_PLAIN_TENSOR = Cause("they are plain tensors, which parameters() misses", "wrap them in nn.Parameter")
+_REPLACED = Cause(
+    "they have replaced the parameters that the optimizer holds",
+    "change a parameter in place, under torch.no_grad(), and do not assign a new one",
 )
 
 
@@ -31,8 +33,19 @@ class _Case:
     suspect: Suspect
     model: str
     fingerprint: float
-    is_unregistered: bool
-    steps: int = 1
+    steps: int
+
+    @property
+    def is_unregistered(self) -> bool:
+        return self.suspect.cause not in (_LEFT_OUT, _REPLACED)
+
+
+@dataclass(slots=True)
+class _Slot:
+    """A name in a module, whose parameter has been in an optimizer."""
+
+    module: weakref.ref[nn.Module]
+    occupant: int
 
 
 class UnoptimisedParameters:
@@ -41,19 +54,21 @@ class UnoptimisedParameters:
     def __init__(self) -> None:
         self.held: set[int] = set()
         """The `id` of each parameter of the optimizers that have stepped."""
+        self.differentiates = False
+        """Whether the program calls `autograd.grad`, for which a model may keep points to take slopes at."""
         self._cases: dict[int, _Case] = {}
+        self._in_waiting: set[int] = set()
+        """The `id` of each parameter that the last search found in an optimizer."""
+        self._slots: dict[tuple[int, str], _Slot] = {}
         self._short_lived: dict[Suspect, int] = {}
         self._updated_by_hand: set[str] = set()
         """The models in which a parameter has changed that is in no optimizer."""
         self._copies_gradients = self._trains_a_model = self._trains_inputs = self._has_searched = False
-        self._idle = weakref.WeakKeyDictionary[Optimizer, dict[int, float]]()
-        self._idle_suspects: dict[int, tuple[Suspect, int]] = {}
 
     def hold(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer):
             self.held.add(id(parameter))
             self._cases.pop(id(parameter), None)
-            self._idle_suspects.pop(id(parameter), None)
 
     def applying(
         self, optimizer: Optimizer, step: StepRecord, owners: Mapping[int, Owner], location: str | None
@@ -63,17 +78,24 @@ class UnoptimisedParameters:
         if not step.backward_passes:
             return
         for parameter in parameters_of(optimizer):
-            if id(parameter) in owners:
+            if owner := owners.get(id(parameter)):
                 self._trains_a_model = True
+                self._slots[id(owner.module), owner.name] = _Slot(weakref.ref(owner.module), id(parameter))
             elif parameter.grad is not None:
                 # With master weights or flat shards, the optimizer's tensors are in no graph.
                 self._copies_gradients |= id(parameter) not in step.reached
                 self._trains_inputs = True
         strays = [each for each in step.with_gradients(owners) if id(each) not in self.held]
+        trained = [owner for key, owner in owners.items() if key in self.held]
+        # Evaluation mode marks a teacher or a perceptual loss, except in a model that is trained in it.
+        uses_training_mode = any(owner.module.training for owner in trained)
+        roots = set() if uses_training_mode else {id(owner.root) for owner in trained}
         marks = fingerprints(strays)
         for parameter in strays:
-            if id(parameter) in marks and parameter.requires_grad:
-                self._accuse(parameter, marks[id(parameter)], owners.get(id(parameter)), step, location)
+            owner = owners.get(id(parameter))
+            is_teacher = owner and not owner.module.training and id(owner.root) not in roots
+            if id(parameter) in marks and parameter.requires_grad and not is_teacher:
+                self._accuse(parameter, marks[id(parameter)], owner, step, location)
         self._accuse_short_lived(step)
 
     def _accuse(
@@ -85,19 +107,21 @@ class UnoptimisedParameters:
             if case.fingerprint != mark:
                 self._updated_by_hand.add(case.model)
             return
-        cause = _LEFT_OUT
-        if owner and not owner.module.training:  # A teacher, or the network of a perceptual loss.
-            return
-        if owner and owner.holder:
+        cause, steps = _LEFT_OUT, 1
+        slot = self._slots.get((id(owner.module), owner.name)) if owner else None
+        if owner and slot and slot.module() is owner.module:
+            before = self._cases.pop(slot.occupant, None)
+            cause, steps, slot.occupant = _REPLACED, before.steps + 1 if before else 1, id(parameter)
+        elif not isinstance(parameter, nn.Parameter):
+            cause = _PLAIN_TENSOR
+        elif owner and owner.holder:
             call = step.modules.call_of(owner.module)
             kind = "Dict" if "dict" in owner.holder.lower() else "List"
             location = (call and call.location) or location
             why = f"they are kept in a plain {owner.holder}, which parameters() and state_dict() miss"
             cause = Cause(why, f"use nn.Module{kind} for layers, and nn.Parameter{kind} for parameters")
         accused, model = suspect(parameter, owner, location, cause), owner.model if owner else ""
-        self._cases[id(parameter)] = _Case(
-            weakref.ref(storage_of(parameter)), accused, model, mark, cause is not _LEFT_OUT
-        )
+        self._cases[id(parameter)] = _Case(weakref.ref(storage_of(parameter)), accused, model, mark, steps)
         self._has_searched = False
 
     def _accuse_short_lived(self, step: StepRecord) -> None:
@@ -110,32 +134,15 @@ class UnoptimisedParameters:
                         self._short_lived[accused] = self._short_lived.get(accused, 0) + 1
 
     def search_optimizers(self) -> None:
-        """Acquit the parameters of optimizers that have yet to step. This reads the whole heap."""
+        """Acquit the parameters of optimizers that have yet to step."""
         if not self._has_searched and any(self._standing()):
-            self._has_searched = True
-            classes = _classes_below(Optimizer)
-            for each in gc.get_objects():
-                if type(each) in classes and "param_groups" in vars(each):
-                    for parameter in parameters_of(each):
-                        self._cases.pop(id(parameter), None)
-                        self.held.add(id(parameter))
-
-    def clearing(self, optimizer: Optimizer, owners: Mapping[int, Owner], location: str | None) -> None:
-        """Take note that an optimizer which has never stepped throws gradients away."""
-        parameters = [each for each in parameters_of(optimizer) if each.grad is not None]
-        marks = fingerprints(parameters)
-        if not marks:
-            return
-        unchanged = self._idle.setdefault(optimizer, marks) == marks
-        for parameter in parameters:
-            count = self._idle_suspects.pop(id(parameter), (None, 0))[1]
-            if unchanged:
-                accused = suspect(parameter, owners.get(id(parameter)), location, _NEVER_STEPS)
-                self._idle_suspects[id(parameter)] = accused, count + 1
+            self._has_searched, self._in_waiting = True, in_any_optimizer()
 
     def _standing(self) -> Iterator[_Case]:
         is_fixed_function = self._trains_inputs and not self._trains_a_model
-        for case in self._cases.values():
+        for key, case in self._cases.items():
+            if key in self._in_waiting or (self.differentiates and case.suspect.cause is _PLAIN_TENSOR):
+                continue
             is_excused = is_fixed_function or (self._copies_gradients and not case.is_unregistered)
             if case.steps >= 2 and not is_excused and case.model not in self._updated_by_hand:
                 yield case
@@ -144,9 +151,3 @@ class UnoptimisedParameters:
         """Yield those that stand: all, or only those that no later optimizer could be meant for."""
         yield from (case.suspect for case in self._standing() if all_of_them or case.is_unregistered)
         yield from (accused for accused, steps in self._short_lived.items() if steps >= 2)
-        if all_of_them:
-            yield from (accused for accused, clearings in self._idle_suspects.values() if clearings >= 2)
-
-
-def _classes_below(base: type) -> set[type]:
-    return {base}.union(*map(_classes_below, base.__subclasses__()))

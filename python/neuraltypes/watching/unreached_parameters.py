@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
+from neuraltypes.watching.ignoring import Ignored
 from neuraltypes.watching.measuring import fingerprints, parameters_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
@@ -45,14 +47,17 @@ class _Case:
 class UnreachedParameters:
     """Keeps the parameters that no watched step has reached, and acquits one at any step that does."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Ignored) -> None:
+        self._ignored = ignored
         self.cases: dict[int, _Case] = {}
+        self.awaited: dict[int, list[tuple[int, int]]] = {}
+        """By the `id` of an optimizer, the group and position of each suspect that may yet be reached."""
         self._reached: set[int] = set()
         self._families: set[str] = set()
         """The families of the parameters that were reached."""
         self._updated_by_hand: set[str] = set()
         """The branches in which a parameter has changed without a gradient, as a moving average does."""
-        self._uses_training_mode = False
+        self._uses_training_mode = self._draws_lots = False
         self._is_selective = False
         """Whether the model has shown that it picks which of its parts to run."""
 
@@ -72,6 +77,7 @@ class UnreachedParameters:
         is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
         cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
         self._is_selective |= step.routed
+        self._draws_lots |= step.draws_lots
         accused = []
         for parameter in parameters:
             if not parameter.requires_grad or not parameter.numel():
@@ -88,6 +94,17 @@ class UnreachedParameters:
         marks = fingerprints(parameter for parameter, *_ in accused if parameter.grad is None)
         for parameter, owner, described in accused:
             self._accuse(parameter, owner, described, marks.get(id(parameter)))
+        self._await(optimizer)
+
+    def _await(self, optimizer: Optimizer) -> None:
+        self.awaited[id(optimizer)] = [
+            (number, position)
+            for number, group in enumerate(optimizer.param_groups)
+            for position, parameter in enumerate(group["params"])
+            if (case := self.cases.get(id(parameter))) and not case.is_zero and not self._is_meant(case)
+        ]
+        if not self.awaited[id(optimizer)]:
+            del self.awaited[id(optimizer)]
 
     def _accuse(self, parameter: Tensor, owner: Owner | None, accused: Suspect, mark: float | None) -> None:
         before = self.cases.get(id(parameter))
@@ -105,12 +122,14 @@ class UnreachedParameters:
         )
 
     def glance(self, optimizer: Optimizer) -> None:
-        """Acquit those that have a gradient now. It runs at every step while there are cases."""
-        for group in optimizer.param_groups if self.cases else ():
-            for parameter in group["params"]:
-                case = self.cases.get(id(parameter))
-                if case and not case.is_zero and parameter.grad is not None:
+        """Acquit those that have a gradient now. It runs at every step while any is awaited."""
+        groups, count = optimizer.param_groups, len(self.cases)
+        with suppress(IndexError):  # The program may have taken parameters out.
+            for number, position in self.awaited.get(id(optimizer), ()):
+                if (parameter := groups[number]["params"][position]).grad is not None:
                     self._acquit(id(parameter), None)
+        if len(self.cases) != count:
+            self._await(optimizer)
 
     def _acquit(self, key: int, owner: Owner | None) -> None:
         if key not in self._reached:
@@ -123,12 +142,17 @@ class UnreachedParameters:
     def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
         """Yield those that stand. In a short run, an expert or a dropped layer may not have had its turn."""
         for case in self.cases.values():
-            awaits_turn = self._is_selective and case.family in self._families and not is_long_run
-            is_teacher = case.branch in self._updated_by_hand or (
-                case.is_evaluating and self._uses_training_mode
-            )
-            if case.steps >= 2 and not awaits_turn and not is_teacher:
+            is_expert = self._is_selective and case.family in self._families
+            is_unlucky = self._draws_lots and case.suspect.cause in (_NEVER_CALLED, _UNUSED)
+            awaits_turn = (is_expert or is_unlucky) and not is_long_run
+            if case.steps >= 2 and not awaits_turn and not self._is_meant(case):
                 yield case.suspect
+
+    def _is_meant(self, case: _Case) -> bool:
+        """Tell whether it is part of a teacher or a moving average, or the user has accepted it."""
+        if case.branch in self._updated_by_hand or (case.is_evaluating and self._uses_training_mode):
+            return True
+        return self._ignored.covers("no gradient", case.suspect.location, case.suspect.path)
 
     def is_reached(self, parameter: Tensor) -> bool:
         return id(parameter) in self._reached

@@ -1,11 +1,12 @@
 """Connects a program's events to the schedule, the engine and the rules of the loop."""
 
+import inspect
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,12 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from neuraltypes.running.text import is_users
 from neuraltypes.torch_internals.autograd_engine import is_in_backward
-from neuraltypes.torch_internals.call_events import Subscription, on_lines
+from neuraltypes.torch_internals.call_events import Subscription, on_calls, on_lines
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.watching.compiled_steps import CompiledSteps
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.loop_rules import LoopRules
-from neuraltypes.watching.schedule import Schedule
+from neuraltypes.watching.schedule import FIRST_STEP, START, STEP, Budget, Limits, Schedule
 from neuraltypes.watching.watch_report import WatchReport
 from neuraltypes.watching.window import Window
 
@@ -39,6 +40,8 @@ class Watcher:
         self._evaluations = Evaluations(report, self._rules.unoptimised.held, self._evaluating)
         self._compiled_steps = CompiledSteps(report, self._after_compiled_step)
         self._attached = ExitStack()
+        self._signs: dict[CodeType, Subscription] = {}
+        """The calls that would show that a first step is coming."""
         self._window: Window | None = None
         self._waiting: Subscription | None = None
         self._is_stepping = False
@@ -52,7 +55,10 @@ class Watcher:
         self._attached.callback(self._compiled_steps.close)
         self._attached.callback(self._close)
         if not self.report.steps:
-            self._open(training=False)
+            self._attached.callback(self._stop_expecting)
+            codes = Optimizer.__init__.__code__, inspect.unwrap(Optimizer.zero_grad).__code__
+            self._signs = {code: on_calls(code, self._expect_step) for code in codes}
+            self._open(START)
 
     def detach(self) -> None:
         self._attached.close()
@@ -94,6 +100,7 @@ class Watcher:
 
     def _plan_next(self, optimizer: Optimizer, steps: int) -> None:
         rules, schedule, window = self._rules, self._schedule, self._window
+        self._stop_expecting()
         rules.unreached.glance(optimizer)
         if is_new := schedule.is_new(optimizer):
             rules.unoptimised.hold(optimizer)
@@ -112,7 +119,7 @@ class Watcher:
             self._change(self._open_for_step if goes_on else self._close)
         if goes_on and self._window and self._is_in_reach():
             rules.applied(optimizer)
-        self._quiet_until = 0 if goes_on or rules.unreached.cases or self.last_step else schedule.due
+        self._quiet_until = 0 if goes_on or rules.unreached.awaited or self.last_step else schedule.due
         if watched:
             rules.judge()
 
@@ -125,20 +132,30 @@ class Watcher:
         """Open a window for an evaluation, and tell whether that was needed."""
         if self._window or self._waiting or threading.get_ident() != self.thread:
             return False
-        self._change(lambda: self._open(training=False, covers_step=False))
+        self._change(lambda: self._open(START, covers_step=False))
         return True
 
-    def _open_for_step(self) -> None:
-        self._open(training=True)
+    def _expect_step(self, frame: FrameType) -> None:
+        """Watch the whole first step, even if it is long or a long preparation has used up the start."""
+        if self._is_in_reach():
+            self._signs.pop(frame.f_code).remove()
+            self._change(lambda: self._open(FIRST_STEP))
 
-    def _open(self, training: bool, covers_step: bool = True) -> None:
+    def _stop_expecting(self) -> None:
+        while self._signs:
+            self._signs.popitem()[1].remove()
+
+    def _open_for_step(self) -> None:
+        self._open(STEP)
+
+    def _open(self, limits: Limits, covers_step: bool = True) -> None:
         self._quiet_until = 0
         if self._window:
-            self._window.renew(training)
+            self._window.renew(Budget(limits))
         elif not self._compiled_steps.is_inside and not _is_capturing():
             window = Window(self._rules, self._evaluations, self.report.ignored, self._compiled, self._cut)
             window.covers_step, self._window = covers_step, window
-            window.open(training)
+            window.open(Budget(limits))
 
     def _close(self) -> None:
         self._stop_waiting()
@@ -173,8 +190,6 @@ class Watcher:
             change()
         elif threading.get_ident() == self.thread or is_in_backward():
             self._waiting = on_lines(attempt)
-        elif self._window:  # The loop runs on another thread, and ours may be waiting for it.
-            self._window.release_compiler()
 
     def _stop_waiting(self) -> None:
         waiting, self._waiting = self._waiting, None

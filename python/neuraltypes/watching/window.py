@@ -1,6 +1,9 @@
 """One stretch of a program in which every operation, module call and backward pass is seen."""
 
 import inspect
+import pickle
+import random
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,16 +19,22 @@ from torch.optim import Optimizer
 from neuraltypes.graph.flow.engine import Engine
 from neuraltypes.torch_internals.autograd_engine import BACKWARD_PASS, is_in_backward, roots_of, unobserved
 from neuraltypes.torch_internals.call_events import Callback, on_calls
-from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, ForcedEager
+from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, Stances, needs_compiling
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 from neuraltypes.watching.called_modules import outermost_caller
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.ignoring import Ignored
 from neuraltypes.watching.loop_rules import LoopRules
-from neuraltypes.watching.schedule import Budget
+from neuraltypes.watching.schedule import START, Budget
 
 _MOST_SKIPS = 64
 """A scaler that skips every step gets this many to find a scale, however long they are."""
+
+
+def _dice() -> object:
+    """Return the state of Python's random numbers and of NumPy's, by which a model may pick its layers."""
+    numpy = sys.modules.get("numpy.random")
+    return random.getstate(), numpy and pickle.dumps(numpy.get_state(legacy=False))
 
 
 class Window:
@@ -42,45 +51,45 @@ class Window:
         self._rules, self._evaluations, self._compiled, self._cut = rules, evaluations, compiled, cut
         self.engine = Engine(rules.found, ignores=ignored)
         self.engine.on_operation = self._operation
-        self.budget = Budget(training=False)
+        self.budget = Budget(START)
         self.covers_step = True
         """Whether it has been open since the last step."""
         self._thread = threading.get_ident()
-        self._opened, self._eager = ExitStack(), ExitStack()
+        self._opened, self._stances = ExitStack(), Stances()
+        self._compiled_calls: dict[int, bool] = {}
+        """For the `id` of each frame of a compiled call that is running, whether it runs eagerly."""
         self._caller: nn.Module | None = None
+        self._dice: object = None
         self._backward_frames: list[int] = []
-        self._compiled_depth = self._skips = 0
+        self._skips = 0
         self._is_open = self._is_evaluating = self._is_in_step = False
 
-    def open(self, training: bool) -> None:
+    def open(self, budget: Budget) -> None:
         self._is_open = True
         self._opened.callback(self._rules.rest)
         self._opened.callback(self.engine.stop)
-        self._opened.enter_context(self._eager)
-        if self._compiled:
-            self._eager.callback(ForcedEager().release)
-        else:
-            self._follow(COMPILED_CALL, self._compiled_call_starts, self._compiled_call_ends)
+        self._opened.callback(self._leave_compiled_calls)
+        self._opened.callback(
+            on_calls(COMPILED_CALL, self._compiled_call_starts, self._compiled_call_ends).remove
+        )
         self._follow(nn.Module._call_impl, self._module_starts, self._module_ends)
         self._follow(Optimizer.zero_grad, self._clearing)
+        self._follow(nn.Module.zero_grad, self._clearing)
         self._follow(GradScaler.scale, self._scaling)
         self._follow(GradScaler.update, self._scaler_updates)
         self._follow(torch.cuda.CUDAGraph.capture_begin, lambda _: self._cut())  # Nothing may be read in it.
         self._opened.callback(on_calls(BACKWARD_PASS, self._backward_starts, self._backward_ends).remove)
-        self.budget = Budget(training)
+        self.budget = budget
         self.engine.start()
 
-    def renew(self, training: bool) -> None:
+    def renew(self, budget: Budget) -> None:
         """Go on into the next step."""
-        self.budget, self.covers_step, self._is_evaluating = Budget(training), True, False
+        self.budget, self.covers_step, self._is_evaluating = budget, True, False
         self._resume()
 
     def close(self) -> None:
         self._is_open, self._caller = False, None
         self._opened.close()
-
-    def release_compiler(self) -> None:
-        self._eager.close()
 
     def _follow(self, function: Any, started: Callback, ended: Callback | None = None) -> None:
         """Subscribe to the calls that our thread makes outside a backward pass, which may repeat them."""
@@ -92,8 +101,7 @@ class Window:
         self._opened.callback(on_calls(code, ours(started), ended and ours(ended)).remove)
 
     def _operation(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.budget.operations -= 1
-        if self.budget.operations < 0:
+        if not self.budget.allows_operation():
             self._cut()
         else:
             self._rules.operation(function, args)
@@ -104,19 +112,21 @@ class Window:
             if not self._allows_pass(module):
                 self._cut()
                 return
-            self._caller = outermost_caller()
+            self._caller, self._dice = outermost_caller(), _dice()
         running.append(id(module))
         self._rules.step.modules.add(module, None if self._caller is module else self._caller)
 
     def _module_ends(self, frame: FrameType) -> None:
         if running := self._rules.running:  # The window may have opened inside the call.
             running.pop()
+            if not running and self._dice != _dice():
+                self._rules.step.draws_lots = True
         if not running:
             self._caller = None
 
     def _allows_pass(self, model: nn.Module) -> bool:
         self._is_evaluating |= self._evaluations.is_first(model)
-        if self.budget.training and (model.training or not self._is_evaluating):
+        if self.budget.limits is not START and (model.training or not self._is_evaluating):
             return True
         has_left_evaluation = not self.covers_step and model.training and self.budget.has_evaluated(model)
         return not has_left_evaluation and self.budget.allows_pass(model)
@@ -125,7 +135,11 @@ class Window:
         """A reentrant checkpoint starts a pass inside a pass, which on a GPU is on autograd's thread."""
         is_nested = is_in_backward()
         is_ours = bool(self._backward_frames) if is_nested else threading.get_ident() == self._thread
-        if is_ours and (roots := roots_of(frame)) is not None:
+        if not is_ours:
+            return
+        if (roots := roots_of(frame)) is None:
+            self._rules.differentiating()
+        else:
             if not is_nested:
                 self.engine.settle()
             self._rules.backward_starts(roots, is_outermost=not is_nested)
@@ -135,7 +149,7 @@ class Window:
         if self._backward_frames[-1:] == [id(frame)]:
             self._backward_frames.pop()
             self._rules.backward_ends(is_outermost=not self._backward_frames)
-            if not self._backward_frames and not self.budget.training and not self.budget.allows_backward():
+            if not self._backward_frames and not self.budget.allows_backward():
                 self._cut()
 
     def _clearing(self, frame: FrameType) -> None:
@@ -152,16 +166,27 @@ class Window:
                 self._rules.overflows.scaler_updates(scaler.get_scale)
             self._skips += 1
             if self._skips <= _MOST_SKIPS:
-                self.budget = Budget(self.budget.training)
+                self.budget = Budget(self.budget.limits)
 
     def _compiled_call_starts(self, frame: FrameType) -> None:
-        self._compiled_depth += 1
-        self.engine.stop()
+        """A checkpoint repeats a call in the backward pass, where it has to run as it did at first."""
+        if threading.get_ident() == self._thread or is_in_backward():
+            is_eager = self._compiled and all(self._compiled_calls.values()) and not needs_compiling(frame)
+            self._compiled_calls[id(frame)] = is_eager
+            self._stances.enter(is_eager)
+            if not is_eager and not is_in_backward():
+                self.engine.stop()
 
     def _compiled_call_ends(self, frame: FrameType) -> None:
-        self._compiled_depth = max(self._compiled_depth - 1, 0)
-        if not self._compiled_depth and not self._is_in_step:
-            self.engine.start()
+        if self._compiled_calls.pop(id(frame), None) is not None:
+            self._stances.leave()
+            if not self._is_in_step and not is_in_backward():
+                self._resume()
+
+    def _leave_compiled_calls(self) -> None:
+        while self._compiled_calls:
+            self._compiled_calls.popitem()
+            self._stances.leave()
 
     def stepping(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Judge a step that is starting, and leave the optimizer's own arithmetic alone.
@@ -196,7 +221,7 @@ class Window:
     @never_compiled
     def _resume(self) -> None:
         self._is_in_step = False
-        if self._is_open and not self._compiled_depth:
+        if self._is_open and all(self._compiled_calls.values()):
             self.engine.start()
 
     @never_compiled
