@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from neuraltypes import NeuralModule
 from neuraltypes.configs import budget
@@ -23,10 +24,21 @@ BUILDERS = {
     "eye": lambda n: torch.eye(n),
     "arange": lambda n: torch.arange(0, n, step=1 / n),
     "linspace": lambda n: torch.linspace(0, 1, n * n),
+    "legacy": lambda n: nn.init.zeros_(nn.Parameter(torch.Tensor(min(n, 2**31)))),
+    "repeat": lambda n: torch.zeros(2, 2).repeat(n, n),
+    "broadcast": lambda n: (row := torch.ones(min(n, 2**19)))[:, None] >= row,
+    "outer": lambda n: torch.outer(row := torch.ones(min(n, 2**19)), row),
+    "copy of a view": lambda n: torch.zeros(1).expand(n, n).contiguous(),
+    "window": lambda n: torch.hann_window(n * n),
+    "indices": lambda n: torch.tril_indices(n, n),
+    "padding": lambda n: F.pad(torch.ones(1), (0, n * n)),
 }
 HARMLESS = {
     "temporaries": lambda n: sum(torch.ones(2**18)[0] for _ in range(50)),
     "views": lambda n: torch.zeros(1).expand(n, n),
+    "reshaped": lambda n: torch.zeros(2**20).view(1024, 1024).reshape(2, -1).detach()[:n],
+    "product": lambda n: torch.ones(512, 1024) @ torch.ones(1024, 256),
+    "token ids": lambda n: torch.tensor([n, n, n]).clamp(0, n),
     "meta": lambda n: nn.Linear(n, n, device="meta"),
     "large numbers": lambda n: [torch.randint(n * n, (2,)), torch.full([2], n * n), torch.arange(n, n + 2)],
 }

@@ -9,13 +9,16 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import chain, zip_longest
 from types import FrameType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from neuraltypes.configs.harmless import only_computes
 from neuraltypes.torch_internals.call_events import on_calls
 
 # Correct models also make what they do not save: masks, tables of positions, activations, tied weights.
@@ -26,7 +29,7 @@ _FACTORIES = {
     *("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full", "eye"),
     *("rand", "randn", "randint", "randperm", "normal", "arange", "linspace", "logspace"),
 }
-"""What these would allocate is checked before they run. Any other result is counted once it exists."""
+"""What these would allocate is worked out from their arguments, since constructors call them so often."""
 
 
 class Budget(TorchFunctionMode):
@@ -55,11 +58,18 @@ class Budget(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if elements := _elements(getattr(func, "__name__", ""), args, kwargs):
-            self._check(elements * getattr(kwargs.get("dtype"), "itemsize", 4))
+        name = getattr(func, "__name__", "")
+        with torch._C.DisableTorchFunction():  # other modes must not take this for a use of the tensors
+            tensors = [value for value in (*args, *kwargs.values()) if _has_memory(value)]
+            for tensor in tensors:  # no mode sees `torch.Tensor(n, n)`, but its memory is not touched yet
+                self._count(tensor.untyped_storage())
+            if name in _FACTORIES:
+                self._check(_elements(name, args, kwargs) * getattr(kwargs.get("dtype"), "itemsize", 4))
+            elif _may_allocate(name, args, kwargs, tensors) > self._max_bytes - self._bytes:
+                self._check(0 if _is_for_meta(kwargs) else _rehearsed_bytes(func, args, kwargs))
         result = func(*args, **kwargs)
-        if type(result) is Tensor and torch._C._has_storage(result):
-            with torch._C.DisableTorchFunction():  # other modes must not take this for a use of the tensor
+        with torch._C.DisableTorchFunction():
+            if _has_memory(result):
                 self._count(result.untyped_storage())
         return result
 
@@ -86,9 +96,52 @@ class Budget(TorchFunctionMode):
             raise self._refusal(f"more than {self._max_parts:,} modules and tensors")
 
 
+def _has_memory(value: object) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and torch._C._has_storage(value)  # type: ignore[arg-type]
+
+
+def _is_for_meta(kwargs: dict[str, Any]) -> bool:
+    return str(kwargs.get("device") or torch.get_default_device()) == "meta"
+
+
+def _may_allocate(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> float:
+    """A generous guess at the bytes of a result, which may repeat a tensor or broadcast it with another."""
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    if is_in_place or any(tensor.is_meta for tensor in tensors):
+        return 0
+    lengths = [
+        number
+        for value in (*args, *kwargs.values())
+        for number in (value[:8] if isinstance(value, list | tuple) else [value])
+        if type(number) is int and 1 < number < 2**63
+    ]
+    shapes = [tensor.shape[::-1] for tensor in tensors if not tensor.is_nested]
+    lengths += chain(*shapes) if name == "outer" else map(max, zip_longest(*shapes, fillvalue=1))
+    return 8 * math.prod(map(float, lengths))
+
+
+def _rehearsed_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """The new memory in the result of one of torch's operators, from a call on the meta device."""
+    if not (only_computes(func) or inspect.ismethoddescriptor(func)):
+        return 0
+    inputs: list[Tensor] = []
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        inputs.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+        return inputs[-1]
+
+    try:
+        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        result = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs or not inputs else {}))
+        storage: torch.UntypedStorage = result.untyped_storage()
+    except Exception:  # noqa: BLE001  (then the result is counted once it exists)
+        return 0
+    return 0 if any(storage is each.untyped_storage() for each in inputs) else storage.nbytes()
+
+
 def _elements(name: str, args: Any, kwargs: dict[str, Any]) -> float:
-    """How many elements a call is about to allocate, if it is one that takes its size as numbers."""
-    if name not in _FACTORIES or str(kwargs.get("device") or torch.get_default_device()) == "meta":
+    """How many elements one of the `_FACTORIES` is about to allocate."""
+    if _is_for_meta(kwargs):
         return 0
     numbers: list[float] = [value for value in args if type(value) in (int, float)]
     shape = kwargs.get("size", next((value for value in args if isinstance(value, list | tuple)), numbers))
