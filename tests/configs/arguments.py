@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections import ChainMap, UserDict, defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +15,9 @@ import pydantic
 import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
+from torch.nn import functional as F
 
-from neuraltypes import NeuralModule
+from neuraltypes import ElementType, NeuralModule, NeuralType
 
 
 class Pooling(enum.Enum):
@@ -112,8 +114,24 @@ class Labels(list):
 class Name(str): ...
 
 
-def halve(x):
-    return x / 2
+class Folder(Path): ...
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return swish(x)
+
+
+def swish(x, beta=1.0):
+    return x * torch.sigmoid(beta * x)
+
+
+def soft_clip(x, limit=None):
+    return swish(x).clamp(max=limit or math.pi).to(torch.half) if x.ndim > 1 else F.relu(x[0])
+
+
+def announce(x):
+    print(x)
 
 
 class Holder(NeuralModule):
@@ -134,11 +152,15 @@ def described(value):
         case type() | enum.Enum():
             contents = value
         case torch.Tensor():
-            contents = value.dtype, value.shape, value.requires_grad, repr(value.tolist())
+            contents = value.dtype, value.shape, value.requires_grad, repr(value.tolist()), vars(value)
         case np.ndarray():
             contents = value.dtype, value.shape, repr(value.tolist())
         case Holder():
             contents = described([value.value, value.rate])
+        case nn.CrossEntropyLoss():
+            contents = described([value.weight, value.label_smoothing])
+        case Path() | NeuralType() | ElementType():
+            contents = value
         case functools.partial():
             contents = described([value.func, value.args, value.keywords])
         case pydantic.BaseModel():

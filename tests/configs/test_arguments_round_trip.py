@@ -12,12 +12,14 @@ import sys
 import warnings
 import weakref
 from argparse import Namespace
-from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PureWindowsPath
 from types import MappingProxyType, SimpleNamespace
+from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pytest
@@ -32,7 +34,7 @@ from omegaconf import OmegaConf
 from torch import nn
 from torch.nn import functional as F
 
-from neuraltypes import NeuralModule, NeuralTypeWarning
+from neuraltypes import AudioSignal, NeuralModule, NeuralType, NeuralTypeWarning
 from neuraltypes.models.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("error::neuraltypes.NeuralTypeWarning")
@@ -67,6 +69,11 @@ LEAVES = [
         re.compile("a+", re.IGNORECASE),
     ),
     datetime.datetime(2024, 1, 31, 10, tzinfo=datetime.UTC),
+    *(datetime.time(1, 2), UUID(int=3), a.Folder("a"), UserList([(1,)]), torch.per_tensor_affine),
+    *(np.array(["a", "bé"]), np.array([1], dtype=">i4"), nn.Buffer(torch.ones(1), persistent=False)),
+    *(NeuralType(("B", "T"), AudioSignal(16_000), optional=True), AudioSignal(), AudioSignal),
+    *(a.Swish(), a.swish, a.soft_clip, torch.einsum, torch.distributions.Normal),
+    nn.CrossEntropyLoss(torch.tensor([0.5, 2])),
     *(
         nn.GELU,
         Holder,
@@ -222,6 +229,13 @@ def test_a_structured_config_still_checks_its_values(path):
         restored.cfg.width = "wide"
 
 
+def test_a_time_keeps_its_zone_in_the_hour_that_happens_twice(path):
+    if "Europe/Paris" not in available_timezones():
+        pytest.skip("there is no database of time zones")
+    moment = datetime.datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
+    assert repr(again(Holder(moment), path).value) == repr(moment)
+
+
 def test_a_transformers_config_comes_back(path):
     transformers = pytest.importorskip("transformers")
     config = transformers.CLIPConfig(text_config={"hidden_size": 16}, id2label={0: "a"}, dtype=torch.half)
@@ -312,6 +326,20 @@ def test_modules_come_back_with_their_weights_and_are_shared_where_they_were(pat
     torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_record_that_is_passed_twice_is_one_object_until_one_place_is_edited(path):
+    restored = again(Pair(options := Options(1), [options]), path)
+    assert restored.first is restored.second[0]
+    config = Pair.restore_from(path, return_config=True)
+    config.second[0].value = 2
+    edited = Pair.restore_from(path, config)
+    assert (edited.first, edited.second) == (Options(1), [Options(2)])
+
+
+def test_equal_models_have_equal_configs():
+    first, second = Options(), Options()
+    assert Pair(first, [first, nn.GELU]).to_config_dict() == Pair(second, [second, nn.GELU]).to_config_dict()
+
+
 def test_torchs_containers_of_modules_come_back(path):
     stack = nn.Sequential(OrderedDict(body=Holder((1,)), act=nn.ReLU()))
     model = Pair(nn.ModuleList([stack]), nn.ModuleDict({"a": nn.Tanh()}))
@@ -389,6 +417,14 @@ class Store(Mapping):
         return 3
 
 
+class Bucket:
+    def __str__(self):
+        return "s3://bucket/words.txt"
+
+    def __fspath__(self):
+        pytest.fail("it was downloaded")
+
+
 def circle():
     items = []
     items += [items, items]
@@ -400,11 +436,12 @@ def circle():
     [
         (lambda: lambda x: x, "cannot be imported by its name"),
         (Store, "of type Store"),
+        (Bucket, "of type Bucket"),
         (lambda: [1, logging.getLogger()], "of type RootLogger"),
         (lambda: nn.Linear(2, 2), "Linear is no NeuralModule"),
         (lambda: torch.zeros(1000, 1000), "1,000,000 elements"),
         (lambda: torch.zeros(2, device="meta"), "dense tensors"),
-        (lambda: np.array(["a"]), "of this kind"),
+        (lambda: np.array([None]), "of this kind"),
         (lambda: [[0.5] * 1000] * 2001, "at most 2,000,000 values"),
         (lambda: ["é" * 2**20] * 8, "64 MiB"),
         (lambda: functools.reduce(lambda x, _: [x], range(70), 0), "64 levels"),
@@ -461,7 +498,7 @@ def test_one_value_inside_an_argument_can_be_supplied(make, name, find, path):
 
 def test_arguments_override_what_is_stored_and_are_saved_in_its_place(path):
     value = {"_target_": "os.system", "text": "${a}"}
-    restored = again(Holder(a.halve), path, arguments={"value": value, "rate": 0.5})
+    restored = again(Holder(a.announce), path, arguments={"value": value, "rate": 0.5})
     assert restored.value is value
     assert described(again(restored, path)) == described(Holder(value, 0.5))
     restored = again(Configured({"width": 2}), path, arguments={"width": (3,), "depth": 4})

@@ -8,7 +8,7 @@ from argparse import Namespace
 
 import pytest
 import torch
-from configs.arguments import Configured, Holder, Pooling, described, halve
+from configs.arguments import Configured, Holder, Pooling, announce, described
 from omegaconf import OmegaConf
 from torch import nn
 
@@ -126,9 +126,9 @@ def test_defaults_are_those_of_the_time_when_the_model_was_built(path, monkeypat
 
 
 def test_a_default_that_has_not_changed_needs_no_trust(path, monkeypatch):
-    monkeypatch.setattr(Holder.__init__, "__defaults__", (halve, 0.25))
+    monkeypatch.setattr(Holder.__init__, "__defaults__", (announce, 0.25))
     Holder().save_to(path)
-    assert Holder.restore_from(path).value is halve
+    assert Holder.restore_from(path).value is announce
 
 
 SECRET = "hunter2"

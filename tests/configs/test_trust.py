@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from configs.arguments import Holder, described, halve
+from configs.arguments import Holder, announce, described
 from models.networks import CONFIG, Net, handmade, members_of, write_tar
 from omegaconf import OmegaConf
 from torch import nn
@@ -251,7 +251,7 @@ class Command:
         ([Holder(torch.load)], "torch.serialization.load"),
         (torch.from_file, "torch.from_file"),
         (getattr, "builtins.getattr"),
-        (halve, "configs.arguments.halve"),
+        (announce, "configs.arguments.announce"),
         (Eager, f"{__name__}.Eager"),
         (Command("ls"), f"{__name__}.Command"),
     ],
@@ -265,6 +265,44 @@ def test_an_argument_that_can_run_code_needs_trust(value, name, path):
         with pytest.raises(UntrustedError, match=rf"trusted=\['{name}'\]"):
             Holder.restore_from(path, override)
     assert described(Holder.restore_from(path, trusted=[name]).value) == described(value)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(x): return open(x)",
+        "def f(x): return os.mkdir(x)",
+        "def f(x): return torch.load(x)",
+        "def f(x): return torch.hub",
+        "def f(x): return (torch if x else os).mkdir(x)",
+        "def f(x): return x.unlink()",
+        "def f(x): return x.numpy().tofile('made')",
+        "def f(x, call=os.mkdir): return call(x)",
+        "def f(x): return g(x)\ndef g(x): return os.mkdir(x)",
+        "def f(x): return f(x)",
+        "def f(x): return lambda: x",
+        "def f(x): return CALLS[0](x)\nCALLS = [os.mkdir]",
+        "def f(x): x.shape = 1",
+        "def f(x):\n    import os",
+        "def f(x):\n    while x: pass",
+    ],
+)
+def test_a_function_needs_trust_unless_it_is_a_formula(source, path, write_module):
+    write_module("plugin", f"import os, torch\n{source}")
+    Holder(importlib.import_module("plugin").f).save_to(path)
+    with pytest.raises(UntrustedError, match=r"trusted=\['plugin.f'\]"):
+        Holder.restore_from(path)
+
+
+def test_transformers_imports_the_class_of_a_config_but_no_model(path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    Holder(transformers.XGLMConfig(num_layers=3)).save_to(path)
+    monkeypatch.delattr(transformers.models, "xglm")
+    for name in [name for name in sys.modules if name.startswith("transformers.models.xglm")]:
+        monkeypatch.delitem(sys.modules, name)
+    assert Holder.restore_from(path).value.num_layers == 3
+    with pytest.raises(UntrustedError, match="modeling_xglm"):
+        Net.restore_from(with_part(path, {"_target_": "transformers.models.xglm.modeling_xglm.XGLMModel"}))
 
 
 def test_a_record_is_rebuilt_without_running_its_code(path):

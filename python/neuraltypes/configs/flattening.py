@@ -4,24 +4,24 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 import os
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import nn
 
-from neuraltypes.configs import trust
+from neuraltypes.configs import array_values, trust
 from neuraltypes.configs.constructors import Configurable, keyword_parameters, unsaved_names
 from neuraltypes.configs.notes import (
     BUILTINS,
     LEAVES,
     Flat,
     Note,
+    is_plain_path,
     is_pydantic,
     is_record,
     is_transformers_config,
@@ -43,8 +43,8 @@ from neuraltypes.configs.values import (
     steps,
 )
 from neuraltypes.models.errors import ConfigError
+from neuraltypes.types.interning import Interned
 
-MAX_ARRAY_ELEMENTS = 16_384
 TOO_LARGE = f"a config may hold at most {MAX_CONFIG_VALUES:,} values and {MAX_CONFIG_BYTES // 2**20} MiB"
 TOO_DEEP = f"a config may nest at most {MAX_CONFIG_DEPTH} levels deep"
 
@@ -87,7 +87,7 @@ class _Flattener:
         self._keys = _KEYS if bytes in scalars else frozenset({str})
         self._values = self._characters = 0
         self._enclosing: set[int] = set()
-        self._shared: dict[int, tuple[object, Any, Note]] = {}
+        self._shared: dict[int, tuple[object, Note]] = {}
 
     def whole(self, value: object) -> Flat:
         try:
@@ -134,18 +134,19 @@ class _Flattener:
             return self._mapping(parts, {"type": "partial"})
         if isinstance(value, enum.Enum):
             return _member_name(value), {"type": "enum", "class": trust.remember(cls)}
-        if isinstance(value, Configurable | nn.Module | torch.Tensor):
+        if isinstance(value, Configurable | nn.Module) or array_values.is_array(value):
             return self._shareable(value)
         if is_omegaconf(value):
             return self._omegaconf(value)
-        numpy = sys.modules.get("numpy")
-        if numpy and isinstance(value, numpy.generic | numpy.ndarray | numpy.dtype):
-            return self._numpy(value, numpy)
+        if isinstance(value, Interned) and not slots_of(cls):
+            return self._mapping(value._state, {"type": "neural type", "class": trust.remember(cls)})
         if base := next(filter(_BUILTIN_NAMES.__contains__, cls.__mro__), None):
             return self._subclass(value, base)
         if is_record(cls):
-            return self._record(value)
-        if isinstance(value, os.PathLike):
+            return self._shareable(value)
+        if is_plain_path(cls):
+            return str(value), {"type": "path subclass", "class": trust.remember(cls)}
+        if isinstance(value, os.PathLike) and "://" not in str(value):
             return os.fsdecode(value), {"type": "path"}
         if name := trust.remember(value) if isinstance(value, type) else trust.importable_name(value):
             return name, {"type": "callable"}
@@ -218,7 +219,7 @@ class _Flattener:
             note["state"] = _embedded(state)
         return values, note
 
-    def _record(self, value: Any) -> Flat:
+    def _record(self, value: Any) -> tuple[Any, Note]:
         is_dataclass = dataclasses.is_dataclass(value) and not is_transformers_config(type(value))
         note: Note = {"type": "dataclass" if is_dataclass else "record", "class": trust.remember(type(value))}
         attributes = _attributes(value)
@@ -235,70 +236,42 @@ class _Flattener:
         note = note or {"type": type(values).__name__}
         return values, note | {"omegaconf": containers.flags_of(value)}
 
-    def _numpy(self, value: Any, numpy: Any) -> Flat:
-        if isinstance(value, numpy.dtype) and value.kind in "biufc":
-            return value.name, {"type": "numpy_dtype"}
-        if type(value) is numpy.str_:
-            return str(value), {"type": "numpy", "dtype": "str"}
-        is_ordinary = type(value) is numpy.ndarray or isinstance(value, numpy.generic)
-        if not is_ordinary or value.dtype.kind not in "biufc" or value.dtype.char in "gG":
-            raise ConfigError(f"a config cannot hold a {type(value).__name__} of this kind")
-        note = {"type": "numpy", "dtype": value.dtype.name}
-        if type(value) is numpy.ndarray:
-            note["shape"] = list(value.shape)
-        return self._numbers(value, value.size, value.dtype.kind == "c"), note
-
-    def _numbers(self, array: Any, count: int, is_complex: bool) -> Any:
-        if count > MAX_ARRAY_ELEMENTS:
-            raise ConfigError(
-                f"it has {count:,} elements, and a config holds arrays of {MAX_ARRAY_ELEMENTS:,}"
-            )
-        self._values += count
-        return [array.real.tolist(), array.imag.tolist()] if is_complex else array.tolist()
-
     def _shareable(self, value: Any) -> Flat:
-        """A module or a tensor. If it is passed twice, it must come back as one object."""
-        if id(value) in self._shared:
-            _, values, note = self._shared[id(value)]
-            note["id"] = id(value)
-            return values, note
+        """A module, an array or a record. If it is passed twice, it must come back as one object."""
         if isinstance(value, Configurable):
             values, note = value._flat_config()
+        elif isinstance(value, nn.Module):
+            values, note = self._layer(value)
+        elif array_values.is_array(value):
+            values, note = array_values.flatten(value)
+            self._values += math.prod(note.get("shape", ()))
         else:
-            values, note = self._layer(value) if isinstance(value, nn.Module) else self._tensor(value)
-        self._shared[id(value)] = value, values, note
+            values, note = self._record(value)
+        _, first = self._shared.setdefault(id(value), (value, note))
+        if first is not note and not array_values.is_scalar(note):
+            first["id"] = note["id"] = id(value)
         return values, note
 
-    def _tensor(self, tensor: torch.Tensor) -> tuple[Any, Note]:
-        is_ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-        if not is_ordinary or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
-            raise ConfigError("a config holds only dense tensors that have values")
-        return self._numbers(tensor.detach(), tensor.numel(), tensor.is_complex()), {
-            "type": "parameter" if type(tensor) is nn.Parameter else "tensor",
-            "dtype": LEAVES["dtype"].flatten(tensor.dtype),
-            "shape": list(tensor.shape),
-            "device": str(tensor.device),
-            "requires_grad": tensor.requires_grad,
-        }
-
     def _layer(self, layer: nn.Module) -> tuple[Any, Note]:
-        config = {"_target_": trust.name_of(type(layer)), "_recursive_": False, **_layer_arguments(layer)}
+        config = {"_target_": trust.remember(type(layer)), "_recursive_": False, **_layer_arguments(layer)}
         return self._mapping(config, {"type": "call", "owner": config["_target_"]})
 
 
 def _layer_arguments(layer: nn.Module) -> Config:
-    """torch's containers, and its layers with no state, such as `nn.GELU()`, show what built them."""
+    """torch's containers, and layers with no weights, such as `nn.GELU()`, show what built them."""
     cls, children = type(layer), layer._modules
-    has_state = any(tensor is not None for tensor in (layer._parameters | layer._buffers).values())
+    parameters = keyword_parameters(cls)
+    buffers = [tensor for name, tensor in layer._buffers.items() if name not in parameters]
+    has_state = any(tensor is not None for tensor in (*layer._parameters.values(), *buffers))
     has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    if cls.__module__.startswith("torch.nn.modules.") and not has_state and not has_hooks:
+    is_bare = cls.__init__ is nn.Module.__init__ and vars(layer).keys() == vars(nn.Identity()).keys()
+    if (is_bare or cls.__module__.startswith("torch.nn.modules.")) and not has_state and not has_hooks:
         if cls is nn.Sequential:
             return {"_args_": [OrderedDict(children)]}
         if cls in (nn.ModuleList, nn.ModuleDict):
             return {"modules": list(children.values()) if cls is nn.ModuleList else dict(children)}
-        parameters = keyword_parameters(cls).values()
-        if not children and all(hasattr(layer, p.name) or p.default is None for p in parameters):
-            return {p.name: getattr(layer, p.name) for p in parameters if hasattr(layer, p.name)}
+        if not children and all(hasattr(layer, name) or p.default is None for name, p in parameters.items()):
+            return {name: getattr(layer, name) for name in parameters if hasattr(layer, name)}
     raise ConfigError(f"{cls.__name__} is no NeuralModule, so what built it is unknown")
 
 

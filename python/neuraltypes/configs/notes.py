@@ -4,13 +4,13 @@ An argument is stored in two parts. Its plain form, such as `[3, 3]` or `MAX`, g
 can read it and a user can edit it. Its note, such as `{"type": "tuple"}`, goes in the manifest. A value that
 is already plain has no note. A note is JSON, with these keys:
 
-    type       a key of `CONTAINERS` or `LEAVES`, or another of the types in `rebuilding.py`
+    type       a key of `CONTAINERS` or `LEAVES`, or a type in `rebuilding.py` or `array_values.py`
     class      the dotted name of an enum, a dataclass or a subclass of a builtin
     items      the notes of the values inside, by key or index
     each       the note of every value inside, where they all have the same
     pairs      true for a mapping that is stored as a list of [key, value], since YAML lacks such keys
     omegaconf  the flags of a container that was omegaconf's
-    id         a number that is the same wherever one module or tensor was passed
+    id         a number that is the same wherever one module, array or record was passed
 
 The note of a whole config, which is a model's or that of a module among its arguments, has these as well:
 
@@ -27,9 +27,9 @@ import dataclasses
 import datetime
 import pkgutil
 import re
-from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from types import EllipsisType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -92,6 +92,23 @@ def _parts(cls: Any, *names: str) -> Leaf:
     return Leaf(cls, list, lambda value: [getattr(value, name) for name in names], lambda parts: cls(*parts))
 
 
+def _clock(cls: Any) -> Leaf:
+    """ISO 8601 has only the offset, so the name of the zone follows it in brackets, as in RFC 9557."""
+
+    def flatten(value: Any) -> str:
+        return f"{value}[{value.tzinfo.key}]" if hasattr(value.tzinfo, "key") else str(value)
+
+    def rebuild(text: str) -> object:
+        moment, _, name = text.removesuffix("]").partition("[")
+        value = cls.fromisoformat(moment)
+        if not name:
+            return value
+        zone = pkgutil.resolve_name("zoneinfo.ZoneInfo")(name)
+        return value.astimezone(zone) if value.tzinfo else value.replace(tzinfo=zone)
+
+    return Leaf(cls, str, flatten, rebuild)
+
+
 LEAVES: dict[str, Leaf] = {
     "path": Leaf(type(Path()), str, str, Path),
     "posix path": Leaf(PurePosixPath, str, str, PurePosixPath),
@@ -99,6 +116,7 @@ LEAVES: dict[str, Leaf] = {
     "dtype": _torch_constant(torch.dtype),
     "layout": _torch_constant(torch.layout),
     "memory format": _torch_constant(torch.memory_format),
+    "qscheme": _torch_constant(torch.qscheme),
     "device": Leaf(torch.device, str, str, torch.device),
     "range": _parts(range, "start", "stop", "step"),
     "complex": _parts(complex, "real", "imag"),
@@ -110,7 +128,9 @@ LEAVES: dict[str, Leaf] = {
     ),
     "timedelta": _parts(datetime.timedelta, "days", "seconds", "microseconds"),
     "date": Leaf(datetime.date, str, str, datetime.date.fromisoformat),
-    "datetime": Leaf(datetime.datetime, str, str, datetime.datetime.fromisoformat),
+    "time": _clock(datetime.time),
+    "datetime": _clock(datetime.datetime),
+    "uuid": Leaf("uuid.UUID", str, str, lambda text: pkgutil.resolve_name("uuid.UUID")(text)),
     "decimal": Leaf("decimal.Decimal", str, str, lambda text: pkgutil.resolve_name("decimal.Decimal")(text)),
     "pattern": Leaf(re.Pattern, list, lambda value: [value.pattern, value.flags], lambda p: re.compile(*p)),
     "bytes": Leaf(bytes, str, bytes.hex, bytes.fromhex),
@@ -127,7 +147,14 @@ def is_pydantic(cls: type) -> bool:
 
 
 def is_transformers_config(cls: type) -> bool:
-    return any(base.__module__ == "transformers.configuration_utils" for base in cls.__mro__)
+    modules = "transformers.configuration_utils", "transformers.generation.configuration_utils"
+    return any(base.__module__ in modules for base in cls.__mro__)
+
+
+def is_plain_path(cls: type) -> bool:
+    """Whether this is a subclass of pathlib's paths that leaves the making of an instance to pathlib."""
+    own = [vars(base) for base in cls.__mro__[:-1] if base.__module__.partition(".")[0] != "pathlib"]
+    return issubclass(cls, PurePath) and not any({"__new__", "__init__"} & names.keys() for names in own)
 
 
 def is_schema(cls: type) -> bool:
@@ -139,7 +166,7 @@ def is_record(cls: type) -> bool:
     """Whether an instance is nothing but its attributes, so that it can be made without its constructor."""
     if issubclass(cls, torch.nn.Module):
         return False
-    is_namespace = issubclass(cls, argparse.Namespace | SimpleNamespace | UserDict | ChainMap)
+    is_namespace = issubclass(cls, argparse.Namespace | SimpleNamespace | UserDict | UserList | ChainMap)
     return is_namespace or is_schema(cls) or is_pydantic(cls) or is_transformers_config(cls)
 
 

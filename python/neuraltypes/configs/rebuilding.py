@@ -7,19 +7,16 @@ code through it, and a `__post_init__` does not change the values a second time.
 import dataclasses
 import enum
 import functools
-import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import nn
-
-from neuraltypes.configs import containers, notes
+from neuraltypes.configs import array_values, containers, notes
+from neuraltypes.configs.harmless import acts_by_itself
 from neuraltypes.configs.notes import BUILTINS, LEAVES, TYPES, Note, note_at
-from neuraltypes.configs.trust import IN_FORCE, acts_by_itself, already_imported, find, locate, name_of
+from neuraltypes.configs.trust import IN_FORCE, already_imported, find, locate, name_of
 from neuraltypes.configs.values import (
     MAX_CONFIG_DEPTH,
     MAX_CONFIG_VALUES,
@@ -36,6 +33,8 @@ from neuraltypes.configs.values import (
     texts,
 )
 from neuraltypes.models.errors import ConfigError, ModelError
+from neuraltypes.types import interning
+from neuraltypes.types.interning import Interned
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,14 @@ class Rebuilder:
             return value.value
         if not note:
             return self.items(value, None, place) if is_container(value) else value
-        if "owner" in note and isinstance(value, dict):
-            return self._once(note, lambda: self._module(value, note, place))
-        return self.typed(value, note, place)
+        rebuild = self._module if "owner" in note and isinstance(value, dict) else self.typed
+        if "id" not in note:
+            return rebuild(value, note, place)
+        # What was one object is one again, except in a place where its config has been edited.
+        key = note["id"], repr(value)
+        if key not in self._shared:
+            self._shared[key] = rebuild(value, note, place)
+        return self._shared[key]
 
     def items(self, container: Any, note: Note | None, place: Place) -> Any:
         """The container as it is, with the values inside it rebuilt."""
@@ -85,6 +89,8 @@ class Rebuilder:
         try:
             if kind in LEAVES:
                 return LEAVES[kind].rebuild(value) if type(value) is LEAVES[kind].form else value
+            if kind in array_values.REBUILDERS:
+                return array_values.REBUILDERS[kind](value, note)
             made = _REBUILDERS[kind](self, value, note, place)
         except ModelError:
             raise
@@ -101,13 +107,6 @@ class Rebuilder:
         """A value that was kept inside a note."""
         value, note = flat
         return self.value(value, note, place)
-
-    def _once(self, note: Note, make: Callable[[], object]) -> object:
-        if "id" not in note:
-            return make()
-        if note["id"] not in self._shared:
-            self._shared[note["id"]] = make()
-        return self._shared[note["id"]]
 
     def _find(self, name: str, place: Place) -> Any:
         module, _, last = name.rpartition(".")
@@ -253,60 +252,26 @@ class Rebuilder:
     def _slice(self, value: Any, note: Note, place: Place) -> Any:
         return slice(*self.items(value, note, place)) if type(value) is list else value
 
-    def _tensor(self, value: Any, note: Note, place: Place) -> Any:
-        def make() -> torch.Tensor:
-            dtype, device = LEAVES["dtype"].rebuild(note["dtype"]), torch.device(note["device"])
-            _check_numbers(value)
-            if dtype.is_complex:
-                tensor = torch.complex(*torch.tensor(value, dtype=dtype.to_real(), device="cpu"))
-            else:
-                tensor = torch.tensor(value, dtype=dtype, device="cpu")
-            tensor = tensor if tensor.numel() else tensor.reshape(note["shape"])
-            tensor = tensor.to(device) if _is_present(device) else tensor
-            if note["type"] == "parameter":
-                return nn.Parameter(tensor, note["requires_grad"])
-            return tensor.requires_grad_(note["requires_grad"])
+    def _path(self, value: Any, note: Note, place: Place) -> Any:
+        return self._class(note, notes.is_plain_path, place)(value) if type(value) is str else value
 
-        return self._once(note, make) if isinstance(value, list | int | float) else value
-
-    def _numpy(self, value: Any, note: Note, place: Place) -> Any:
-        import numpy as np
-
-        if note["dtype"] == "str" or not isinstance(value, list | int | float):
-            return np.str_(value) if note["dtype"] == "str" and isinstance(value, str) else value
-        dtype = self._numpy_dtype(note["dtype"], note, place)
-        _check_numbers(value)
-        if dtype.kind == "c":
-            real, imaginary = np.array(value)
-            array = np.array(real, dtype)
-            array.imag = imaginary
-        else:
-            array = np.array(value, dtype)
-        if "shape" not in note:
-            return array[()] if dtype.kind in "fc" or array.tolist() == value else value  # 2.5 is no int64
-        return array if array.size else array.reshape(note["shape"])
-
-    def _numpy_dtype(self, value: Any, note: Note, place: Place) -> Any:
-        import numpy as np
-
-        if isinstance(value, str) and np.dtype(value).kind not in "biufc":
-            raise ValueError("only NumPy's numbers are stored")
-        return np.dtype(value) if isinstance(value, str) else value
+    def _neural_type(self, value: Any, note: Note, place: Place) -> Any:
+        if (state := self._contents(value, note, place, is_mapping=True)) is None:
+            return self.value(value, None, place)
+        return interning.restore(self._class(note, lambda cls: issubclass(cls, Interned), place), state)
 
 
 _REBUILDERS: dict[str, Callable[[Rebuilder, Any, Note, Place], Any]] = {
     **dict.fromkeys(BUILTINS, Rebuilder._builtin),
     "callable": Rebuilder._callable,
     "enum": Rebuilder._enum,
-    "numpy": Rebuilder._numpy,
-    "numpy_dtype": Rebuilder._numpy_dtype,
+    "neural type": Rebuilder._neural_type,
+    "path subclass": Rebuilder._path,
     "dataclass": Rebuilder._record,
     "record": Rebuilder._record,
-    "parameter": Rebuilder._tensor,
     "partial": Rebuilder._partial,
     "slice": Rebuilder._slice,
     "structured": Rebuilder._structured,
-    "tensor": Rebuilder._tensor,
     "text": Rebuilder._text,
     "unstored": Rebuilder._unstored,
     # Something else has been put in the place of a module.
@@ -367,21 +332,3 @@ def _names_a_kernel(attributes: Config) -> bool:
     """transformers takes an attention implementation such as `org/name` for code to fetch and import."""
     settings = [value for name, value in attributes.items() if "_implementation" in str(name)]
     return "attribute_map" in attributes or any("/" in text for _, text in texts(settings))
-
-
-def _check_numbers(value: object) -> None:
-    """An array is allocated from the lengths of its first rows, before the others are looked at."""
-    lengths = []
-    while isinstance(value, list) and value:
-        lengths.append(len(value))
-        value = value[0]
-    if math.prod(lengths) > MAX_CONFIG_VALUES:
-        raise ValueError("its rows differ in length")
-
-
-def _is_present(device: torch.device) -> bool:
-    accelerator = (
-        torch.accelerator.current_accelerator(check_available=True) if device.type != "cpu" else None
-    )
-    is_same_kind = accelerator is not None and accelerator.type == device.type
-    return is_same_kind and (device.index or 0) < torch.accelerator.device_count()

@@ -35,6 +35,7 @@ class Checker:
         """What only this process can restore."""
         self._unregistered, self._is_archive = unregistered, is_archive
         self._values = self._bytes = self._note_bytes = 0
+        self._ids: dict[int, int] = {}
 
     def top(self, config: Config, note: Note, place: Place) -> Origin:
         if note["type"] == "unstored":
@@ -64,6 +65,8 @@ class Checker:
                 self.unstored[dotted(place)] = note["why"]
             name = value if note["type"] == "callable" else note.get("class", note.get("owner"))
             self._note_local(name, place)
+            if "id" in note:  # it is an address, and saving a model twice should give the same file
+                note = note | {"id": self._ids.setdefault(note["id"], len(self._ids))}
         if not isinstance(value, dict | list):
             is_escaped = type(value) is str and value.endswith("\\???") and QUESTION_MARKS.fullmatch(value)
             return value, {"type": "text", "value": value} if is_escaped and not note else note

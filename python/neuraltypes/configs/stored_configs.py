@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from neuraltypes.configs import origins
+from neuraltypes.configs import array_values, kept_configs, origins
 from neuraltypes.configs.constructors import Configurable, accepts, class_of, has_own, require_config, takes
 from neuraltypes.configs.flattening import flatten
 from neuraltypes.configs.notes import TYPES, Flat, Note, is_record, note_at, notes_in, unstored
@@ -77,9 +77,7 @@ def with_types(config: Config, note: Note | None) -> Config:
     """The config, with its note under `_types_` if its plain values would mislead a constructor."""
 
     def is_spelled(inner: Note) -> bool:
-        is_scalar = (
-            inner["type"] == "numpy" and "shape" not in inner and "complex" not in inner.get("dtype", "")
-        )
+        is_scalar = array_values.is_scalar(inner) and "complex" not in inner.get("dtype", "complex")
         is_special = "pairs" in inner or "state" in inner or (inner is not note and "owner" in inner)
         is_named_tuple = inner["type"] == "tuple" and "class" in inner
         return (inner["type"] in _SPELLED_IN_YAML or is_scalar) and not is_special and not is_named_tuple
@@ -93,17 +91,12 @@ def flat_config(model: Any, *, is_overridable: bool = True) -> Origin:
     origin = origins.origin_of(model, cls)
     if is_overridable and has_own(cls, "to_config_dict"):
         config, note = _own_config(model, origin)
-    elif (kept := _kept_config(model, cls)) is not None:
-        config, note = _from_kept(flatten(kept), origin, cls)
+    elif (kept := kept_configs.flat(model, cls)) is not None:
+        config, note = _from_kept(kept, origin, cls)
     else:
         config, note = _from_origin(origin, cls)
     defaults = origin[1].get("defaults", {}) if origin else {}
     return origins.scrubbed((config, note | {"owner": remember(cls), "defaults": defaults}), cls)
-
-
-def _kept_config(model: Any, cls: type) -> object:
-    kept = getattr(model, "_cfg", None)
-    return getattr(model, "cfg", None) if kept is None and takes(cls, "cfg") else kept
 
 
 def _own_config(model: Any, origin: Origin | None) -> Origin:

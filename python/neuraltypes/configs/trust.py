@@ -1,36 +1,29 @@
 """Finds what a dotted name stands for, within what an archive is allowed to import and to build."""
 
-import enum
 import importlib
 import importlib.util
 import inspect
-import operator
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 from neuraltypes.configs.constructors import Configurable
+from neuraltypes.configs.harmless import only_computes
 from neuraltypes.configs.values import Trusted
 from neuraltypes.models.errors import ConfigError, UntrustedError
-from neuraltypes.types.elements import ElementType
 
 _ABSENT = object()
 _LOCAL_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """The classes that arguments have had, and that no import leads to, such as those defined in a function."""
-
-_HARMLESS = (
-    *(bool, int, float, complex, str, list, tuple, dict, set, frozenset, abs, min, max, sum, len, round),
-    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul, operator.neg),
-)
-_NUMERIC_MODULES = {"math", "torch.nn.functional", "torch.nn.init"}
-_NUMERIC_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")}
+_TRANSFORMERS_CONFIG = re.compile(r"transformers\.models(\.\w+(\.configuration_\w+)?)?")
+"""transformers imports these only on demand, as it does itself for the `model_type` in any config.json."""
 
 
 @dataclass(frozen=True)
@@ -71,16 +64,16 @@ class Trust:
         return _within(name, self.caller.__module__.partition(".")[0])
 
     def may_import(self, module: str) -> bool:
-        # Importing a package's __main__ runs a program.
         is_listed = _within(module, *self.packages) or any(_within(name, module) for name in self.packages)
-        return not module.endswith(".__main__") and (is_listed or self.owns(module))
+        is_allowed = is_listed or self.owns(module) or bool(_TRANSFORMERS_CONFIG.fullmatch(module))
+        return is_allowed and not module.endswith(".__main__")  # importing that runs a program
 
     def may_build(self, found: object) -> bool:
         return (isinstance(found, type) and issubclass(found, nn.Module | Configurable)) or self.lists(found)
 
     def may_pass(self, found: object) -> bool:
         """Whether a constructor may be given this class or function. It may call it with anything."""
-        return self.may_build(found) or _only_computes(found)
+        return self.may_build(found) or only_computes(found)
 
     def refusal(self, request: str, name: str) -> UntrustedError:
         error = UntrustedError(
@@ -93,36 +86,6 @@ class Trust:
 
 IN_FORCE: ContextVar[Trust | None] = ContextVar("trust", default=None)
 """Set while a model is being restored, so that it also binds the configs that constructors build."""
-
-
-def _only_computes(found: Any) -> bool:
-    """Whether calling this gives a value, and can reach no file, no network and no other code."""
-    module, name = getattr(found, "__module__", None), getattr(found, "__name__", "_")
-    if any(found is known for known in _HARMLESS):
-        return True
-    if isinstance(found, type):
-        training = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
-        is_training = issubclass(found, training) and _within(name_of(found), "torch.optim")
-        is_number = module == "numpy" and any(base.__name__ in ("number", "bool") for base in found.__mro__)
-        return is_training or is_number or issubclass(found, enum.Enum | ElementType) or _only_assigns(found)
-    if type(found).__name__ == "ufunc" and type(found).__module__ == "numpy":
-        return True
-    is_operator = name != "from_file" and getattr(torch._C._VariableFunctions, name, None) is found
-    return (
-        inspect.isroutine(found) and not name.startswith("_") and (is_operator or module in _NUMERIC_MODULES)
-    )
-
-
-def _only_assigns(cls: Any) -> bool:
-    """Whether this is a dataclass with no code of its own in its constructor."""
-    is_generated = getattr(getattr(cls.__init__, "__code__", None), "co_filename", None) == "<string>"
-    has_code = hasattr(cls, "__post_init__") or cls.__new__ is not object.__new__ or acts_by_itself(cls)
-    return is_dataclass(cls) and is_generated and not has_code
-
-
-def acts_by_itself(cls: type) -> bool:
-    """Whether an instance is a function in disguise, or runs code when it is dropped."""
-    return any("__call__" in vars(base) or "__del__" in vars(base) for base in cls.__mro__)
 
 
 def name_of(target: Any) -> str:

@@ -48,7 +48,13 @@ class Serialization(Configurable):
         ['_target_', 'retries']
     """
 
-    __jit_ignored_attributes__: ClassVar[list[str]] = ["_origin", "_artifacts", "_unpacked", "_unclaimed"]
+    __jit_ignored_attributes__: ClassVar[list[str]] = [
+        "_origin",
+        "_cfg_edits",
+        "_artifacts",
+        "_unpacked",
+        "_unclaimed",
+    ]
 
     __signature__ = _InitSignature()
 
@@ -119,7 +125,11 @@ def _record(instance: object, cls: type, args: tuple[Any, ...], kwargs: dict[str
     if torch.compiler.is_dynamo_compiling() or not isinstance(instance, cls):
         return
     attributes = instance.__dict__
-    attributes["_origin"] = origins.of_call(cls, args, kwargs)
+    attributes["_origin"] = origin = origins.of_call(cls, args, kwargs)
+    if isinstance(origin[0].get("cfg"), dict):
+        from neuraltypes.configs import kept_configs
+
+        kept_configs.watch_constructor(instance, origin)
     if "_hub_mixin_config" in attributes:  # Hugging Face publishes this, with the keys of `config` at its top
         for place in origins.unsaved_places({name.removeprefix("config.") for name in unsaved_names(cls)}):
             attributes["_hub_mixin_config"] = _blanked(attributes["_hub_mixin_config"], place)
