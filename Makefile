@@ -8,7 +8,7 @@ PEERS := .venv-peers
 SANITIZED := .venv-sanitized
 UV := .venv-uv/bin/uv
 PYTEST := pytest --numprocesses=2 --dist=worksteal
-CHECKER_TESTS := tests/types tests/checking
+CHECKER_TESTS := tests/types tests/checking tests/verdicts
 WALK_TESTS := $(CHECKER_TESTS) tests/runtime/test_modes.py tests/runtime/test_functional.py tests/distributed/test_dtensor.py
 CORE := CMakeLists.txt $(wildcard csrc/*)
 EXTRAS := --all-extras

@@ -159,7 +159,7 @@ bool Walk::outputs_need_checksums() const {
 
 bool Walk::arguments_need_checksums() const {
   plan_.sums_arguments =
-      plan_.checks_outputs && py::bool_(plan_.source.attr("allowance").attr("wants_argument")());
+      plan_.checks_outputs && plan_.source.attr("allowance").attr("calls").cast<int64_t>() > 0;
   return plan_.sums_arguments;
 }
 

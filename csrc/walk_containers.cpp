@@ -51,7 +51,8 @@ bool Walk::enter(Py_ssize_t length, int depth) {
 // Tells whether to look into a container for which no array is declared.
 bool Walk::enter_plain(PyObject* value, int depth) {
   const bool indexed = PyList_CheckExact(value) || PyTuple_CheckExact(value);
-  if (!indexed && !runtime->builtin_collections.contains(py::type::handle_of(value))) return false;
+  if (!indexed && !PyTuple_Check(value) && !runtime->builtin_collections.contains(py::type::handle_of(value)))
+    return false;
   const Py_ssize_t length = indexed ? Py_SIZE(value) : checked(PyObject_Size(value));
   if (depth >= runtime->max_depth || length > runtime->max_values - plain_values_) return false;
   plain_values_ += length;

@@ -12,7 +12,7 @@ from neuraltypes.torch_internals.execution_state import is_jit_tracing, untraced
 COLLECTIONS = (Sequence, abc.Set, abc.ValuesView)
 """The iterables whose items can be looked at without using them up."""
 BUILTIN_COLLECTIONS = frozenset({list, tuple, set, frozenset, deque, dict, OrderedDict, defaultdict})
-"""The only ones that are looked into for plain items. Any other, such as a data set, may be costly."""
+"""Only these, and tuples, are looked into for plain items. Any other, such as a data set, may be costly."""
 
 
 def shape_of(value: Any) -> Sequence[Any] | None:

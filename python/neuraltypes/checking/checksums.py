@@ -5,6 +5,7 @@ checksum costs a pass over the values, so only a function's first calls take any
 device, and is read only when a tag is about to reject the tensor.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from neuraltypes.torch_internals.version_counters import UNKNOWN, out_of_sight
 FIRST_CALLS = 64
 """How many calls of a function take checksums. The layers of a deep model share one `forward`."""
 
+_PER_CALL = 16
 _CHUNK = 1 << 20
 """How many words are summed at once, which bounds the memory that a checksum needs."""
 _MIXER = 0x2545F4914F6CDD1D
@@ -54,18 +56,16 @@ class Allowance:
     calls: int = FIRST_CALLS
     probing: bool = True
     """Whether its outputs may be in NumPy's memory. One call without any settles it."""
-    returns_arguments: bool = True
-    """Whether it may return an argument, which then needs a checksum on the way in. Likewise."""
 
     @never_compiled
     def wants(self, tensor: Tensor, stamp: int) -> bool:
         """Tell whether a tensor with this stamp should get a checksum."""
         return self.calls > 0 and (stamp == UNKNOWN or (self.probing and is_exposed(tensor)))
 
-    @never_compiled
-    def wants_argument(self) -> bool:
-        """Tell whether an argument without a version should get a checksum."""
-        return self.calls > 0 and self.returns_arguments
+    def charge(self, checksums: int) -> None:
+        """Count a call that has wanted so many checksums. One with a long list of tensors counts as many."""
+        self.calls -= math.ceil(checksums / _PER_CALL)
+        self.probing = self.probing and checksums > 0
 
 
 def is_exposed(tensor: Tensor) -> bool:

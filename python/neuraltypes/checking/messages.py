@@ -66,11 +66,11 @@ def _diagnose(fault: Fault, plan: Plan, path: str) -> tuple[str, str | None]:
                 "is a list, not a tuple",
                 "a DataLoader collates a tuple into a list, and keeps a NamedTuple",
             )
+        case Problem.CLASS if isinstance(node, Leaf) and node.cls is None:
+            return "is not a tensor or array", None
         case Problem.CLASS:
-            wanted = (
-                "a tensor or array" if isinstance(node, Leaf) and node.cls is None else "of the right class"
-            )
-            return f"is not {wanted}", None
+            wanted = node.classes[0] if isinstance(node, nodes.Instance) else node.cls
+            return f"is of type {fault.value.__class__.__name__}, not {_class_text(wanted)}", None
         case Problem.VALUE if isinstance(fault.value, type):
             return f"is the class {fault.value.__name__}, not {describe_node(node)}", None
         case Problem.VALUE:
@@ -159,10 +159,14 @@ def describe_node(node: nodes.Node | None) -> str:
         case nodes.Instance(bases=tuple(bases)):
             return f"type[{bases[0].__name__}]"
         case nodes.Instance(classes=classes):
-            return "None" if classes[0] is type(None) else classes[0].__name__
+            return _class_text(classes[0])
         case nodes.Unresolved(text=text):
             return text
     return "..."
+
+
+def _class_text(cls: Any) -> str:
+    return "None" if cls is type(None) else getattr(cls, "__name__", str(cls))
 
 
 def describe_value(value: Any) -> str:

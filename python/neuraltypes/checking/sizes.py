@@ -1,6 +1,6 @@
 """Binds and compares the named sizes of one call, for the Python walk. Its twin is `csrc/sizes.cpp`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from numbers import Number
@@ -102,6 +102,10 @@ class Sizes:
             len(old) == len(new) and all(new.get(key) is bound for key, bound in old.items())
             for old, new in zip(options, self.options, strict=True)
         )
+
+    def state(self) -> Hashable:
+        """Return what a verdict can depend on, besides the value."""
+        return self.scope, *(frozenset(map(_identity, bindings.items())) for bindings in self.options)
 
     def join(self, options: list[Bindings]) -> None:
         """Go on from all that the arms of a union have left.

@@ -14,6 +14,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that the child lacks.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Switch:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from neuraltypes.checking.checksums import Allowance, Checksum, Proof, checksum_of, is_exposed
+from neuraltypes.checking.checksums import FIRST_CALLS, Allowance, Checksum, Proof, checksum_of, is_exposed
 from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, not_compiled_itself
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 from neuraltypes.types.axes import AxisKind
@@ -103,7 +103,7 @@ def tag_outputs(
     """
     time, thread = clock[0] + 1, get_ident()
     clock[0] = time
-    summed = returned_argument = False
+    checksums = len(came_in) if came_in else 0
     for tensor, now, declared in outputs:
         attributes, address = tensor.__dict__, id(tensor)
         old: Any = attributes.get(KEY)
@@ -117,9 +117,8 @@ def tag_outputs(
         )
         proofs: tuple[Proof, ...] = ()
         if (now == UNKNOWN or allowance.probing) and allowance.wants(tensor, now):
-            summed = True
+            checksums += 1
             before = came_in.get(address) if came_in else None
-            returned_argument = returned_argument or before is not None
             if (before or not handed_on) and (after := checksum_of(tensor)):
                 proofs = (Proof(after, before),)
         seen[address] = now
@@ -127,11 +126,8 @@ def tag_outputs(
             attributes[KEY] = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))
         elif old is None or old[0] is not declared or not old[2] or proofs:
             attributes[KEY] = _next_tag(old, Tag(declared, now, True, time, thread, proofs), handed_on)
-    if summed or came_in:
-        allowance.calls -= 1
-        allowance.returns_arguments = returned_argument or (allowance.returns_arguments and not came_in)
-    else:
-        allowance.probing = False
+    if checksums or allowance.probing:
+        allowance.charge(checksums)
 
 
 def _next_tag(old: Tag | None, new: Tag, handed_on: bool) -> Tag:
@@ -140,7 +136,7 @@ def _next_tag(old: Tag | None, new: Tag, handed_on: bool) -> Tag:
         return new
     if old is not None and old.counts:
         if old.neural_type is new.neural_type:
-            return old._replace(proofs=(*old.proofs[-1:], *new.proofs))
+            return old._replace(proofs=(*old.proofs[:FIRST_CALLS], *new.proofs))
         if says_no_more(new.neural_type, old.neural_type):
             return old
     if new.proofs:  # They will tell whether the function changed it.

@@ -41,7 +41,6 @@ class Walk(ContainerWalk):
     semantic_checks = switches.semantic_checks
     """The switch for comparing tags. Traced code has its own, as it sets the real one only when it runs."""
     _uses_tags = True
-    _came_in: dict[int, Checksum | None] | None = None
 
     def __init__(
         self,
@@ -63,6 +62,7 @@ class Walk(ContainerWalk):
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
         self.started = clock[0]
         self._watched: list[Any] = []
+        self._came_in: dict[int, Checksum | None] = {}
 
     @property
     def sizes(self) -> Sizes:
@@ -232,8 +232,8 @@ class Walk(ContainerWalk):
             now = self.seen[id(tensor)] = stamp(tensor)
             if depth:  # The function may drop it from its container, and an output then get its address.
                 self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
-            elif now == UNKNOWN and self.plan.outputs and self.plan.allowance.wants_argument():
-                self._came_in = {**(self._came_in or {}), id(tensor): checksum_of(tensor)}
+            if now == UNKNOWN and self.plan.outputs is not None and self.plan.allowance.calls > 0:
+                self._came_in[id(tensor)] = checksum_of(tensor)
         if not leaf.tags:
             return None
         if self.before_input is not None:

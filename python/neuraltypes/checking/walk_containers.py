@@ -51,6 +51,7 @@ class ContainerWalk:
         self._passed = [] if outputs else None
         self._budget = self._plain_budget = MAX_VALUES
         self._searches = 0
+        self._misses: dict[tuple[Any, ...], tuple[Fault, Any]] = {}
         self._costs: dict[tuple[int, ...], tuple[int, Any]] | None = None
 
     def _check(self, node: nodes.Node | None, value: Any, place: Place, depth: int) -> Fault | None:
@@ -84,7 +85,8 @@ class ContainerWalk:
 
     def _enter_plain(self, value: Any, depth: int) -> bool:
         """Tell whether to look into a container for which no array is declared."""
-        if type(value) not in BUILTIN_COLLECTIONS or depth >= MAX_DEPTH or len(value) > self._plain_budget:
+        is_cheap = type(value) in BUILTIN_COLLECTIONS or issubclass(type(value), tuple)
+        if not is_cheap or depth >= MAX_DEPTH or len(value) > self._plain_budget:
             return False
         self._plain_budget -= len(value)
         return True
@@ -180,6 +182,18 @@ class ContainerWalk:
     # Unions
 
     def _choice(self, node: nodes.Choice, value: Any, place: Place, depth: int) -> Fault | None:
+        spent = 2 * MAX_VALUES - self._budget - self._plain_budget
+        if spent <= _LARGE or isinstance(value, Tensor):
+            return self._try_arms(node, value, place, depth)
+        # Each arm around a value may lead to it again, which doubles the work at every level of a nest.
+        key = node, id(value), depth, self.sizes.state()
+        if key in self._misses:
+            return self._misses[key][0]
+        if fault := self._try_arms(node, value, place, depth):
+            self._misses[key] = fault, value
+        return fault
+
+    def _try_arms(self, node: nodes.Choice, value: Any, place: Place, depth: int) -> Fault | None:
         """Try the arms in turn. After one fits, try the others only if that could change the outcome."""
         sizes, before, passed, visits = self.sizes, self.sizes.options, self._passed, self._visits
         fits: list[tuple[list[Bindings], Any, Any]] = []

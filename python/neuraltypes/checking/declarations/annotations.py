@@ -115,6 +115,8 @@ def _read_subscripted(annotation: Any, origin: Any, context: Context) -> Node | 
         return _read_union(arguments, context)
     if (packed := _packed(annotation)) is not None:
         return _read_starred(packed, context)
+    if origin is tuple and getattr(annotation, "__args__", None) == () and context.plain:
+        return nodes.Positional(tuple, ())
     if isinstance(origin, type):
         return _read_class(origin, arguments, context)
     if isinstance(origin, _ALIASES):

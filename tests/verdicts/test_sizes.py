@@ -106,6 +106,11 @@ def test_shapes_follow_the_grammar(declared, shapes, verdict, make):
         ("{min(count,self.width)}", 3),
         ("{max(count,self.width)}", 4),
         ("{like.shape[0]}", 8),
+        ("{like.size(0)}", 8),
+        ("{like.size(-1)//2}+{like.dim()}", 5),
+        ("{like.size()[0]}", 8),
+        ("{like.size(dim=0)}", 8),
+        ("{like.numel()}", 8),
         ("{self.numpy_width}", 5),
     ],
 )

@@ -3,6 +3,7 @@
 import random
 import sys
 from types import ModuleType
+from typing import Any
 
 import jaxtyping
 import numpy as np
@@ -172,3 +173,13 @@ def test_what_only_jaxtyping_can_check_stops_no_call(monkeypatch):
         function = annotated(annotation, Vector)
         assert_verdict(PASS, function, zeros(2), zeros(3))
         assert_verdict(FAIL, function, zeros(2), zeros(3, 3))
+
+
+def test_an_annotation_of_jaxtyping_0_2_may_take_any_array():
+    """That release has these attributes only, and keeps the class of dtypes in the name."""
+    metaclass = type("_MetaAbstractArray", (type,), {"__module__": "jaxtyping._array_types"})
+    fields = {"array_type": Any, "dtypes": ("float32", "float64"), "dim_str": "a b"}
+    function = annotated(metaclass("Float[Any, 'a b']", (), fields))
+    assert_verdict(PASS, function, np.zeros((2, 3)))
+    assert_verdict(FAIL, function, torch.zeros(2))
+    assert_verdict(FAIL, function, torch.zeros(2, 3, dtype=torch.int64))
