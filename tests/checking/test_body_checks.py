@@ -179,6 +179,45 @@ def test_check_finds_its_call_however_it_is_written(function):
     assert_verdict(FAIL, typecheck(function), zeros(2, 3))
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        "isinstance(y, given)",
+        "isinstance(y, (int, given))",
+        "isinstance(y if given else x, [given][0])",
+        "isinstance(y, Later)",
+        "isinstance(y, shapes.Row)",
+        "any([isinstance(each, given) for each in (y,)])",
+    ],
+)
+def test_isinstance_sees_the_sizes_wherever_the_annotation_comes_from(run, test):
+    row = Float[Tensor, " b"]
+    scope = {"Table": Table, "shapes": type("shapes", (), {"Row": row}), "__name__": __name__}
+    exec(f"def function(x: Table, y, given): return x + 1, {test}", scope)  # noqa: S102
+    function = typecheck(scope["function"])
+    scope["Later"] = row
+    assert [run(function)(zeros(2, 4), zeros(size), row)[1] for size in (2, 3)] == [True, False]
+    with typecheck.disable_checks():
+        assert function(zeros(2, 4), zeros(2), row)[1]
+
+
+def test_check_may_be_imported_after_the_function_is_defined():
+    scope = {"Table": Table}
+    exec("def function(x: Table): check(x, 't b')", scope)  # noqa: S102
+    function = typecheck(scope["function"])
+    scope["check"] = check
+    assert_verdict(PASS, function, zeros(2, 2))
+    assert_verdict(FAIL, function, zeros(2, 3))
+
+
+def test_a_function_that_tests_only_ordinary_classes_is_left_as_it_is():
+    def function(x: Table, y):
+        return isinstance(y.sizes, (list, torch.Size)), isinstance(max(x, y), int | None)
+
+    code = function.__code__
+    assert typecheck(function).__wrapped__.__code__ is code
+
+
 def helper(x):
     check(x, "b")
     return sizes()

@@ -109,7 +109,8 @@ def _fits(pending: Any, value: Any, cls: Any) -> bool:
     if pending and (expected := expectations.plan_for_isinstance(cls)):
         if pending.passes(expected.native, value):
             return True
-        return pending.in_python().walk.check_value(expected.plan, value) is None
+        if walk := pending.in_python().walk:
+            return walk.check_value(expected.plan, value) is None
     parts = expectations.jaxtyping_parts(cls)
     return (
         isinstance(value, cls)

@@ -2,7 +2,9 @@
 
 import contextlib
 import dis
+import functools
 import sys
+from collections.abc import Callable
 from enum import IntFlag
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,9 +21,12 @@ class Uses(IntFlag):
     CHECK = 1
     SIZES = 2
     VARIABLES = 4
+    PERHAPS = 8
+    """It names a `check` that is not imported yet, or gives `isinstance` a class that is not known yet."""
 
 
-_ATTRIBUTES = frozenset(("check", "sizes", "variable"))
+_FUNCTIONS = ("check", "sizes")
+_ATTRIBUTES = frozenset((*_FUNCTIONS, "variable"))
 _USES = {
     id(assertions.check): Uses.CHECK,
     id(assertions.sizes): Uses.SIZES,
@@ -30,14 +35,35 @@ _USES = {
 }
 
 
-def prepare_body(function: Any) -> Uses:
-    """Return what a function uses. If that is jaxtyping's `isinstance`, point the name at ours.
+def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> Uses:
+    """Return what a function uses. If that may be jaxtyping's `isinstance`, point the name at ours.
 
-    jaxtyping keeps sizes on a stack of its own, where a caller's may lie, and Dynamo cannot trace it.
+    Only a function that `declares_arrays` is given the benefit of a doubt.
     """
     if type(function) is not FunctionType:
         return Uses.NOTHING
-    names, scope = _names_in(function.__code__), function.__globals__
+    code, scope = function.__code__, function.__globals__
+    names = _names_in(code)
+    values = _values_of(names, function)
+    uses = Uses.NOTHING
+    for identity in _USES.keys() & map(id, values):
+        uses |= _USES[identity]
+    if _calls_isinstance(names, scope):
+        if _mentions_jaxtyping(names, values):
+            _redirect(function)
+            uses |= Uses.SIZES
+        elif declares_arrays() and not all(_is_ordinary(path, function) for path in _tested(code)):
+            _redirect(function)
+            uses |= Uses.PERHAPS
+    for name in _FUNCTIONS:
+        if name in names and name not in scope and declares_arrays() and name in _globals_in(code):
+            uses |= Uses.PERHAPS
+    return uses
+
+
+def _values_of(names: set[str], function: FunctionType) -> list[Any]:
+    """Return what the names in a body stand for, as far as that is known before it runs."""
+    scope = function.__globals__
     values = [scope[name] for name in names if name in scope]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is still empty.
@@ -46,39 +72,87 @@ def prepare_body(function: Any) -> Uses:
         values.append(sys.modules["neuraltypes"])
     if attributes := names & _ATTRIBUTES:
         values += [vars(each).get(name) for each in values if type(each) is ModuleType for name in attributes]
+    return values
 
-    uses = Uses.NOTHING
-    for identity in _USES.keys() & map(id, values):
-        uses |= _USES[identity]
-    if "isinstance" in names and "isinstance" not in scope and _tests_shapes(names, values):
-        scope[_ISINSTANCE] = assertions.is_instance
-        function.__code__ = _redirected(function.__code__)
-        uses |= Uses.SIZES
-    return uses
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if type(each) is CodeType and each.co_name != "__annotate__"]
 
 
 def _names_in(code: CodeType) -> set[str]:
     """Return the globals and attributes that the code, or any code inside it, mentions."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if type(constant) is CodeType and constant.co_name != "__annotate__":
-            names |= _names_in(constant)
-    return names
+    return set(code.co_names).union(*map(_names_in, _inner(code)))
 
 
-def _tests_shapes(names: set[str], values: list[Any]) -> bool:
-    """Guess whether a body that calls `isinstance` gives it jaxtyping's annotations."""
-    if "jaxtyped" in names:  # It opens contexts of its own.
-        return False
-    if "jaxtyping" in names:
-        return True
+# Disassembling is slow, and an inner function is decorated each time that its `def` runs.
+@functools.lru_cache(maxsize=256)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return frozenset(own).union(*map(_globals_in, _inner(code)))
+
+
+# jaxtyping's `isinstance`. It keeps sizes on a stack of its own, where a caller's may lie, and Dynamo cannot
+# trace it.
+
+
+def _calls_isinstance(names: set[str], scope: dict[str, Any]) -> bool:
+    """Leave out a body that opens contexts of its own with `jaxtyped`."""
+    has_jaxtyping = "jaxtyping" in names or "jaxtyping" in sys.modules
+    return "isinstance" in names and has_jaxtyping and "isinstance" not in scope and "jaxtyped" not in names
+
+
+def _mentions_jaxtyping(names: set[str], values: list[Any]) -> bool:
     # Names count too, since many packages have a `Float` of their own that fills in the array class.
-    exported = getattr(sys.modules.get("jaxtyping"), "__dict__", None)
-    return bool(exported) and any(map(jaxtyping_parts, [*values, *map(exported.get, names)]))  # type: ignore[union-attr]
+    exported = getattr(sys.modules.get("jaxtyping"), "__dict__", {})
+    return "jaxtyping" in names or any(map(jaxtyping_parts, [*values, *map(exported.get, names)]))
 
 
-def _redirected(code: CodeType) -> CodeType:
-    """Return the code with our `isinstance` in place of the builtin one."""
+@functools.lru_cache(maxsize=256)
+def _tested(code: CodeType) -> list[list[str]]:
+    """Return the dotted name of each class that `isinstance` is given. One that has none is empty."""
+    paths = [path for inner in _inner(code) for path in _tested(inner)]
+    instructions = list(dis.get_instructions(code))
+    for at, instruction in enumerate(instructions):
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval == "isinstance":
+            for each in _second_argument(instructions[at + 1 :]):
+                if each.opname == "LOAD_GLOBAL":
+                    paths.append([each.argval])
+                elif each.opname == "LOAD_ATTR" and paths:
+                    paths[-1].append(each.argval)
+                elif each.opname not in ("BUILD_TUPLE", "LOAD_CONST") and each.argrepr != "|":
+                    return [[]]
+    return paths
+
+
+def _second_argument(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Return the instructions for the last argument of the call whose function has just been loaded."""
+    depth = start = 0
+    for at, each in enumerate(instructions):
+        if depth <= 1:
+            start = at
+        elif depth == 2 and each.opname == "CALL" and each.arg == 2:
+            return instructions[start:at]
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+    return instructions
+
+
+def _is_ordinary(path: list[str], function: FunctionType) -> bool:
+    """Tell whether a dotted name stands for something already, and that is not jaxtyping's."""
+    value: Any = None
+    for at, name in enumerate(path):
+        places = [getattr(value, "__dict__", {})] if at else [function.__globals__, function.__builtins__]
+        value = next((place[name] for place in places if name in place), None)
+    return value is not None and not jaxtyping_parts(value)
+
+
+def _redirect(function: FunctionType) -> None:
+    function.__globals__[_ISINSTANCE] = assertions.is_instance
+    function.__code__ = _redirected(function.__code__, function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=256)
+def _redirected(code: CodeType, file: str) -> CodeType:
+    """Return the code with our `isinstance` in place of the builtin one. Code of two files may be equal."""
     names = code.co_names
     # One name may also serve as an attribute, as in `torch.jit.isinstance`.
     if "isinstance" in names and not any(
@@ -86,5 +160,5 @@ def _redirected(code: CodeType) -> CodeType:
         for each in dis.get_instructions(code)
     ):
         names = tuple(_ISINSTANCE if name == "isinstance" else name for name in names)
-    constants = tuple(_redirected(each) if type(each) is CodeType else each for each in code.co_consts)
+    constants = tuple(_redirected(each, file) if type(each) is CodeType else each for each in code.co_consts)
     return code.replace(co_names=names, co_consts=constants)

@@ -40,29 +40,29 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
         raise TypeError(
             f"@typecheck goes on a function, a method, a property or a class, not on {function!r}"
         )
-    original = defining_function(function)
+    original, site = defining_function(function), Site(function, **options)
     wraps = switches.wrapping.on and not switches.DISABLED_FOR_GOOD
-    uses = prepare_body(original)
-    if not (wraps or Uses.SIZES in uses):
+    if not (wraps or Uses.SIZES in prepare_body(original, lambda: False)):
         return function
-
-    site = Site(function, scoped=bool(uses), tells_sizes=Uses.SIZES in uses, **options)
-    by_jaxtyping = is_made_by_jaxtyping(function)
+    annotations = annotations_so_far(original)
+    site.local_names = local_names(original, annotations)
+    declares_arrays = functools.partial(may_declare, original, annotations, site.local_names)
+    uses = prepare_body(original, declares_arrays)
+    site.scoped, site.tells_sizes = bool(uses), Uses.SIZES in uses
     if unasked and original.__name__ in _OPERATORS:
         site.plain = False
-    annotations = annotations_so_far(site.record or original)
-    site.local_names = local_names(site.record or original, annotations)
+
+    by_jaxtyping = is_made_by_jaxtyping(function)
     nested = site.hooked and original.__qualname__.endswith(f"<locals>.{original.__name__}")
     # An inner function without types of its own uses the sizes of the call around it.
-    needs_sizes = Uses.VARIABLES in uses if nested else bool(uses)
-    may_have_dicts = site.input_types is not UNSET or site.output_types is not UNSET
-    if not by_jaxtyping:
-        may_have_dicts |= site.asks_instance and _may_be_method(site)
+    needs_sizes = Uses.VARIABLES in uses if nested else site.scoped
+    has_dicts = site.input_types is not UNSET or site.output_types is not UNSET
     if not (
         needs_sizes
-        or may_have_dicts
-        or site.record
-        or (annotations if site.plain else may_declare(original, annotations, site.local_names))
+        or has_dicts
+        or (site.plain and annotations)
+        or (site.asks_instance and not by_jaxtyping and _may_be_method(site))
+        or declares_arrays()
     ):
         if not unasked and type(function) is FunctionType:
             setattr(function, IDLE, True)
