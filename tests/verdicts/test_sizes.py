@@ -109,7 +109,6 @@ def test_shapes_follow_the_grammar(declared, shapes, verdict, make):
         ("{like.size(0)}", 8),
         ("{like.size(-1)//2}+{like.dim()}", 5),
         ("{like.size()[0]}", 8),
-        ("{like.size(dim=0)}", 8),
         ("{like.numel()}", 8),
         ("{self.numpy_width}", 5),
     ],

@@ -65,7 +65,7 @@ _SYMBOLS = {
 _FUNCTIONS = {"len": len, "min": min, "max": max}
 _METHODS = ("size", "dim", "numel")
 _LOOKUP_SYNTAX = (
-    *(ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Call, ast.keyword),
+    *(ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Call),
     *(ast.BinOp, ast.UnaryOp, ast.USub, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
 )
 
