@@ -1,4 +1,4 @@
-"""Saving and restoring a `.nemo` archive of about 500 MB, from a warm page cache.
+"""Saving and restoring a model of about 500 MB, from a warm page cache.
 
 The model is NeMo's own Conformer-CTC, and a stack of transformer blocks written once for both libraries.
 A restore includes reading every weight afterwards, and ours includes checking every CRC.
@@ -31,6 +31,9 @@ CONNECTOR = Contender("NeMo with our connector")
 RAW = Contender("write and fsync")
 WEIGHTS = Contender("the weights")
 TENTH = Contender("ours, a tenth the size")
+SAFETENSORS = Contender("ours, safetensors")
+LOAD_MODEL = Contender("build and safetensors' load_model")
+BUILD = Contender("the constructor alone")
 
 
 @cache
@@ -89,14 +92,27 @@ def conformer() -> Any:
     return EncDecCTCModel(OmegaConf.create(config))
 
 
+def path_for(name: str, contender: Contender) -> str:
+    return str(scratch() / f"{name}.{'safetensors' if contender in (SAFETENSORS, LOAD_MODEL) else 'nemo'}")
+
+
 def saved(kind: str, contender: Contender) -> str:
-    path = str(scratch() / f"{kind}.nemo")
+    path = path_for(kind, contender)
     (conformer() if kind == "conformer" else stack(contender)).save_to(path)
     return path
 
 
+def build_and_load(path: str) -> Any:
+    from safetensors.torch import load_model
+
+    model = stack(NATIVE)
+    load_model(model, path)
+    return model
+
+
 def restorer(kind: str, contender: Contender, path: str) -> Callable[[], float]:
-    restore = stack_class(contender).restore_from
+    others = {LOAD_MODEL: build_and_load, BUILD: lambda path: stack(NATIVE)}
+    restore = others.get(contender, stack_class(contender).restore_from)
     if kind == "conformer":
         from nemo.collections.asr.models import EncDecCTCModel
 
@@ -161,7 +177,7 @@ def written(contender: Contender) -> Reading:
 
 
 def saving(contender: Contender) -> Duration:
-    model, path = stack(contender), scratch() / "saved.nemo"
+    model, path = stack(contender), Path(path_for("saved", contender))
 
     def write_and_sync() -> None:
         with path.open("wb") as file:
@@ -175,12 +191,21 @@ def saving(contender: Contender) -> Duration:
 
 LINEAR = AtMost(NATIVE, 12, of=TENTH)
 CASES = [
-    Case("restore a stack", partial(restoring, "stack"), [Cheaper(NATIVE, NEMO, 2), LINEAR]),
+    Case(
+        "restore a stack",
+        partial(restoring, "stack"),
+        [Cheaper(NATIVE, NEMO, 2), Cheaper(NATIVE, BUILD), LINEAR, AtMost(SAFETENSORS, 1, of=LOAD_MODEL)],
+    ),
     Case("restore a Conformer", partial(restoring, "conformer"), [Cheaper(CONNECTOR, NEMO, 2)]),
     Case(
         "peak memory of a stack's restore",
         partial(memory, "stack"),
-        [AtMost(NATIVE, 1.2, of=WEIGHTS), Cheaper(NATIVE, NEMO), LINEAR],
+        [
+            AtMost(NATIVE, 1.2, of=WEIGHTS),
+            AtMost(SAFETENSORS, 1.2, of=WEIGHTS),
+            Cheaper(NATIVE, NEMO),
+            LINEAR,
+        ],
     ),
     Case(
         "peak memory of a Conformer's restore",
@@ -188,5 +213,9 @@ CASES = [
         [AtMost(CONNECTOR, 1.2, of=WEIGHTS), Cheaper(CONNECTOR, NEMO)],
     ),
     Case("disk written by a restore", written, [Cost(NATIVE, under=1e6), Cost(NEMO)]),
-    Case("save a stack", saving, [AtMost(NATIVE, 1.3, of=RAW), Cheaper(NATIVE, NEMO), LINEAR]),
+    Case(
+        "save a stack",
+        saving,
+        [AtMost(NATIVE, 1.2, of=RAW), AtMost(SAFETENSORS, 1.2, of=RAW), Cheaper(NATIVE, NEMO), LINEAR],
+    ),
 ]
