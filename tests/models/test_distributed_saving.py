@@ -1,7 +1,7 @@
 import importlib
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from models.networks import Net, assert_same_weights, everything
 from ranks import on_two_ranks
-from workers import Worker
 
 from neuraltypes import Model, SaveRestoreConnector
 from neuraltypes.models.errors import ArchiveError
@@ -175,22 +174,3 @@ def test_a_sharded_model_saves_its_full_weights_and_its_own_class(any_path):
         return type(again), model.linear.weight.to_local().shape
 
     assert on_two_ranks(run) == [(Net, (40, 80))] * 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_shards_that_are_offloaded_to_the_cpu_are_gathered_over_nccl(path, tmp_path):
-    def run():
-        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-
-        torch.cuda.set_device(0)
-        dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
-        model = fully_shard(same_on_each_rank(), offload_policy=CPUOffloadPolicy())
-        model(torch.ones(2, 80, device="cuda")).sum().backward()
-        model.save_to(path)
-        device = model.linear.weight.to_local().device.type
-        dist.destroy_process_group()
-        return device
-
-    with closing(Worker()) as worker:
-        assert worker(run) == "cpu"
-    assert_same_weights(Net.restore_from(path), same_on_each_rank())

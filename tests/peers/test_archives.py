@@ -1,6 +1,7 @@
 """Archives pass between real NeMo and us, in both directions, bit for bit."""
 
 import gc
+import importlib
 import shutil
 from pathlib import Path
 
@@ -192,13 +193,13 @@ def test_with_our_connector_artifacts_outlive_the_restore_and_the_archive(unpatc
     ids=["flipped bit", "resolver", "escape", "dot dot", "local file"],
 )
 def test_our_connector_refuses_what_nemo_would_load(member, old, new, message, unpatched, tmp_path):
-    from models.networks import members_of, write_tar
+    from models.networks import nemos_members, write_tar
 
     from neuraltypes import ModelError
 
     path = tmp_path / "speller.nemo"
     save_speller(our_speller, tmp_path)
-    members = members_of(path)
+    members = nemos_members(path)
     write_tar(path, members | {member: members[member].replace(old, new)})
     with pytest.raises(ModelError, match=message):
         unpatched(lambda: with_our_connector(path, nemo_speller()) and None)
@@ -210,3 +211,25 @@ def test_our_connector_refuses_what_nemo_would_load(member, old, new, message, u
     with pytest.raises(ModelError, match=message):
         unpatched(handed_back)
     assert not unpatched(lambda: nemo_speller()._is_model_being_restored())
+
+
+@pytest.mark.parametrize("is_extracted", [False, True])
+def test_our_connector_takes_nemos_options_as_nemos_own_does(is_extracted, stock, unpatched, tmp_path):
+    from models.networks import CONFIG, WEIGHTS, nemos_members, unpacked, write_tar
+
+    def restore(connector_module):
+        connector = importlib.import_module(connector_module).SaveRestoreConnector()
+        connector.model_config_yaml, connector.model_weights_ckpt = "small.yaml", "averaged.ckpt"
+        if is_extracted:
+            connector.model_extracted_dir = str(path)
+        name = str(tmp_path / "elsewhere.nemo" if is_extracted else path)
+        return nemo_speller().restore_from(name, save_restore_connector=connector).state_dict()
+
+    path, saved = tmp_path / "speller.nemo", save_speller(our_speller, tmp_path)
+    names = {CONFIG: "small.yaml", WEIGHTS: "averaged.ckpt"}
+    write_tar(path, {names.get(name, name): data for name, data in nemos_members(path).items()})
+    if is_extracted:
+        unpacked(path)
+    ours = unpatched(restore, "neuraltypes.integrations.nemo")
+    nemos = stock(restore, "nemo.core.connectors.save_restore_connector")
+    torch.testing.assert_close([ours, nemos], [saved[0]] * 2, rtol=0, atol=0)
