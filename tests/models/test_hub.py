@@ -15,6 +15,7 @@ from models.networks import CONFIG, WEIGHTS, Net, members_of
 from models.servers import Reply, serving
 from workers import Worker
 
+from neuraltypes import Model, NeuralModule
 from neuraltypes.models.errors import DownloadError, UnknownModelError
 
 
@@ -163,3 +164,27 @@ def test_a_repository_of_another_kind_is_not_downloaded(hub, shared):
     with pytest.raises(UnknownModelError, match=rf"has no \.nemo archive, no {CONFIG}"):
         hub.words()
     assert not list(shared[2].rglob("blobs/*"))
+
+
+@pytest.mark.parametrize("is_mixin_first", [True, False])
+def test_a_model_beside_the_hubs_mixin_loads_what_that_has_saved(is_mixin_first, hub, tmp_path):
+    def shared_class():
+        from huggingface_hub import PyTorchModelHubMixin
+
+        bases = [Model, PyTorchModelHubMixin]
+
+        class Shared(NeuralModule, *(reversed(bases) if is_mixin_first else bases)):
+            def __init__(self, width: int = 2):
+                super().__init__()
+                self.linear = torch.nn.Linear(width, width)
+
+        return Shared
+
+    def width(is_offline):
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline):
+            model = shared_class().from_pretrained("team/tiny")
+        return model.linear.in_features, model.training
+
+    hub.run(lambda: shared_class()(3).save_pretrained(tmp_path))
+    publish(hub, {file.name: file.read_bytes() for file in tmp_path.iterdir()})
+    assert [hub.run(width, is_offline) for is_offline in (False, True)] == [(3, False)] * 2

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from neuraltypes.archives.archive import open_archive
 from neuraltypes.archives.formats import verify_archive
 from neuraltypes.archives.layout import CONFIG, MANIFEST, WEIGHTS
 from neuraltypes.archives.safetensors_header import MEMBER_PREFIX
@@ -64,11 +65,17 @@ def _cached(repository: str) -> Path | None:
 
 def _fetched_by_another(repository: str) -> Path | None:
     """Without a network: the model in a snapshot that another program has downloaded, if it is whole."""
-    with suppress(OSError, ArchiveError, UnknownModelError):
-        if found := _in_snapshot(repository, Path(hub.snapshot_download(repository, local_files_only=True))):
-            verify_archive(found)
-            return found
-    return None
+    try:
+        found = _in_snapshot(repository, Path(hub.snapshot_download(repository, local_files_only=True)))
+        if found is None:
+            return None
+        with open_archive(found) as archive:
+            if archive.has_config:
+                verify_archive(found)
+                return found
+    except OSError, ArchiveError:
+        return None
+    raise UnknownModelError(f"{repository} cannot be reached, and its cached {found.name} has no config")
 
 
 def _download(repository: str, refresh: bool) -> Path:

@@ -87,6 +87,8 @@ class Model(Typing, Serialization, FileIO):
             >>> Model.from_pretrained("my-team/tagger")  # doctest: +SKIP
         """
         other = getattr(super(), "from_pretrained", None)
+        if override_config_path is not None or return_config or return_model_file or save_restore_connector:
+            other = None  # it would ignore them
         if options and other is None:
             raise TypeError(f"from_pretrained() got an unexpected keyword argument {next(iter(options))!r}")
         shared = {"map_location": map_location, "force_download": refresh_cache}
