@@ -274,3 +274,15 @@ def test_a_change_to_a_large_artifact_costs_neither_the_old_archive_nor_the_weig
 def test_text_that_looks_like_a_members_name_stays_text(text, path):
     Layer(extra=text).save_to(path)
     assert Layer.restore_from(path).extra == text
+
+
+def test_text_that_is_the_name_of_a_packed_file_stays_text(vocabulary, any_path):
+    Layer(vocabulary=vocabulary).save_to(any_path)
+    text = Layer.restore_from(any_path, return_config=True).vocabulary
+    Layer(extra=[text], vocabulary=vocabulary).save_to(any_path)
+    again = Layer.restore_from(any_path)
+    assert (text[:5], again.extra, Path(again.path).read_bytes()) == (
+        "nemo:",
+        [text],
+        vocabulary.read_bytes(),
+    )

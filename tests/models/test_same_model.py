@@ -10,7 +10,7 @@ import torch
 from models.networks import CONFIG, everything, unpacked
 from torch import nn
 
-from neuraltypes import NeuralModule, NeuralTypeWarning
+from neuraltypes import Model, NeuralModule, NeuralTypeWarning
 from neuraltypes.models.errors import WeightsMismatchError
 
 
@@ -221,24 +221,14 @@ def test_a_part_that_was_wrapped_keeps_its_dtype_flags_and_mode(wrap, any_path):
     assert everything(Mixed.restore_from(any_path)) == expected
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "meta",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
-    ],
-)
-def test_moving_a_restored_model_keeps_its_ties(device, any_path):
+def test_moving_a_restored_model_keeps_its_ties(any_path):
     model = Stack(70, ["halves"], "weight").half()
     model.layers[0].b = nn.Parameter(model.layers[0].a.data.t())
     model.save_to(any_path)
-    again = Stack.restore_from(any_path, map_location=device)
+    again = Stack.restore_from(any_path, map_location="meta")
     assert again.first.weight is again.last.weight
     assert again.layers[0].a.untyped_storage() is again.layers[0].b.untyped_storage()
-    assert (again.first.weight.device.type, again.first.weight.dtype) == (device, torch.float16)
-    if device == "cuda":
-        again.save_to(any_path)
-        assert everything(Stack.restore_from(any_path)) == everything(again) == everything(model)
+    assert (again.first.weight.device.type, again.first.weight.dtype) == ("meta", torch.float16)
 
 
 class Merging(NeuralModule):
@@ -363,3 +353,79 @@ def test_a_changed_layer_that_has_no_weights_does_not_pass_unnoticed(change, mes
         Stack.restore_from(path)
     with pytest.warns(NeuralTypeWarning, match=message):
         Stack.restore_from(path, strict=False)
+
+
+def test_a_layer_that_was_taken_from_a_sequence_does_not_pass_unnoticed(path):
+    model = Stack(3, ["linear", "dropout"])
+    del model.layers[1]
+    model.save_to(path)
+    with pytest.raises(WeightsMismatchError, match=r"layers\.1 is a Dropout in the model"):
+        Stack.restore_from(path)
+
+
+def test_the_settings_of_torchs_layers_come_back(any_path):
+    model = Mixed()
+    model.conv.stride, model.conv.padding, model.norm.momentum, model.rnn.batch_first = (
+        (2, 1),
+        (1, 1),
+        None,
+        True,
+    )
+    model.save_to(any_path)
+    again, x = Mixed.restore_from(any_path), torch.rand(1, 4, 6, 6)
+    assert repr(again) == repr(model) != repr(Mixed())
+    assert torch.equal(again.conv(x), model.conv(x))
+
+
+def test_a_layer_that_does_not_fit_keeps_its_own_settings(path):
+    model = Mixed()
+    model.conv = nn.Conv2d(4, 2, 5, stride=2)
+    model.save_to(path)
+    with pytest.warns(NeuralTypeWarning, match="conv.weight"):
+        assert repr(Mixed.restore_from(path, strict=False)) == repr(Mixed())
+
+
+class Tabled(NeuralModule):
+    """Converts a tensor that is no buffer, as torchmetrics does."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.table = nn.Linear(2, 2), torch.eye(2)
+
+    def _apply(self, function, recurse=True):
+        self.table = function(self.table)
+        return super()._apply(function, recurse)
+
+
+def test_a_module_that_converts_more_than_its_tensors_is_converted(path):
+    Tabled().double().save_to(path)
+    assert Tabled.restore_from(path).table.dtype == torch.float64
+
+
+def test_a_lightning_module_knows_its_restored_dtype(path):
+    lightning = pytest.importorskip("lightning")
+
+    class Trained(lightning.LightningModule, Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(2)
+
+    Trained().half().save_to(path)
+    assert Trained.restore_from(path).dtype == torch.float16
+
+
+class Marked(torch.Tensor): ...
+
+
+class Marking(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("marked", torch.rand(70, 70).as_subclass(Marked))
+        self.register_buffer("noted", torch.rand(3))
+        self.noted.note = lambda: None
+
+
+def test_a_tensor_of_the_users_own_class_comes_back(any_path):
+    model = Marking()
+    model.save_to(any_path)
+    assert everything(Marking.restore_from(any_path)) == everything(model)

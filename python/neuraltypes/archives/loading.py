@@ -5,6 +5,7 @@ state dict is given the model's own tensor, which torch then copies onto itself 
 is read into memory first. So no code sees a tensor that lacks its values.
 """
 
+import enum
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives import structure
+from neuraltypes.archives import merging, structure
 from neuraltypes.archives.archive import Archive
 from neuraltypes.archives.formats import open_weights
 from neuraltypes.archives.layout import BUFFERS
@@ -55,35 +56,57 @@ class Hooks(NamedTuple):
     """Whether they are known to look at no tensor's values."""
 
 
+class Build(enum.Enum):
+    """How a restore has called the constructor."""
+
+    AS_SAVED = enum.auto()
+    COMPLETED = enum.auto()
+    """With the arguments that the archive lacks. They may bring other layers than the saved ones."""
+    CHANGED = enum.auto()
+    """With other arguments, or for another class. The non-persistent buffers may follow from those."""
+
+
 class Loader:
     """Loads one archive into one model."""
 
     def __init__(self, archive: Archive, reader: WeightsReader, outline: State) -> None:
         self._archive, self._reader, self._state = archive, reader, outline
-        self.tensor_count, self.nbytes = len(outline), reader.size
+        self.sizes = {"tensors": len(outline), "nbytes": reader.size}
         self._saved = archive.manifest.structure if archive.manifest else None
 
-    def restore(self, model: nn.Module, hooks: Hooks, *, strict: bool, is_as_saved: bool) -> None:
-        """Make a newly built model the one that was saved.
+    def keep_choices(self, model: nn.Module, build_as_saved: Callable[[], nn.Module | None]) -> None:
+        """Have `restore` leave the dtypes, flags, ties and modes that a `CHANGED` build has asked for."""
+        if self._saved is None:
+            return
+        built = structure.structure_of(model)
+        if merging.disagree(self._saved, built) and (base := build_as_saved()) is not None:
+            self._saved = merging.merged(self._saved, structure.structure_of(base), built)
 
-        Unless its constructor was called `as_saved`, it keeps its own layers and non-persistent buffers.
-        """
+    def restore(self, model: nn.Module, hooks: Hooks, build: Build, *, strict: bool) -> None:
+        """Make a newly built model the one that was saved."""
         saved = self._saved
         if saved is None:
             self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
             return
-        is_as_saved = is_as_saved and not self._archive.is_edited()
-        if is_as_saved and (replaced := structure.replaced_layers(model, saved)):
-            if strict:
+        structure.share_modules(model, saved)
+        if build is Build.AS_SAVED:
+            replaced = structure.replaced_layers(model, saved)
+            if strict and replaced:
                 raise self._mismatch(replaced, _RESTORE_HINT)
             self._warn(replaced)
-        structure.share_modules(model, saved)
+            structure.set_settings(model, saved)
+        structure.convert_modules(model, saved)
         structure.lay_out_tensors(model, saved)
         # Some layers change their weights when their mode changes, as LoRA's do, so the modes come first.
         structure.set_modes(model, saved)
-        if is_as_saved and BUFFERS in self._archive.members:
+        if build is not Build.CHANGED and BUFFERS in self._archive.members:
             structure.fill_buffers(model, saved, self._buffers(saved))
-        self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
+        state, conflicts = self._state_for(model), {}
+        if hooks.are_stock and (build is Build.CHANGED or self._archive.is_directory):
+            conflicts = self._tie_conflicts(_plain_targets(model), state)
+        if strict and conflicts:
+            raise self._mismatch(conflicts.values(), _LOAD_HINT)
+        self._load(model, state, hooks, strict, _RESTORE_HINT, conflicts)
         structure.set_modes(model, saved)  # others compute a cache from their weights
         structure.set_flags(model, saved)
 

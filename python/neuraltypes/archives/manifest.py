@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from neuraltypes.archives.layers import is_setting
 from neuraltypes.archives.layout import FORMAT_VERSION, MANIFEST
 from neuraltypes.archives.portable_state import NumpyLeaves
 from neuraltypes.archives.structure import ModuleEntry, Structure, TensorEntry
@@ -136,6 +137,10 @@ def _tensor_entry(
 def _module_entry(**fields: Any) -> ModuleEntry:
     entry = ModuleEntry(**fields)
     flags = [entry.training, *(entry.trainable_before_freeze or {}).values()]
-    if type(entry.module) is not int or not all(isinstance(flag, bool) for flag in flags):
+    if not (
+        type(entry.module) is int
+        and all(isinstance(flag, bool) for flag in flags)
+        and all(map(is_setting, (entry.settings or {}).values()))
+    ):
         raise ValueError("no module")
     return entry

@@ -36,7 +36,12 @@ def portable(state: State) -> Portable:
             continue
         if not (type(value) is Tensor and is_dense(value) and not vars(value)):
             value, dtypes = _without_numpy(value)
-            if problem := _why_unreadable(value):
+            problem = _why_unreadable(value)
+            if problem and is_dense(value) and key.rpartition(".")[2] != "_extra_state":
+                # Its values are loaded into the constructor's tensor, which has the class and the attributes.
+                with torch._C.DisableTorchFunctionSubclass():
+                    value = Tensor.detach(value)
+            elif problem:
                 unreadable[key] = problem
                 continue
             if dtypes:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from neuraltypes.archives.layers import apply_settings, kind_of, settings_of
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed
 
 COMPILED = "_orig_mod"
@@ -57,7 +58,7 @@ class ModuleEntry:
     training: bool
     module: int
     kind: str | None = None
-    """The class of one of torch's layers that has no tensors, so that no key would show it was replaced."""
+    settings: Mapping[str, Any] | None = None
     trainable_before_freeze: Mapping[str, bool] | None = None
 
 
@@ -80,41 +81,82 @@ class _Slot:
         return self.table[self.key]  # type: ignore[no-any-return]
 
 
-def record(model: nn.Module) -> tuple[Structure, bytes]:
-    """The model's structure, and the bytes of its non-persistent buffers."""
-    slots = _slots(model)
-    tensors, data = _entries(slots), bytearray()
-    starts: dict[int, int] = {}
-    for name, slot in slots.items():
-        if not slot.is_persistent and tensors[name].storage is not None:
-            if tensors[name].tensor not in starts:
-                starts[tensors[name].tensor] = len(data)
-                data += memory_of(packed(slot.tensor))
-            tensors[name] = replace(tensors[name], saved_at=starts[tensors[name].tensor])
+def structure_of(model: nn.Module) -> Structure:
     numbers: dict[int, int] = {}
     modules = {
         name: ModuleEntry(
             bool(module.training),
             numbers.setdefault(id(module), len(numbers)),
-            _kind(module),
+            kind_of(module),
+            settings_of(module) or None,
             vars(module).get("_frozen_grad_map"),
         )
         for name, module in _modules(model)
     }
-    return Structure(tensors, modules), bytes(data)
+    return Structure(_entries(_slots(model)), modules)
+
+
+def record(model: nn.Module) -> tuple[Structure, bytes]:
+    """The model's structure, and the bytes of its non-persistent buffers."""
+    found = structure_of(model)
+    tensors, data = dict(found.tensors), bytearray()
+    starts: dict[int, int] = {}
+    for name, slot in _slots(model).items():
+        if not slot.is_persistent and tensors[name].storage is not None:
+            if tensors[name].tensor not in starts:
+                starts[tensors[name].tensor] = len(data)
+                data += memory_of(packed(slot.tensor))
+            tensors[name] = replace(tensors[name], saved_at=starts[tensors[name].tensor])
+    return Structure(tensors, found.modules), bytes(data)
 
 
 def replaced_layers(model: nn.Module, saved: Structure) -> list[str]:
-    """Describes each layer without tensors in whose place the constructor has put another, or none."""
+    """Describes each layer without tensors that was replaced, or was added to a sequence or taken from it."""
     built, found = dict(_modules(model)), []
-    for name, entry in saved.modules.items():
-        if entry.kind is None:
-            continue
-        if name in built and _kind(built[name]) not in (None, entry.kind):
-            found.append(f"{name} is a {entry.kind} in the archive, but a {_kind(built[name])} in the model")
-        elif name not in built and type(built.get(name.rpartition(".")[0])) is nn.Sequential:
-            found.append(f"{name} is a {entry.kind} in the archive, but the model has no such layer")
+    for name in [*saved.modules, *(name for name in built if name not in saved.modules)]:
+        was = saved.modules[name].kind if name in saved.modules else None
+        now = kind_of(built[name]) if name in built else None
+        parent = name.rpartition(".")[0]
+        is_in_sequence = parent in saved.modules and type(built.get(parent)) is nn.Sequential
+        if was and now and was != now:
+            found.append(f"{name} is a {was} in the archive, but a {now} in the model")
+        elif was and is_in_sequence and name not in built:
+            found.append(f"{name} is a {was} in the archive, but the model has no such layer")
+        elif now and is_in_sequence and name not in saved.modules:
+            found.append(f"{name} is a {now} in the model, but the archive has no such layer")
     return found
+
+
+def set_settings(model: nn.Module, saved: Structure) -> None:
+    """Give torch's layers their saved settings. One whose tensors do not fit the archive keeps its own."""
+    built = _entries(_slots(model))
+    misfits = {
+        name.rpartition(".")[0]
+        for name in built.keys() | saved.tensors.keys()
+        if name not in built or name not in saved.tensors or built[name].shape != saved.tensors[name].shape
+    }
+    for name, module in _modules(model):
+        entry = saved.modules.get(name)
+        if entry and entry.settings and entry.kind == kind_of(module) and name not in misfits:
+            apply_settings(module, entry.settings)
+
+
+def convert_modules(model: nn.Module, saved: Structure) -> None:
+    """Call `to` on a module that was converted whole, if it has more to convert than its tensors.
+
+    A `LightningModule` keeps its dtype in an attribute, and others keep tensors outside their buffers.
+    """
+    for name, module in _modules(model):
+        if type(module).to is nn.Module.to and type(module)._apply is nn.Module._apply:
+            continue
+        prefix, slots = f"{name}." if name else "", _slots(module)
+        pairs = [
+            (s.tensor, saved.tensors[prefix + n]) for n, s in slots.items() if prefix + n in saved.tensors
+        ]
+        inexact = [(t.dtype, e.dtype) for t, e in pairs if _has_gradients(t.dtype) or _has_gradients(e.dtype)]
+        match list({wanted for _, wanted in inexact}):
+            case [dtype] if dtype.is_floating_point and any(own != dtype for own, _ in inexact):
+                module.to(dtype)
 
 
 def share_modules(model: nn.Module, saved: Structure) -> None:
@@ -160,6 +202,9 @@ def lay_out_tensors(model: nn.Module, saved: Structure, *, only_shared: bool = F
         is_wanted = len(group) > 1 or not only_shared
         if is_wanted and not _is_laid_out(group, built, sharers[_memory(built[next(iter(group))])]):
             _reallocate(group, slots, reused)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # on a GPU, cuDNN decides where its weights lie
 
 
 def set_modes(model: nn.Module, saved: Structure) -> None:
@@ -205,11 +250,6 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _unwrapped(name: str) -> str:
     return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
-
-
-def _kind(module: nn.Module) -> str | None:
-    is_bare = not (module._modules or module._parameters or module._buffers)
-    return type(module).__name__ if is_bare and type(module).__module__.startswith("torch.nn.") else None
 
 
 def _slots(model: nn.Module) -> dict[str, _Slot]:

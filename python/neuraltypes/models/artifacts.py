@@ -143,15 +143,15 @@ def _may_register(value: object) -> bool:
 
 def pack(model: Any, config: Config) -> tuple[dict[str, Source], dict[str, str]]:
     """Point `config` at members. Returns the content of each member, and the manifest's table of them."""
-    files: dict[str, Source] = {}
+    files = _Files(config)
     parts = [owner for owner in owners(model) if owner is not model]
     members: dict[tuple[str, str], str] = {}
     for key, artifact in (item for part in parts for item in _registered(part).items()):
-        member = _add(files, artifact)
+        member = files.add(artifact)
         for spelling in artifact.spellings:
             if members.setdefault((key, spelling), member) != member:
                 raise ConfigError(f"two modules have different files for {key}, both called {spelling!r}")
-    own = {key: _add(files, artifact) for key, artifact in _registered(model).items()}
+    own = {key: files.add(artifact) for key, artifact in _registered(model).items()}
     for key, artifact in _registered(model).items():
         members = {(key, spelling): own[key] for spelling in artifact.spellings} | members
     # A part's key is relative to its own config, so its place in the whole is found by its value.
@@ -159,10 +159,11 @@ def pack(model: Any, config: Config) -> tuple[dict[str, Source], dict[str, str]]
     unpacked = vars(model).get("_unpacked", {})
     for place, text in list(texts(config)):
         if (registered := by_value.get((str(place[-1]), text))) or text in unpacked:
-            put(config, place, ARTIFACT_PREFIX + (registered or _add(files, unpacked[text])))
+            put(config, place, ARTIFACT_PREFIX + (registered or files.add(unpacked[text])))
     for key, member in own.items():
         _set_key(config, key, ARTIFACT_PREFIX + member, model)
-    return files, _table(members, _unclaimed(model), files)
+    table = _table(members, _unclaimed(model), files)
+    return files.sources, table
 
 
 def digest(key: str, spelling: str) -> str:
@@ -180,13 +181,13 @@ def _unclaimed(owner: object) -> dict[str, Artifact]:
 
 
 def _table(
-    members: dict[tuple[str, str], str], unclaimed: dict[str, Artifact], files: dict[str, Source]
+    members: dict[tuple[str, str], str], unclaimed: dict[str, Artifact], files: _Files
 ) -> dict[str, str]:
     by_key: dict[str, set[str]] = {}
     for (key, _), member in members.items():
         by_key.setdefault(key, set()).add(member)
     replaced = {unclaimed.get(digest(key, ANY_PATH)) for key in by_key}
-    table = {call: _add(files, artifact) for call, artifact in unclaimed.items() if artifact not in replaced}
+    table = {call: files.add(artifact) for call, artifact in unclaimed.items() if artifact not in replaced}
     table |= {digest(key, ANY_PATH): min(names) for key, names in by_key.items() if len(names) == 1}
     table |= {digest(*call): member for call, member in members.items()}
     return dict(sorted(table.items()))
@@ -205,9 +206,19 @@ def _set_key(config: Config, key: str, value: str, model: object) -> None:
         raise ConfigError(f"the config has no place for the artifact {key}") from None
 
 
-def _add(files: dict[str, Source], artifact: Artifact) -> str:
+class _Files:
     """Members are named for their content, so equal files are packed once, and others never clash."""
-    source = artifact.source()
-    member = f"{checksum_of(source)[:32]}_{os.fsencode(artifact.path.name).decode(errors='replace')}"
-    files[member] = source
-    return member
+
+    def __init__(self, config: Config) -> None:
+        self.sources: dict[str, Source] = {}
+        self._texts = {text for _, text in texts(config)}
+
+    def add(self, artifact: Artifact) -> str:
+        source, name = artifact.source(), os.fsencode(artifact.path.name).decode(errors="replace")
+        prefix = checksum_of(source)[:32]
+        while (
+            f"{ARTIFACT_PREFIX}{prefix}_{name}" in self._texts
+        ):  # a restore would take that text for the file
+            prefix = digest(prefix, name)
+        self.sources[f"{prefix}_{name}"] = source
+        return f"{prefix}_{name}"

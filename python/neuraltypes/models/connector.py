@@ -1,19 +1,22 @@
 """Saves and restores models. Subclass it to change how."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 from torch import nn
 from torch.types import Device
 
 from neuraltypes.archives.archive import Archive, open_archive
-from neuraltypes.archives.loading import Hooks, LoadResult, loading
+from neuraltypes.archives.loading import Build, Hooks, Loader, LoadResult, loading
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
-from neuraltypes.configs.constructors import class_of
-from neuraltypes.configs.trust import Trust
+from neuraltypes.configs.constructors import class_of, unsaved_names
+from neuraltypes.configs.trust import Trust, name_of
 from neuraltypes.configs.values import Config, Override, Trusted
 from neuraltypes.models import overrides, ranks, restoring, saving
 from neuraltypes.models.unpacking import Unpacker
@@ -69,13 +72,13 @@ class SaveRestoreConnector:
             unpacker = Unpacker(archive, choice.vouched)
             config = unpacker.localized(choice.config)
             with loading(archive) as loader, restoring.in_force(trust, unpacker):
-                sizes = {"tensors": loader.tensor_count, "nbytes": loader.nbytes}
-                model = restoring.build_model(target, config, trainer, choice, **sizes)
-                is_as_saved = override_config_path is None and is_built_as_saved(
-                    archive, model, arguments or {}
+                model = restoring.build_model(target, config, trainer, choice, **loader.sizes)
+                build = how_built(archive, model, override_config_path, choice.arguments)
+                if build is Build.CHANGED:
+                    loader.keep_choices(model, partial(_as_saved, archive, loader, model, trust, choice))
+                loader.restore(
+                    model, hooks_of(self, SaveRestoreConnector, lambda: config), build, strict=strict
                 )
-                hooks = hooks_of(self, SaveRestoreConnector, lambda: config)
-                loader.restore(model, hooks, strict=strict, is_as_saved=is_as_saved)
             unpacker.hand_over(model, choice.stored)
         if map_location is not None:
             loader.move(model, map_location)
@@ -111,12 +114,42 @@ def hooks_of(connector: Any, stock: type, config: Callable[[], Config]) -> Hooks
     return Hooks(modify, connector.load_instance_with_state_dict, are_stock)
 
 
-def is_built_as_saved(archive: Archive, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
-    """Whether the model is of the saved class, and was given only arguments that the archive lacks."""
-    if (manifest := archive.manifest) is None:
-        return False
-    is_same_class = class_of(model).__name__ == manifest.model_class.rpartition(".")[2]
-    return is_same_class and set(arguments) <= {*manifest.unstored, *getattr(model, "unsaved_arguments", ())}
+def how_built(archive: Archive, model: nn.Module, override: Override, arguments: Mapping[str, Any]) -> Build:
+    is_stored_config = override is None and not archive.is_edited()
+    is_saved_class = _saved_class(archive, model) is class_of(model)
+    if not (is_stored_config and is_saved_class and arguments.keys() <= _lacking(archive, model)):
+        return Build.CHANGED
+    return Build.COMPLETED if arguments else Build.AS_SAVED
+
+
+def _saved_class(archive: Archive, model: nn.Module) -> type | None:
+    """The model's class, or the base of it, that was saved. It may have moved to another module."""
+    name = archive.manifest.model_class if archive.manifest else ""
+    namesakes = [base for base in class_of(model).__mro__ if base.__name__ == name.rpartition(".")[2]]
+    return min(namesakes, key=lambda base: name_of(base) != name, default=None)
+
+
+def _lacking(archive: Archive, model: nn.Module) -> set[str]:
+    """The arguments that the archive does not hold."""
+    return {*(archive.manifest.unstored if archive.manifest else ()), *unsaved_names(type(model))}
+
+
+def _as_saved(
+    archive: Archive, loader: Loader, model: nn.Module, trust: Trust, choice: overrides.Choice
+) -> nn.Module | None:
+    """What the saved class builds from the stored config, if it still can. Its weights do not matter."""
+    if (target := _saved_class(archive, model)) is None:
+        return None
+    given = {name: value for name, value in choice.arguments.items() if name in _lacking(archive, model)}
+    for device in torch.device("meta"), nullcontext():  # some constructors need the values of their tensors
+        # A config may be overridden just because it no longer builds.
+        with suppress(Exception), torch.random.fork_rng(devices=[]), device:
+            stored = overrides.choose(archive, None, given)
+            unpacker = Unpacker(archive, stored.vouched)
+            with restoring.in_force(replace(trust, vouched=stored.vouched), unpacker):
+                config = unpacker.localized(stored.config)
+                return restoring.build_model(target, config, None, stored, **loader.sizes)
+    return None
 
 
 def _as_module(model: object) -> nn.Module:

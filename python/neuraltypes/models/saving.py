@@ -46,7 +46,8 @@ def save(model: Any, state: State, path: StrPath) -> None:
         write_archive(beside, weights)
         raise type(error)(
             f"cannot save {path}: {error}. That file is unchanged. "
-            f"The weights are safe in {beside}, which load_weights reads"
+            f"The weights are safe in {beside}: read them with load_weights"
+            + ("(path, strict=False)" if values.unreadable else "")
         ) from None
     stored.warn(path)
 

@@ -17,7 +17,7 @@ from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
 from neuraltypes.configs.values import Config, Override, dotted, texts
 from neuraltypes.models import overrides
-from neuraltypes.models.connector import hooks_of, is_built_as_saved
+from neuraltypes.models.connector import hooks_of, how_built
 from neuraltypes.models.errors import UntrustedError
 from neuraltypes.models.unpacking import Unpacker
 
@@ -70,8 +70,9 @@ class SaveRestoreConnector(NemoConnector):  # type: ignore[misc]
                     hooks = hooks_of(self, NemoConnector, lambda: config)
                     if config.get("megatron_amp_O2"):  # for which NeMo's own hook renames the keys
                         hooks = hooks._replace(are_stock=False)
-                    is_as_saved = override_config_path is None and is_built_as_saved(archive, model, {})
-                    loader.restore(model, hooks, strict=strict, is_as_saved=is_as_saved)
+                    loader.restore(
+                        model, hooks, how_built(archive, model, override_config_path, {}), strict=strict
+                    )
                 finally:
                     calling_cls._set_model_restore_state(is_being_restored=False)
         model._artifact_folder = unpacker.folder  # keeps the files for as long as the model
