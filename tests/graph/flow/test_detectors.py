@@ -54,6 +54,10 @@ def labels(*shape):
     return torch.randint(V, shape or (B,))
 
 
+def one_hot():
+    return F.one_hot(labels(), V).float()
+
+
 def bits(*shape):
     return (torch.arange(math.prod(shape)) % 2).float().view(shape).clone()
 
@@ -122,6 +126,17 @@ def ctc(scores):
     soft_target_of_logits=lambda: F.cross_entropy(out(B, V), out(B, V).detach()),
     soft_target_with_classes_last=lambda: F.cross_entropy(out(B, T, V), F.one_hot(labels(B, T), V).float()),
     classes_last=classes_last,
+    as_many_steps_as_classes=lambda: F.cross_entropy(out(B, V, V), labels(B, V)),
+    written_sigmoid=lambda: F.binary_cross_entropy_with_logits(1 / (1 + (-out(B, 1)).exp()), bits(B, 1)),
+    written_softmax_twice=lambda: -(one_hot() * written_softmax(out(B, V)).log_softmax(1)).sum(),
+    twice_without_gradients=lambda: F.nll_loss(torch.rand(B, V).softmax(1).log_softmax(1), labels()),
+    gathered_over_the_batch=lambda: -out(B, V).log_softmax(0).gather(1, labels(B, 1)).mean(),
+    indexed_over_the_batch=lambda: -out(V, V).softmax(0).log()[range(V), labels(V)].mean(),
+    one_hot_over_the_batch=lambda: -(out(B, V).log_softmax(0) * one_hot()).sum(),
+    kl_over_the_batch=lambda: F.kl_div(out(B, V).log_softmax(0), out(B, V).softmax(0), reduction="sum"),
+    one_class=lambda: F.cross_entropy(out(B, 1), bits(B, 1)),
+    softmax_of_one_class=lambda: F.binary_cross_entropy(out(B, 1).softmax(1), bits(B, 1)),
+    no_class_axis=lambda: F.cross_entropy(out(B, 1).squeeze(1), bits(B)),
 )
 def test_a_loss_that_gets_the_wrong_scores_is_found(program):
     assert rules(program) == ["loss input"]
@@ -151,6 +166,12 @@ def test_a_loss_that_gets_the_wrong_scores_is_found(program):
     sharpened_target=lambda: F.cross_entropy(out(B, V), (out(B, V).softmax(1) / 0.1).softmax(1).detach()),
     router=lambda: F.mse_loss((out(B, 3).softmax(1).softmax(1) * out(B, 3)).sum(1), torch.rand(B)),
     blank_penalty=lambda: ctc(out(T, B, V).log_softmax(2) - torch.eye(V)[0]),
+    contrastive_columns=lambda: F.nll_loss((out(B, D) @ out(B, D).T).log_softmax(0), torch.arange(B)),
+    ranked_list=lambda: F.cross_entropy(out(B, 1).squeeze(1), torch.rand(B).softmax(0)),
+    written_span=lambda: -out(B, T, 2).log_softmax(1).gather(1, torch.randint(T, (B, 1, 2))).sum(),
+    pooled_bag=lambda: F.cross_entropy((out(T, V).softmax(0) * out(T, V)).sum(0), labels()[0]),
+    summed_votes=lambda: F.nll_loss(out(B, T, V).log_softmax(-1).sum(1), labels()),
+    last_batch_of_one=lambda: F.cross_entropy(out(1, D) @ out(1, D).T, torch.arange(1)),
     ctc=lambda: ctc(out(B, T, V).log_softmax(2).transpose(0, 1)),
 )
 def test_sound_losses_are_quiet(program):
@@ -187,6 +208,10 @@ def ranking():
     segmentation=lambda: (nn.Conv2d(3, 1, 1)(torch.rand(B, 3, 5, 5)).sigmoid() * torch.rand(B, 5, 5)).sum(),
     likelihood=lambda: -torch.distributions.Normal(out(B, 1), 1).log_prob(torch.rand(B)).mean(),
     q_learning=q_learning,
+    clipped_policy=lambda: torch.min(out(B, 1).exp() * torch.rand(B), out(B, 1) * torch.rand(B)).mean(),
+    gaussian=lambda: F.gaussian_nll_loss(out(B, 1), torch.rand(B), out(B, 1).exp()),
+    column_of_a_data_set=lambda: (out(B, 1).squeeze() - torch.rand(20).view(-1, 1)[:B]).abs().mean(),
+    convolution=lambda: (nn.Conv2d(3, 1, 8)(torch.rand(B, 3, 8, 8)).view(-1, 1) - torch.rand(B)).sum(),
 )
 def test_a_column_that_is_broadcast_against_a_vector_is_found(program):
     assert set(rules(program)) == {"broadcast"}
@@ -212,18 +237,29 @@ def test_pairwise_terms_are_quiet(program):
 # Scrambled axes
 
 
-def attend(split, merge):
-    x = out(B, T, D)
+def attend(split, merge, steps=T, weigh=lambda scores: scores.softmax(-1)):
+    x = out(B, steps, D)
     q, k, v = (split(project(x, D)) for _ in range(3))
-    return project(merge((q @ k.mT).softmax(-1) @ v)).sum()
+    return project(merge(weigh(q @ k.mT) @ v)).sum()
 
 
 def split_heads(x):
-    return x.view(B, T, HEADS, -1).transpose(1, 2)
+    return x.view(B, x.shape[1], HEADS, -1).transpose(1, 2)
 
 
 def merge_heads(x):
-    return x.transpose(1, 2).reshape(B, T, D)
+    return x.transpose(1, 2).reshape(B, -1, D)
+
+
+def language_model(batch_first, shifted=True):
+    tokens = labels(B, T + 1)
+    x = nn.Embedding(V, D)(tokens[:, :-1] if shifted else labels(B, T))
+    x = x if shifted else x + nn.Embedding(T, D)(torch.arange(T))
+    return nn.TransformerEncoderLayer(D, HEADS, D, batch_first=batch_first)(x)
+
+
+def last_step(batch):
+    return F.cross_entropy(project(nn.LSTM(3, D)(batch)[0][:, -1]), labels())
 
 
 def time_first(steps=T, transposed=False, loss=F.cross_entropy):
@@ -270,7 +306,18 @@ def stacked_frames():
     steps_in_a_loop=lambda: F.cross_entropy(torch.cat(out(B, T, V).unbind(1)), labels(B, T).view(-1)),
     repeated_mask=lambda: heads_with_a_mask(lambda mask: mask.repeat(HEADS, 1, 1)),
     heads_not_moved=lambda: F.scaled_dot_product_attention(*[out(B, T, D).view(B, T, HEADS, -1)] * 3),
-    batch_first=lambda: F.cross_entropy(project(nn.LSTM(3, D)(torch.rand(B, T, 3))[0][:, -1]), labels()),
+    batch_first=lambda: last_step(torch.rand(B, T, 3)),
+    batch_first_from_a_loader=lambda: last_step(torch.utils.data.default_collate([*torch.rand(B, T, 3)])),
+    batch_first_from_indices=lambda: last_step(torch.rand(20, T, 3)[torch.randperm(20)[:B]]),
+    batch_first_with_shifted_tokens=lambda: language_model(batch_first=False),
+    batch_first_with_positions=lambda: language_model(batch_first=False, shifted=False),
+    splitting_as_many_heads_as_steps=lambda: attend(lambda x: x.view(B, 2, 2, -1), merge_heads, HEADS),
+    merging_as_many_heads_as_steps=lambda: attend(split_heads, lambda x: x.reshape(B, -1, D), HEADS),
+    pooling=lambda: out(B, T, D).view(B, D, T).mean(2),
+    last_step=lambda: nn.GRU(3, D)(torch.rand(T, B, 3))[0].view(B, T, D)[:, -1],
+    boxes=lambda: images(6).view(B, 8, 8, 6)[..., :4],
+    written_error=lambda: out(B, T, 3).view(B, 3, T) - torch.rand(B, 3, T),
+    flattened_apart_for_a_range=lambda: time_first(loss=lambda x, y: x[range(len(y)), y].sum()),
 )
 def test_scrambled_axes_are_found(program):
     assert set(rules(program)) == {"scrambled axes"}
@@ -278,6 +325,9 @@ def test_scrambled_axes_are_found(program):
 
 @table(
     heads=lambda: attend(split_heads, merge_heads),
+    as_many_heads_as_steps=lambda: attend(split_heads, merge_heads, HEADS),
+    language_model=lambda: language_model(batch_first=True),
+    statistics_of_groups=lambda: images(16).view(B, 8, -1).mean(-1),
     heads_in_the_batch=lambda: heads_with_a_mask(lambda mask: mask.repeat_interleave(HEADS, 0)),
     patches=lambda: project(images().view(B, 3, 2, 4, 2, 4).permute(0, 2, 4, 3, 5, 1).reshape(B, 4, 48)),
     pixel_shuffle=lambda: project(
@@ -302,11 +352,29 @@ def test_sound_reshapes_are_quiet(program):
     assert findings(program) == []
 
 
+@pytest.mark.parametrize("dim", [0, 1, -2])
+def test_attention_that_is_not_normalised_along_the_keys_is_found(dim):
+    assert rules(lambda: attend(split_heads, merge_heads, weigh=lambda x: x.softmax(dim))) == ["meaning"]
+
+
+@table(
+    slots=lambda: attend(split_heads, merge_heads, weigh=lambda x: F.normalize(x.softmax(-2), 1, -1)),
+    transposed=lambda: attend(split_heads, merge_heads, weigh=lambda x: x.softmax(-2).mT),
+    clusters=lambda: out(B, T, T).softmax(-1).mT @ out(B, T, D),
+)
+def test_other_uses_of_a_softmax_in_a_product_are_quiet(program):
+    assert findings(program) == []
+
+
 # Attention mask
 
 
 def causal():
     return torch.ones(T, T).tril()
+
+
+def present():
+    return torch.arange(T) < torch.tensor([[T], [2], [3], [4]])
 
 
 def written_attention(mask, after=lambda weights: weights):
@@ -330,6 +398,16 @@ def layer(**masks):
     added=lambda: written_attention(lambda scores: scores + causal()),
     integers=lambda: written_attention(lambda scores: bits(B, T).long()[:, None] + scores, F.dropout),
     multiplied=lambda: written_attention(lambda scores: scores * causal()),
+    subtracted=lambda: written_attention(lambda scores: scores - (1 - causal())),
+    chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, 0.0)),
+    triangle=lambda: written_attention(torch.tril),
+    wrong_sign=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, 1e9)),
+    no_weights=lambda: (torch.rand(T, D) @ torch.rand(D, T) + causal()).softmax(-1) @ torch.rand(T, D),
+    written_softmax=lambda: written_softmax(out(T, D) @ out(T, D).T + causal()) @ out(T, D),
+    inverted=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 1, -1e9)),
+    inverted_choice=lambda: written_attention(lambda scores: torch.where(causal() == 0, scores, -1e9)),
+    inverted_for_the_function=lambda: fused_attention(causal() == 0),
+    inverted_padding=lambda: fused_attention(~present()[:, None, None]),
     filled_with_next_to_nothing=lambda: written_attention(
         lambda scores: scores.masked_fill(causal() == 0, -1e-9)
     ),
@@ -341,6 +419,13 @@ def test_a_mask_that_masks_nothing_is_found(program):
 @table(
     boolean=lambda: fused_attention(causal().bool()),
     additive=lambda: fused_attention(causal().log()),
+    padding=lambda: fused_attention(present()[:, None, None]),
+    padding_at_the_start=lambda: fused_attention(present().flip(1)[:, None, None] & causal().bool()),
+    chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, -1e9)),
+    blank_queries=lambda: written_attention(lambda scores: scores.masked_fill(~present()[..., None], 0)),
+    own_position=lambda: written_attention(lambda scores: scores + torch.eye(T)),
+    dropped_keys=lambda: written_attention(lambda scores: scores * torch.full_like(scores, 0.9).bernoulli()),
+    distances=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, 1e9) / -2),
     no_padding=lambda: fused_attention(torch.zeros(T, T)),
     layer=lambda: layer(src_mask=causal() == 0, src_key_padding_mask=bits(B, T).bool()),
     position_bias=lambda: fused_attention(torch.linspace(0, 1, T).expand(T, T)),
@@ -487,6 +572,7 @@ def test_dropout_in_evaluation_mode_is_found(function):
     monte_carlo=lambda: evaluated(lambda m, x: m.registered.train()(x)),
     noise=lambda: evaluated(lambda m, x: x + x.exp() * torch.randn_like(x) * torch.rand_like(x)),
     samples=lambda: evaluated(lambda m, x: x * torch.bernoulli(x.sigmoid())),
+    masked_tokens=lambda: evaluated(lambda m, x: x * (torch.rand(B, T, 1) > 0.5)),
     outside=lambda: torch.multinomial(F.dropout(evaluated(lambda m, x: x))[0].softmax(-1), 1),
     training=lambda: Applies(lambda m, x: F.dropout(m.listed[0](x)))(out(B, D)),
 )

@@ -177,7 +177,7 @@ def test_a_softmax_into_cross_entropy_is_found_in_a_model_with_no_types():
     model = Wired(lambda m, x, y: m.loss(m.net(x), y), net=net, loss=nn.CrossEntropyLoss())
     [violation] = trace(model, (torch.rand(2, 3), torch.tensor([0, 1]))).violations
     assert (violation.producer, violation.operations) == ("net", ("softmax",))
-    assert str(violation).startswith("cross_entropy in loss (CrossEntropyLoss): input holds ProbsType")
+    assert str(violation).startswith("cross_entropy in loss (CrossEntropyLoss): input holds probabilities")
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")

@@ -87,7 +87,14 @@ class Engine:
             self._observing.callback(
                 on_calls(layer.forward.__code__, self._step_aside, self._come_back).remove
             )
+        swaps = on_calls(torch.utils.swap_tensors.__code__, self._forget_swapped)
+        self._observing.callback(swaps.remove)
         self._push()
+
+    def _forget_swapped(self, frame: FrameType) -> None:
+        """`Module.to` and `load_state_dict` may swap tensors, which fails for one with a weak reference."""
+        for tensor in frame.f_locals.values():
+            self._mode.flows.forget(tensor)
 
     def _push(self) -> None:
         if self.is_gone:

@@ -29,6 +29,7 @@ Torch has hundreds of overloads. The result of such a call is unknown, and the p
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.Size})
 _NOTHING = Known(())
 _MOST_SUSPICIONS = 4
+_REWEIGHTS = families.ARITHMETIC | families.CHOICES | {"sum"}
 _unfollowed = torch._C.DisableTorchFunction
 
 
@@ -228,8 +229,7 @@ def _traits_after(name: str, traits: int) -> int:
         return traits & LEARNED | LOGARITHM
     if name in families.LAYERS or name in families.SOFTMAXES:
         return traits & LEARNED
-    reweights = traits & LOGARITHM and (name in families.ARITHMETIC or name in families.CHOICES)
-    return traits | REWEIGHTED if reweights else traits
+    return traits | REWEIGHTED if traits & LOGARITHM and name in _REWEIGHTS else traits
 
 
 def _unscaled(probe: not_finite.Probe | None) -> not_finite.Probe | None:

@@ -55,7 +55,7 @@ def trace(
         ...     return cross_entropy(scores.softmax(-1), labels)
         >>> [violation] = trace(loss, (torch.randn(4, 3), torch.tensor([0, 1, 2, 0]))).violations
         >>> violation.rule, violation.problem
-        ('loss input', 'holds ProbsType, not LogitsType')
+        ('loss input', 'holds probabilities, not logits')
     """
     subject = subject_of(model, input_types=input_types, output_types=output_types)
     if not is_typecheck_enabled():

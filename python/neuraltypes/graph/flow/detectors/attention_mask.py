@@ -1,6 +1,7 @@
 """The rule "attention mask": a mask is applied in a way that masks nothing."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ from neuraltypes.graph.flow.detectors.alarms import (
 )
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
+from neuraltypes.graph.flow.tracking.known_types import Shape
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.types.elements import ProbsType
 
 RULE = "attention mask"
 _MASKS = {
@@ -39,7 +42,15 @@ _CARRIES = (
 )
 _MASKS_AGAIN = families.SUMS | families.CHOICES
 _ADDS_NOTHING = "is a mask of zeros and ones, which is added to the scores and masks nothing"
+_INVERTED = "is inverted: it hides the tokens or the past, and leaves the padding or the future"
 _MASKED_FILL = "scores.masked_fill(mask == 0, -inf)"
+_NO_MASKS = families.named("eye bernoulli")
+"""These make a bias towards each position itself, and dropout."""
+
+
+def _compact(mask: Tensor) -> Tensor:
+    """Return each entry of an expanded mask once."""
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
 def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
@@ -47,8 +58,7 @@ def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
     if not has_values(mask) or mask.is_complex():
         return None
     with unseen():
-        # Each entry of an expanded mask is looked at once.
-        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+        mask = _compact(mask)
         least, most = mask.aminmax()
         if is_at_hand(mask) and (least.item(), most.item()) != (0, 1):
             return None
@@ -56,49 +66,89 @@ def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
 
 
+def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
+    """Return a reading that gives `conflict` if each row hides a run of keys from the first, and some all.
+
+    A causal mask and padding at the end do the opposite. Padding at the start leaves no row empty.
+    """
+    if not has_values(mask) or mask.dtype is not torch.bool or mask.ndim < 2 or mask.shape[-1] < 3:
+        return None
+    with unseen():
+        mask = _compact(mask)
+        hides_first = (mask[..., 0] == hides).all()
+        if is_at_hand(mask) and not hides_first:
+            return None
+        hidden, last = mask if hides else ~mask, mask[..., -1] == hides
+        are_runs = (hidden[..., 1:] <= hidden[..., :-1]).all()
+        numbers = torch.stack([hides_first, are_runs, last.any(), ~last.all()])
+    return Reading(numbers, lambda *signs: conflict if all(signs) else None)
+
+
 def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
     for port, (position, meaning) in _MASKS[operation.name].items():
         mask = operation.argument(position, port)
         flow = operation.flow_of(mask)
-        if flow and mask.is_floating_point() and not mask.requires_grad and not operation.position:
-            hint = f"pass a bool mask that is {meaning}, or a float mask of 0 and -inf"
-            if reading := _zeros_and_ones(mask, Conflict(_ADDS_NOTHING, hint, rule=RULE)):
-                monitor.judge(reading, operation.name, port, flow)
+        if flow is None or mask.requires_grad or operation.position:
+            continue
+        hint = f"pass a bool mask that is {meaning}, or a float mask of 0 and -inf"
+        if mask.is_floating_point():
+            reading = _zeros_and_ones(mask, Conflict(_ADDS_NOTHING, hint, rule=RULE))
+        else:
+            hides = operation.name == "multi_head_attention_forward"
+            reading = _inverted(mask, hides, Conflict(_INVERTED, hint, rule=RULE))
+        if reading:
+            monitor.judge(reading, operation.name, port, flow)
 
 
-def at_masking(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-    """Suspect a mask of zeros and ones that is added to computed scores, or that sets them to zero."""
+def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """Suspect a mask of zeros and ones that is added to scores, or that they are multiplied by."""
     name, flows = operation.name, operation.operands
-    if len(flows) < 2 or not result.traits & LEARNED or len(result.shape) < 2:
+    if len(flows) < 2 or len(result.shape) < 2:
         return None
-    if name == "masked_fill":
-        value = operation.argument(2, "value")
-        if not isinstance(value, int | float) or not abs(value) <= 1:
-            return None
-        problem = f"sets the masked scores to {value}, and the softmax still gives them weight"
-        conflict = Conflict(problem, "fill them with -inf, or with torch.finfo(scores.dtype).min", rule=RULE)
-        return _Unmasked(monitor.alarm(operation, conflict), is_added=False)
-    at = 0 if name == "baddbmm" else int(bool(flows[0].traits & LEARNED))
+    at = 0 if name == "baddbmm" or flows[1].traits & LEARNED else 1
+    if not result.traits & LEARNED and name != "baddbmm":
+        at = int(_are_scores(flows[0]))
     mask = flows[at]
-    if mask.traits & LEARNED or not mask.shape:
+    if mask.traits & LEARNED or not mask.shape or not (name == "baddbmm" or _are_scores(flows[1 - at])):
         return None
-    is_added = name != "mul"
-    if is_added:
-        conflict = Conflict(_ADDS_NOTHING, _MASKED_FILL, got=shown(mask), rule=RULE)
-    else:
-        problem = "is a mask that sets scores to 0, and the softmax still gives them weight"
-        conflict = Conflict(problem, _MASKED_FILL, got=shown(mask), rule=RULE)
-    if not _are_scores(result if at == 0 and name == "baddbmm" else flows[1 - at]):
+    if any(each.operation in _NO_MASKS for each in islice(mask.history(), 4)):
         return None
+    zeroes = "is a mask that sets scores to 0, and the softmax still gives them weight"
+    conflict = Conflict(zeroes if name == "mul" else _ADDS_NOTHING, _MASKED_FILL, got=shown(mask), rule=RULE)
     reading = _zeros_and_ones(operation.tensors[at], conflict)
     return reading and _Unmasked(
-        monitor.alarm(operation, NO_CONFLICT, "mask", mask), is_added, reading=reading
+        monitor.alarm(operation, NO_CONFLICT, "mask", mask), name != "mul", mask.shape, reading=reading
+    )
+
+
+def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """Suspect scores that are masked with a value which hides nothing, or by a mask that is inverted."""
+    name, flows, hides = operation.name, operation.operands, True
+    if name == "tril":
+        scores, mask, value = flows[0], result, 0
+    elif len(flows) != 2:
+        return None
+    elif name == "where":
+        hides = not isinstance(operation.argument(1, "input"), Tensor)
+        (mask, scores), value = flows, operation.argument(1 if hides else 2, "other")
+    else:
+        (scores, mask), value = flows, operation.argument(2, "value")
+    if not isinstance(value, int | float) or len(result.shape) < 2 or not _are_scores(scores):
+        return None
+    if value >= -1:
+        problem = f"sets the masked scores to {value}, and the softmax still gives them weight"
+        conflict = Conflict(problem, "fill them with -inf, or with torch.finfo(scores.dtype).min", rule=RULE)
+        return _Unmasked(monitor.alarm(operation, conflict), False, mask.shape)
+    conflict = Conflict(_INVERTED, "negate the mask", got=shown(mask), rule=RULE)
+    reading = _inverted(operation.tensors[flows.index(mask)], hides, conflict)
+    return reading and _Unmasked(
+        monitor.alarm(operation, NO_CONFLICT, "mask", mask), False, mask.shape, reading=reading
     )
 
 
 def _are_scores(flow: Flow) -> bool:
     """Tell whether a tensor may be scores of attention. This spares most products a look at their values."""
-    for earlier in flow.history():
+    for earlier in islice(flow.history(), 16):
         name = earlier.operation
         if name in families.PRODUCTS or name == "sum":
             return True
@@ -114,17 +164,29 @@ class _Unmasked(Suspicion):
     """It is a bug if the softmax of these scores weighs values, with no other mask in between."""
 
     is_added: bool
+    mask: Shape
     is_normalised: bool = False
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
         name = operation.name
-        if not self.is_normalised:
-            if name == "softmax":
-                return replace(self, is_normalised=True)
-            # `scores * mask - 1e9 * (1 - mask)` is sound. An added mask is not made good by another.
-            return self if name in _CARRIES or (self.is_added and name in _MASKS_AGAIN) else None
         others = [flow for flow in operation.operands if self not in flow.suspicions and flow.shape]
-        if name in families.PRODUCTS or (name == "mul" and any(flow.traits & LEARNED for flow in others)):
-            self.confirm(monitor)
-            return None
-        return self if (name in _CARRIES or name == "getitem") and not others else None
+        if self.is_normalised:
+            if name in families.PRODUCTS or (name == "mul" and any(each.traits & LEARNED for each in others)):
+                self.confirm(monitor)
+                return None
+            return self if (name in _CARRIES or name == "getitem") and not others else None
+        if isinstance(result.known.elements, ProbsType):
+            # A mask that is the same for all keys only blanks out the queries of the padding.
+            keys = [at - len(result.shape) for at in result.known.normalised_axes]
+            tells_keys_apart = any(-at <= len(self.mask) and self.mask[at] > 1 for at in keys)
+            return replace(self, is_normalised=True) if tells_keys_apart else None
+        if name in families.SCALINGS and (others or _is_negative(operation.argument(1))):
+            return self if self.is_added else None
+        if name == "squeeze" and self.mask[-1:] == (1,) and len(result.shape) < len(operation.shape):
+            return replace(self, mask=self.mask[:-1])
+        # `scores * mask - 1e9 * (1 - mask)` is sound. An added mask is not made good by another.
+        return self if name in _CARRIES or name == "exp" or (self.is_added and name in _MASKS_AGAIN) else None
+
+
+def _is_negative(factor: object) -> bool:
+    return isinstance(factor, int | float) and factor < 0

@@ -92,11 +92,11 @@ class _Grown(Suspicion):
     size: int
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-        if operation.name not in _KEEPS:
+        is_elementwise = operation.name in families.EXTREMES and len(operation.operands) == 2
+        if operation.name not in _KEEPS and not is_elementwise:
             return None
         for flow in operation.operands:
-            is_grown = any(isinstance(each, _Grown) for each in flow.suspicions)
-            if not is_grown and math.prod(flow.shape) >= self.size and not _is_constant(flow):
+            if not flow.is_under(_Grown) and math.prod(flow.shape) >= self.size and not _is_constant(flow):
                 return None
         if result.shape:
             return self

@@ -15,7 +15,8 @@ from neuraltypes.graph.flow.tracking.operations import Operation
 RULE = "randomness in evaluation"
 DRAWS = families.named("bernoulli rand rand_like uniform")
 _MAKES_A_MASK = families.COMPARISONS | {"floor"}
-_CARRIES = families.POINTWISE | families.VIEWS | families.EXPANSIONS
+_APPLIES = families.named("mul masked_fill where setitem")
+_CARRIES = families.POINTWISE | families.VIEWS | families.EXPANSIONS | _APPLIES
 _CALLERS = 3
 """How many modules around a dropout are looked at while gradients are on, as they are in training."""
 
@@ -58,9 +59,10 @@ def at_dropout(operation: Operation, result: Flow, monitor: Monitor) -> None:
 def at_draw(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
     """Suspect a draw that may become the mask of a dropout that is written out."""
     module = next(running_modules(), None)
-    samples_a_prediction = operation.name == "bernoulli" and result.traits & LEARNED
-    if module is None or module.training or not result.shape or samples_a_prediction:
+    if module is None or module.training or not result.shape:
         return None
+    if operation.name == "bernoulli" and (result.traits & LEARNED or operation.operands[0].known.elements):
+        return None  # It samples a prediction.
     problem = f"draws a mask that drops features, although {type(module).__name__} is in evaluation mode"
     conflict = Conflict(problem, "draw it only if self.training", rule=RULE)
     return _Drawn(monitor.alarm(operation, conflict), is_mask=operation.name == "bernoulli")
@@ -77,7 +79,9 @@ class _Drawn(Suspicion):
         if name not in _CARRIES:
             return None
         if result.traits & LEARNED:
-            if self.is_mask and name in ("mul", "masked_fill", "where"):
+            mask = next(flow.shape for flow in operation.operands if self in flow.suspicions)
+            hides_tokens = len(mask) == 3 and mask[1] > mask[2] == 1  # A masked model is evaluated so, too.
+            if self.is_mask and name in _APPLIES and not hides_tokens:
                 self.confirm(monitor)
             return None
         return replace(self, is_mask=True) if name in _MAKES_A_MASK else self

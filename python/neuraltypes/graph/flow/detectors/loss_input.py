@@ -16,7 +16,6 @@ from neuraltypes.graph.flow.detectors.alarms import (
     shown,
     unseen,
 )
-from neuraltypes.graph.flow.places import user_location
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LOGARITHM, REPORTED, REWEIGHTED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Origin, covers
@@ -29,6 +28,7 @@ _TOLERANCE = 0.05
 _ROWS = 256
 """How many rows are enough to judge a tensor by its values."""
 
+_WORDS = {LogprobsType: "log-probabilities", ProbsType: "probabilities", LogitsType: "logits"}
 _NO_SOFTMAX = "pass the logits: this loss normalises them itself"
 _LOG_SOFTMAX = "input.log_softmax(dim) over the classes"
 _TO_LOGPROBS = {LogitsType: _LOG_SOFTMAX, ProbsType: "use log_softmax, not softmax"}
@@ -48,7 +48,9 @@ def at_loss(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion |
     """Judge the predictions that enter one of `TAKES`: by their meaning if it is known, else by value."""
     scores, flow = operation.tensors[0], operation.operands[0]
     port = "log_probs" if operation.name == "ctc_loss" else "input"
-    conflict = _by_meaning(operation, flow) or _by_class_axis(operation, flow)
+    if _is_contrastive(flow):
+        return None
+    conflict = _by_meaning(operation, flow) or _by_class_axis(operation, flow) or _one_class(operation, flow)
     if conflict and operation.name == "nll_loss" and result.shape:
         return _Picked(monitor.alarm(operation, conflict, port, flow))
     if conflict:
@@ -62,12 +64,24 @@ def at_loss(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion |
     return None
 
 
+def _is_contrastive(flow: Flow) -> bool:
+    """Tell whether these are log-probabilities of samples against samples, along either axis."""
+    if not isinstance(flow.known.elements, LogprobsType) or len(flow.shape) != 2:
+        return False
+    return flow.shape[0] == flow.shape[1] and all(axis.identity for axis in flow.known.axes)
+
+
 def _by_meaning(operation: Operation, flow: Flow) -> Conflict | None:
     (wanted, hints), actual = TAKES[operation.name], flow.known.elements
     for mistake, hint in hints.items():
         if isinstance(actual, mistake) and not covers(wanted, actual):
-            return Conflict(f"holds {actual!r}, not {wanted!r}", hint, rule=RULE)
+            return Conflict(f"holds {_in_words(actual)}, not {_in_words(wanted)}", hint, rule=RULE)
     return None
+
+
+def _in_words(scores: ElementType) -> str:
+    """A program with no annotations has never heard of `ProbsType`."""
+    return next(text for sort, text in _WORDS.items() if isinstance(scores, sort))
 
 
 def _class_axis(operation: Operation) -> int:
@@ -76,24 +90,39 @@ def _class_axis(operation: Operation) -> int:
 
 
 def _by_class_axis(operation: Operation, flow: Flow) -> Conflict | None:
-    axes, at = flow.known.axes, _class_axis(operation)
-    if operation.name not in ("cross_entropy", "nll_loss", "ctc_loss") or not axes:
+    name, axes, at = operation.name, flow.known.axes, _class_axis(operation)
+    normalised = flow.known.normalised_axes if isinstance(flow.known.elements, LogprobsType) else []
+    if name == "kl_div":  # Any axis may hold its distributions, but hardly the samples.
+        origins = [axis.origin for axis in axes]
+        is_wrong = normalised == [0] and origins == [Origin.LEADING, Origin.FEATURES] and flow.shape[1] > 1
+        return normalised_elsewhere(0, 1) if is_wrong else None
+    if name not in ("cross_entropy", "nll_loss", "ctc_loss"):
         return None
-    normalised = [each for each, axis in enumerate(axes) if axis.normalised]
-    if isinstance(flow.known.elements, LogprobsType) and normalised and at not in normalised:
-        problem = f"is normalised along axis {normalised[0]}, but the loss takes axis {at} for the classes"
-        return Conflict(problem, "give log_softmax the axis of the classes", rule=RULE)
-    if len(axes) > 2 and operation.name != "ctc_loss" and axes[-1].origin is Origin.FEATURES:
-        target = operation.operands[1]
-        ours, theirs = ([axis.identity for axis in each.known.axes] for each in (flow, target))
-        if (
-            len(theirs) < len(ours)
-            and axes[1].is_whole_data
-            and ours[1] in theirs
-            and ours.count(ours[1]) == 1
-        ):
+    if normalised and at not in normalised:
+        return normalised_elsewhere(normalised[0], at)
+    if len(axes) > 2 and name != "ctc_loss" and axes[-1].origin is Origin.FEATURES and axes[1].is_whole_data:
+        ours, theirs = ([axis.identity for axis in each.known.axes] for each in operation.operands[:2])
+        has_steps_too = ours[1] in theirs and ours.count(ours[1]) == 1
+        if len(theirs) < len(ours) and (has_steps_too or flow.shape[1] == flow.shape[-1] > 2):
             return _classes_last(flow)
     return None
+
+
+def normalised_elsewhere(normalised: int, classes: int) -> Conflict:
+    problem = f"is normalised along axis {normalised}, but the loss takes axis {classes} for the classes"
+    return Conflict(problem, "give the softmax the axis of the classes", rule=RULE)
+
+
+def _one_class(operation: Operation, flow: Flow) -> Conflict | None:
+    """A softmax over one output is 1, whatever the model computes."""
+    known = flow.known
+    over = known.normalised_axes if isinstance(known.elements, (ProbsType, LogprobsType)) else []
+    if operation.name == "cross_entropy" and flow.shape:
+        over = [_class_axis(operation)]
+    if not any(flow.shape[at] == 1 and known.axes[at].origin is Origin.FEATURES for at in over):
+        return None
+    hint = "use binary_cross_entropy_with_logits on the one output, or give the model one for each class"
+    return Conflict("has a softmax over a single class, so the loss is constant", hint, rule=RULE)
 
 
 def _classes_last(flow: Flow) -> Conflict:
@@ -112,7 +141,7 @@ def _rows(scores: Tensor, *classes: int) -> Tensor:
     return rows[tuple(steps)].flatten(others).reshape(-1, rows.shape[others:].numel()).float()
 
 
-def _share_of_distributions(scores: Tensor, classes: int) -> Tensor:
+def share_of_distributions(scores: Tensor, classes: int) -> Tensor:
     """Return the share of the rows that are not negative and sum to 1."""
     rows = _rows(scores, classes)
     return (((rows.sum(1) - 1).abs() < 0.01) & (rows.amin(1) >= 0)).float().mean()
@@ -129,21 +158,29 @@ def _look_for_probabilities(operation: Operation, monitor: Monitor) -> None:
             got=f"{shown(flow)}, whose rows are not negative and sum to 1",
             rule=RULE,
         )
-        shares = _share_of_distributions(scores, at)[None]
+        shares = share_of_distributions(scores, at)[None]
         monitor.judge(
             Reading(shares, lambda share: conflict if share == 1 else None), operation.name, "input", flow
         )
+    if target.shape == scores.shape and scores.ndim == 1 and flow.known.axes[0].origin is Origin.LEADING:
+        _look_for_binary_labels(operation, monitor)
     if target.shape == scores.shape and scores.ndim > 2 and has_values(target):
-        shares = torch.stack([_share_of_distributions(target, axis) for axis in (1, -1)])
+        shares = torch.stack([share_of_distributions(target, axis) for axis in (1, -1)])
         reading = Reading(shares, lambda first, last: _classes_last(flow) if first < last == 1 else None)
         monitor.judge(reading, operation.name, "input", flow)
 
 
+def _look_for_binary_labels(operation: Operation, monitor: Monitor) -> None:
+    """With one score for each sample, the loss takes the samples for the classes of a single one."""
+    hint = "use binary_cross_entropy_with_logits for one score for each sample"
+    conflict = Conflict("has no axis of classes, so the softmax runs over the samples", hint, rule=RULE)
+    if has_values(target := operation.tensors[1]):
+        reading = Reading(target.sum()[None], lambda total: conflict if total > 1.5 else None)
+        monitor.judge(reading, operation.name, "input", operation.operands[0])
+
+
 def _computes(name: str | None) -> bool:
-    return name is not None and name not in _MOVES
-
-
-_MOVES = families.VIEWS | families.SLICES | families.CASTS | families.DUPLICATES
+    return name is not None and name not in families.MOVES
 
 
 def _look_for_logprobs(operation: Operation, port: str, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -185,14 +222,14 @@ def at_target(operation: Operation, result: Flow, monitor: Monitor) -> None:
         hint = f"pass log_target={not wants_logs}"
     if isinstance(actual, (LogitsType, ProbsType, LogprobsType)):
         if not covers(wanted, actual):
-            conflict = Conflict(f"holds {actual!r}, not {wanted!r}", hint, rule=RULE)
+            conflict = Conflict(f"holds {_in_words(actual)}, not {_in_words(wanted)}", hint, rule=RULE)
             monitor.object_to(operation, conflict, "target", flow)
     elif has_values(target):
 
         def verdict(least: float, most: float) -> Conflict | None:
             fits = not most > _TOLERANCE if wants_logs else not least < -_TOLERANCE
             got = f"{shown(flow)}, with values from {least:.3g} to {most:.3g}"
-            return None if fits else Conflict(f"does not hold {wanted!r}", hint, got=got, rule=RULE)
+            return None if fits else Conflict(f"does not hold {_in_words(wanted)}", hint, got=got, rule=RULE)
 
         with unseen():
             monitor.judge(Reading(torch.stack(target.aminmax()), verdict), name, "target", flow)
@@ -212,43 +249,4 @@ class _Picked(Suspicion):
         return None
 
 
-_WEIGHTING = _MOVES | families.SCALINGS | families.AVERAGES | families.CHOICES | families.LOOKUPS
-
-
-def at_normalisation(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-    """Suspect a softmax or a sigmoid of probabilities."""
-    if operation.name != "logsumexp":
-        result.location = user_location()
-    flow = operation.operands[0]
-    if not isinstance(flow.known.elements, ProbsType) or not operation.result.requires_grad:
-        return None
-    conflict = Conflict(
-        "holds ProbsType, not LogitsType, so the loss gets scores that were normalised twice",
-        "pass the logits, and remove the earlier softmax or sigmoid",
-        rule=RULE,
-    )
-    was_softmax = any(axis.normalised for axis in flow.known.axes)
-    is_repeated = was_softmax != (operation.name in families.SIGMOIDS)
-    return _NormalisedTwice(monitor.alarm(operation, conflict, "input", flow), is_repeated)
-
-
-@dataclass(eq=False)
-class _NormalisedTwice(Suspicion):
-    """It is a bug on the way to a loss. As the weights of attention or of experts, it may be meant."""
-
-    is_repeated: bool
-    """Whether it is the same function twice. A softmax of sigmoids is only a bug in a likelihood."""
-
-    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-        name = operation.name
-        if name in families.LAYERS or not operation.result.requires_grad:
-            return None
-        for tensor, flow in zip(operation.tensors, operation.operands, strict=True):
-            is_other = self not in flow.suspicions and not isinstance(flow.known.elements, ProbsType)
-            if is_other and tensor.requires_grad and flow.shape:
-                return None
-        if name in families.LOSSES or not result.shape:
-            if self.is_repeated or name in TAKES or result.traits & LOGARITHM:
-                self.confirm(monitor)
-            return None
-        return self
+_WEIGHTING = families.MOVES | families.SCALINGS | families.AVERAGES | families.CHOICES | families.LOOKUPS

@@ -9,6 +9,7 @@ from neuraltypes.graph.flow.detectors import (
     loss_input,
     meaning,
     scrambled_axes,
+    softmaxes,
     value_ranges,
 )
 from neuraltypes.graph.flow.detectors.alarms import Detector
@@ -18,7 +19,9 @@ from neuraltypes.graph.flow.tracking.families import named
 _PAIRWISE = families.ARITHMETIC | families.COMPARISONS | families.CHOICES | families.PAIR_LOSSES
 _ATTENTION = named("scaled_dot_product_attention")
 
-PAIRINGS = _PAIRWISE | families.CLASS_LOSSES | _ATTENTION | named("bmm baddbmm matmul gather getitem")
+PAIRINGS = (
+    _PAIRWISE | families.CLASS_LOSSES | _ATTENTION | named("bmm baddbmm matmul gather take_along_dim getitem")
+)
 """These line up the axes of two tensors, and their order is compared."""
 
 DETECTORS: list[tuple[Iterable[str], Detector]] = [
@@ -34,14 +37,17 @@ DETECTORS: list[tuple[Iterable[str], Detector]] = [
     ),
     (loss_input.TAKES, loss_input.at_loss),
     (named("cross_entropy kl_div"), loss_input.at_target),
-    (families.SOFTMAXES | families.SIGMOIDS | {"logsumexp"}, loss_input.at_normalisation),
+    (families.SOFTMAXES | families.SIGMOIDS | {"logsumexp"}, softmaxes.at_normalisation),
+    (families.SOFTMAXES, softmaxes.at_scores_of_classes),
+    (named("softmax"), softmaxes.at_scores_of_attention),
     (_PAIRWISE, broadcast.at_arithmetic),
     (families.RESHAPES, scrambled_axes.at_reshape),
     (PAIRINGS, scrambled_axes.at_pairing),
     (_ATTENTION, scrambled_axes.at_attention),
     (families.RECURRENT | {"multi_head_attention_forward"}, scrambled_axes.at_sequence_layer),
     (families.ATTENTION, attention_mask.at_attention),
-    (named("add baddbmm mul masked_fill"), attention_mask.at_masking),
+    (named("add sub baddbmm mul"), attention_mask.at_arithmetic),
+    (named("masked_fill where setitem tril"), attention_mask.at_filling),
     (named("binary_cross_entropy_with_logits"), value_ranges.at_binary_loss),
     (named("pack_padded_sequence"), value_ranges.at_packing),
     (named("ctc_loss"), value_ranges.at_ctc),

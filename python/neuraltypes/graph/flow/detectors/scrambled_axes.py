@@ -13,13 +13,19 @@ from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion
 from neuraltypes.graph.flow.places import user_frame
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
-from neuraltypes.graph.flow.tracking.known_types import Axis, Origin, Shape, Sized
+from neuraltypes.graph.flow.tracking.known_types import RANGE, Axis, Origin, Shape, Sized
 from neuraltypes.graph.flow.tracking.layers import sequence_axis, stacks
 from neuraltypes.graph.flow.tracking.operations import Operation
 from neuraltypes.graph.flow.tracking.reshapes import Regrouping, regroupings
 from neuraltypes.types.axes import AxisKind
 
 RULE = "scrambled axes"
+HEADS_LAST = Conflict(
+    "has its heads in the place of the sequence, so no step attends to another",
+    "view the queries, keys and values as (B, T, heads, -1), and then transpose(1, 2) them",
+    rule=RULE,
+)
+_TRANSPOSE = "use transpose or permute to move axes, and view or reshape only to split or merge neighbours"
 _RELIES_ON_AXES = (
     families.LAYERS
     | families.SOFTMAXES
@@ -27,13 +33,16 @@ _RELIES_ON_AXES = (
     | families.POOLS
     | {"layer_norm", "batch_norm", "ctc_loss"}
 )
+_TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"argmax"}
 
 # A reshape in the place of a transpose
 
 
 def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
     axes, flow = result.known.axes, operation.operands[0]
-    if not any(axis.origin is Origin.TANGLED for axis in axes) or flow.suspicions:
+    if not any(axis.origin is Origin.TANGLED for axis in axes):
+        return _heads_merged_in_place(operation, result, monitor)
+    if flow.is_under(_Scrambled):
         return None
     for regrouping in regroupings(flow.known, flow.shape, result.shape):
         if not regrouping.is_tangled or axes[regrouping.positions[0]].origin is not Origin.TANGLED:
@@ -49,14 +58,29 @@ def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
             continue
         conflict = Conflict(
             f"turns {shown(flow)} into {tuple(result.shape)}, {problem}",
-            "use transpose or permute to move axes, and view or reshape only to split or merge neighbours",
+            _TRANSPOSE,
             got=_flattening(regrouping.pieces)
             + f" read as {' x '.join(str(result.shape[at]) for at in regrouping.positions)}",
             rule=RULE,
         )
         marks = frozenset((axes[at].identity, result.shape[at]) for at in moved)
-        return _Scrambled(monitor.alarm(operation, conflict, "", flow), marks)
+        sizes = sorted(size for _, size in regrouping.pieces)
+        is_transpose = sizes == sorted(result.shape[at] for at in regrouping.positions)
+        return _Scrambled(monitor.alarm(operation, conflict, "", flow), marks, is_transpose)
     return None
+
+
+def _heads_merged_in_place(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """With as many heads as steps, `(B, H, T, E)` fits `(B, T, H * E)` with no axis cut."""
+    flow, shape = operation.operands[0], operation.shape
+    if len(shape) != 4 or shape[1] != shape[2] or result.shape != (*shape[:2], shape[2] * shape[3]):
+        return None
+    batch, heads, steps, features = flow.known.axes
+    if not has_heads_last((batch, steps, heads, features)):
+        return None
+    problem = f"turns {shown(flow)} into {tuple(result.shape)}, which merges the steps, and not the heads"
+    alarm = monitor.alarm(operation, Conflict(problem, _TRANSPOSE, rule=RULE), "", flow)
+    return _Scrambled(alarm, frozenset({(steps.identity, shape[2])}), is_transpose=False)
 
 
 def _moved(regrouping: Regrouping, shape: Shape) -> list[int]:
@@ -118,6 +142,8 @@ class _Scrambled(Suspicion):
 
     marks: frozenset[tuple[int, int]]
     """The identity and size of each axis that is not what it seems."""
+    is_transpose: bool
+    """Whether the sizes are exactly those of a transpose, which leaves little doubt about any use."""
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
         if operation.name in _RELIES_ON_AXES or self._meets_an_ordered_tensor(operation):
@@ -127,8 +153,13 @@ class _Scrambled(Suspicion):
         pieces = [axis.pieces(size) for axis, size in axes]
         if operation.name in families.RESHAPES and any(self._count(each) > 1 for each in pieces):
             return None  # Flattening them again undoes it.
-        is_elementwise = operation.name in families.POINTWISE
-        return self if is_elementwise or sum(map(self._count, pieces)) == len(self.marks) else None
+        left = sum(map(self._count, pieces))
+        if operation.name in families.POINTWISE or left == len(self.marks):
+            return self
+        drops_an_axis = len(result.shape) < len(operation.shape) or len(self.marks) > 2
+        if self.is_transpose and left and drops_an_axis and operation.name in _TELLS_AXES_APART:
+            self.confirm(monitor)
+        return None
 
     def _count(self, pieces: Sequence[Sized]) -> int:
         return sum((axis.identity, size) in self.marks for axis, size in pieces)
@@ -138,13 +169,11 @@ class _Scrambled(Suspicion):
         if operation.name not in families.PAIR_LOSSES and operation.name not in families.SUMS:
             return False
         flows = operation.operands[:2]
-        others = [flow for flow in flows if not any(isinstance(each, _Scrambled) for each in flow.suspicions)]
-        is_loss = operation.name in families.PAIR_LOSSES
-        return (
-            len(others) == 1
-            and flows[0].shape == flows[1].shape
-            and (is_loss or bool(others[0].traits & LEARNED))
-        )
+        others = [flow for flow in flows if not flow.is_under(_Scrambled)]
+        if len(others) != 1 or flows[0].shape != flows[1].shape:
+            return False
+        is_error = operation.name in families.PAIR_LOSSES or (self.is_transpose and operation.name == "sub")
+        return is_error or bool(others[0].traits & LEARNED)
 
     def at_port(self, monitor: Monitor) -> None:
         self.confirm(monitor)
@@ -165,14 +194,14 @@ def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
     )
     if name in families.CLASS_LOSSES and len(theirs) < len(ours):
         del ours[1:2]
-    elif name == "gather":
-        for at in operation.dims(1, "dim") if ours else ():
+    elif name in families.LOOKUPS:
+        for at in operation.dims(1 if name == "gather" else 2, "dim") if ours else ():
             del ours[at], theirs[at]
     elif name == "getitem":
         ours, theirs = _indexed(operation, ours)
     elif name == "scaled_dot_product_attention":
         ours, theirs = ours[:-2], theirs[:-2]
-    is_loss = name in families.LOSSES or name in ("gather", "getitem")
+    is_loss = name in families.LOSSES or name in families.LOOKUPS or name == "getitem"
     for (our, size), (their, other_size) in zip(reversed(ours), reversed(theirs), strict=False):
         if (
             size == other_size != 1
@@ -190,10 +219,18 @@ def _indexed(operation: Operation, axes: list[Sized]) -> tuple[list[Sized], list
     """In `x[mask]` and in `x[arange(n), labels]`, the last index lines up with the rows."""
     given, flows = operation.args[1], operation.operands
     is_mask = given is operation.tensors[1] and given.dtype is torch.bool
-    is_pick = len(flows) == 3 and [axis.origin for axis in flows[1].known.axes] == [Origin.RANGE]
-    if not (is_mask or is_pick) or len(flows[-1].shape) != 1:
+    if not (is_mask or picks_from_each_row(operation)) or len(flows[-1].shape) != 1:
         return [], []
     return axes[:1], [(flows[-1].known.axes[0], flows[-1].shape[0])]
+
+
+def picks_from_each_row(operation: Operation) -> bool:
+    """Tell whether an indexing is `x[arange(n), labels]`."""
+    given, flows = operation.args[1], operation.operands
+    if not isinstance(given, tuple) or len(given) != 2 or len(flows) < 2:
+        return False
+    rows = operation.flow_of(given[0])
+    return rows.known.axes == (RANGE,) if rows else isinstance(given[0], range)
 
 
 def _misaligned(ours: Axis, theirs: Axis, size: int, by_identity: bool) -> Conflict | None:
@@ -242,31 +279,31 @@ def _flattening(pieces: Sequence[Sized]) -> str:
 # A layer that runs along the wrong axis
 
 
+def has_heads_last(axes: Sequence[Axis]) -> bool:
+    """Tell whether the axes are a batch, steps, and two that were split off the features."""
+    are_split = all(axis.origin is Origin.PART and not axis.identity for axis in axes[2:])
+    return len(axes) == 4 and axes[1].is_whole_data and are_split
+
+
 def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Find heads that were split off, but not moved in front of the sequence."""
-    flow = operation.operands[0]
-    if len(flow.shape) != 4:
-        return
-    _, steps, *features = flow.known.axes
-    if steps.is_whole_data and all(axis.origin is Origin.PART and not axis.identity for axis in features):
-        problem = "has its heads where the layer takes the sequence, so no step attends to another"
-        conflict = Conflict(problem, "transpose(1, 2) the queries, keys and values", rule=RULE)
-        monitor.object_to(operation, conflict, "query", flow)
+    if has_heads_last(operation.operands[0].known.axes):
+        monitor.object_to(operation, HEADS_LAST, "query", operation.operands[0])
 
 
 def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
     """Suspect an RNN or a `MultiheadAttention` that runs along what is usually the batch."""
     flow, at = operation.operands[0], sequence_axis(operation)
-    if at is None or operation.position or flow.known.is_named:
+    if at is None or operation.position or flow.known.is_named or 1 in flow.shape[:2]:
         return None
     steps, samples = flow.known.axes[at], flow.known.axes[1 - at]
-    if steps.origin is not Origin.LEADING or samples.origin is not Origin.DATA or 1 in flow.shape[:2]:
+    hint, start = "set batch_first to match the input", f"is run along its axis of {flow.shape[at]}"
+    if steps.origin is Origin.LEADING and samples.origin is Origin.STEPS:
+        conflict = Conflict(f"{start}, but its tokens follow each other along the other", hint, rule=RULE)
+        monitor.object_to(operation, conflict, "input", flow)
+    if steps.origin is not Origin.LEADING or samples.origin is not Origin.DATA:
         return None
-    conflict = Conflict(
-        f"is run along its axis of {flow.shape[at]}, but the loss takes that axis for the samples",
-        "set batch_first to match the input",
-        rule=RULE,
-    )
+    conflict = Conflict(f"{start}, but the loss takes that axis for the samples", hint, rule=RULE)
     return _AcrossSamples(monitor.alarm(operation, conflict, "input", flow), steps.identity, samples.identity)
 
 

@@ -20,6 +20,10 @@ RULE = "values"
 _ROUNDING = 0.02
 """How far a value may be outside its range. It allows for sums in bfloat16."""
 _ANY = float("inf")
+_ANY_SEQUENCE = {
+    "",
+    *families.named("x input seq sequence valid src source frame feat feature enc encoded encoder"),
+}
 
 
 class Declared(NamedTuple):
@@ -55,7 +59,7 @@ def at_ports(function: str, side: str, ports: Sequence[Declared], monitor: Monit
         if each.flow.traits & REPORTED:
             continue
         if isinstance(elements, LENGTHS):
-            reading = _lengths(each, ports)
+            reading = _lengths(each, ports, side)
         elif not each.tensor.is_floating_point() or _needs_no_look(each):
             continue
         elif isinstance(elements, ProbsType):
@@ -81,23 +85,19 @@ def _needs_no_look(port: Declared) -> bool:
     ) or not families.DROPOUTS.isdisjoint(recent)
 
 
-def _lengths(lengths: Declared, ports: Sequence[Declared]) -> Reading | None:
+def _lengths(lengths: Declared, ports: Sequence[Declared], side: str) -> Reading | None:
     """Lengths belong to the port that they are named after, or else to the longest sequence of the call."""
-    if lengths.tensor.dtype not in INTEGERS:
-        return None
-    stem = [word for word in words(lengths.port) if word not in LENGTH_WORDS]
     sequences = [
         (each.flow.shape[at], each.port)
         for each in ports
         if each is not lengths
-        for at in each.stated.axes_of(AxisKind.Time)
+        for at in each.stated.axes_of(AxisKind.Time) or each.flow.known.axes_of(AxisKind.Time)
     ]
-    namesakes = [
-        each
-        for each in sequences
-        if stem and "".join(words(each[1])).rstrip("s") == "".join(stem).rstrip("s")
-    ]
-    if not sequences:
+    stem = "".join(word for word in words(lengths.port) if word not in LENGTH_WORDS).rstrip("s")
+    namesakes = [each for each in sequences if "".join(words(each[1])).rstrip("s") == stem]
+    # An argument such as `target_lengths` may describe a sequence that the function has yet to make.
+    may_be_others = side == "input" and not namesakes and stem and stem not in _ANY_SEQUENCE
+    if not sequences or may_be_others or lengths.tensor.dtype not in INTEGERS:
         return None
     size, name = max(namesakes or sequences)
     hint = "shorten the lengths wherever the sequence is cut or subsampled"

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from neuraltypes.graph.flow.tracking.flows import LOGARITHM, Flow, overwritten
 from neuraltypes.graph.flow.tracking.known_types import (
+    RANGE,
     Axis,
     Known,
     LogWeights,
     Origin,
     Shape,
+    as_steps,
     computed,
     covers,
     has_a_rate,
@@ -209,8 +211,10 @@ def _adjusted(known: Known, other: Flow | None, axes: tuple[Axis, ...]) -> Known
 
 
 def scale(known: Known, operation: Operation) -> Known:
-    axes = _axes(operation)
-    carrier, other = _carrier(operation, commutes="div" not in operation.name)
+    axes, divides = _axes(operation), "div" in operation.name
+    if divides and (over := _axes_of_written_softmax(operation)):
+        return computed(normalised_over(axes, over), ProbsType())
+    carrier, other = _carrier(operation, commutes=not divides)
     if carrier is None:
         return computed(axes)
     elements = carrier.elements
@@ -220,8 +224,39 @@ def scale(known: Known, operation: Operation) -> Known:
     if isinstance(elements, LogprobsType):
         return carrier._replace(elements=LogWeights())
     # A scaled sigmoid is how logits are bounded.
-    is_sigmoid = isinstance(elements, ProbsType) and carrier.inferred and not any(a.normalised for a in axes)
+    is_sigmoid = isinstance(elements, ProbsType) and carrier.inferred and not carrier.normalised_axes
     return computed(axes) if is_sigmoid else carrier
+
+
+def _axes_of_written_softmax(operation: Operation) -> list[int]:
+    """Return the axes over which `x.exp() / x.exp().sum(...)` normalises, or none for any other quotient."""
+    if len(operation.operands) != 2 or operation.operands[0].operation != "exp":
+        return []
+    weights, total = operation.operands
+    for flow in islice(total.history(), 2):  # An epsilon may have been added.
+        summed = flow.before
+        if (
+            flow.operation == "sum"
+            and summed
+            and summed.operation == "exp"
+            and summed.before is weights.before
+        ):
+            return _collapsed(weights.shape, total.shape)
+    return []
+
+
+def _collapsed(shape: Shape, kept: Shape) -> list[int]:
+    return [at for at, size in enumerate(kept) if size != shape[at]] if len(shape) == len(kept) else []
+
+
+def invert(known: Known, operation: Operation) -> Known:
+    """The rule for a number divided by a tensor, which finds a sigmoid that is written out."""
+    earlier = [flow.operation for flow in islice(operation.operands[0].history(), 2)]
+    numerator = operation.argument(1, default=1)
+    is_sigmoid = earlier == ["add", "exp"] and not isinstance(numerator, Tensor) and numerator == 1
+    return (
+        computed(normalised_over(known.axes, ()), ProbsType()) if is_sigmoid else function(known, operation)
+    )
 
 
 def shift(known: Known, operation: Operation) -> Known:
@@ -229,6 +264,9 @@ def shift(known: Known, operation: Operation) -> Known:
     axes, adds = _axes(operation), operation.name == "add"
     if not adds and (over := _axes_of_logsumexp(operation)):
         return computed(normalised_over(axes, over), LogprobsType())
+    for flow in operation.operands:
+        if flow.operation == "embedding" and len(flow.shape) > 1 and flow.known.axes[-2] is RANGE:
+            axes = (*axes[:-2], as_steps(axes[-2]), axes[-1])
     carrier, value = _carrier(operation, commutes=adds)
     if carrier is None:
         return computed(axes)
@@ -252,10 +290,8 @@ def _axes_of_logsumexp(operation: Operation) -> list[int]:
     if len(operation.operands) != 2 or not operation.operands[1].traits & LOGARITHM:
         return []
     scores, total = operation.operands
-    if len(total.shape) == len(scores.shape) and any(
-        flow.operation == "logsumexp" and flow.before is scores for flow in islice(total.history(), 2)
-    ):
-        return [at for at, size in enumerate(total.shape) if size != scores.shape[at]]
+    if any(flow.operation == "logsumexp" and flow.before is scores for flow in islice(total.history(), 2)):
+        return _collapsed(scores.shape, total.shape)
     return []
 
 

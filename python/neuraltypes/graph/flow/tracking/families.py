@@ -9,7 +9,8 @@ def named(text: str) -> frozenset[str]:
 QUERIES = named(
     "shape size dim ndim ndimension numel nelement dtype device layout len stride "
     "requires_grad grad grad_fn retain_grad register_hook data_ptr untyped_storage storage_offset "
-    "element_size version base hash repr format get_device reduce_ex record_stream"
+    "element_size version base hash repr format get_device reduce_ex record_stream "
+    "assert promote_types result_type"
 )
 """They read no values, and make no tensor that a forward pass computes with."""
 
@@ -33,6 +34,8 @@ EXPANSIONS = named("expand expand_as broadcast_to broadcast_tensors")
 SLICES = named("getitem select unbind narrow chunk split split_with_sizes tensor_split")
 VIEWS = RESHAPES | TRANSPOSES | named("squeeze unsqueeze")
 """They give the same elements in another layout."""
+MOVES = VIEWS | SLICES | CASTS | DUPLICATES
+"""They compute nothing."""
 LOOKUPS = named("gather index_select take_along_dim masked_select")
 JOINS = named("cat concat concatenate stack")
 
@@ -63,6 +66,7 @@ POINTWISE = CASTS | DUPLICATES | DROPOUTS | ARITHMETIC | COMPARISONS | CHOICES |
 """Each element of the result depends on the same element of each operand."""
 
 AVERAGES = named("mean nanmean sum nansum norm linalg_norm linalg_vector_norm")
+EXTREMES = named("max min amax amin")
 
 FEATURE_NORMS = named("layer_norm rms_norm")
 CHANNEL_NORMS = named("batch_norm instance_norm group_norm")
@@ -81,14 +85,14 @@ LAYERS = CONVOLUTIONS | PRODUCTS | RECURRENT | CELLS | ATTENTION | named("linear
 CLASS_LOSSES = named("cross_entropy nll_loss")
 PAIR_LOSSES = named(
     "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits "
-    "poisson_nll_loss soft_margin_loss"
+    "poisson_nll_loss gaussian_nll_loss soft_margin_loss"
 )
 """They compare each element of their input with the same element of their target."""
 LOSSES = (
     CLASS_LOSSES
     | PAIR_LOSSES
     | named(
-        "ctc_loss gaussian_nll_loss cosine_embedding_loss margin_ranking_loss triplet_margin_loss "
+        "ctc_loss cosine_embedding_loss margin_ranking_loss triplet_margin_loss "
         "multi_margin_loss multilabel_soft_margin_loss hinge_embedding_loss"
     )
 )

@@ -65,6 +65,9 @@ class Flow:
             yield flow
             flow = flow.before
 
+    def is_under(self, suspicion: type) -> bool:
+        return any(isinstance(each, suspicion) for each in self.suspicions)
+
     def retyped(self, known: Known, origin: End | Join | None, declared: bool = False) -> Flow:
         """Return the flow of the same values under another type."""
         return Flow(known, self.shape, self.traits, self.probe, origin, self, None, self.suspicions, declared)
@@ -114,7 +117,7 @@ def _weights(shape: Shape) -> Flow:
 class Flows:
     """The flow of each tensor. It neither keeps a tensor alive nor leaves a mark on it.
 
-    Parameters have no entry, as `Module.to` cannot swap a tensor that has a weak reference.
+    Parameters have no entry: all that is known about one follows from its shape.
     """
 
     def __init__(self, probe: Callable[[Tensor], Any]) -> None:
@@ -127,6 +130,9 @@ class Flows:
         self._entries.clear()
         self._writes.clear()
 
+    def forget(self, tensor: Tensor) -> None:
+        self._entries.pop(id(tensor), None)
+
     def stamp(self, tensor: Tensor) -> int:
         """Return a number that changes when the tensor, or a view of it, is changed in place."""
         version = 0 if tensor.is_inference() else stamp(tensor)
@@ -137,7 +143,7 @@ class Flows:
         self._writes[storage_of(tensor)] += 1
 
     def set(self, tensor: Tensor, flow: Flow) -> Flow:
-        if not isinstance(tensor, Parameter):
+        if type(tensor) is Tensor or not isinstance(tensor, Parameter):  # The second test is slow.
             self._entries[id(tensor)] = (
                 weakref.ref(tensor),
                 flow,
@@ -149,7 +155,7 @@ class Flows:
     def get(self, tensor: Tensor) -> Flow:
         entry, shape = self._entries.get(id(tensor)), sizes_of(tensor)
         if entry is None or entry[0]() is not tensor or entry[1].shape != shape:
-            if isinstance(tensor, Parameter):
+            if type(tensor) is Parameter or isinstance(tensor, Parameter):
                 return _weights(shape)
             traits = LEARNED if tensor.requires_grad else 0
             flow = Flow(unknown(len(shape), Origin.LEADING), shape, traits, self._probe(tensor))

@@ -25,6 +25,8 @@ class Origin(StrEnum):
     UNKNOWN = auto()
     LEADING = auto()
     """The first axis of a tensor that no operation was seen to make. It is usually the batch."""
+    STEPS = auto()
+    """An axis of the data that must be time, since tokens were shifted or positions added along it."""
     DATA = auto()
     """Any other axis of the data."""
     FEATURES = auto()
@@ -80,7 +82,7 @@ class Axis(NamedTuple):
         return self.origin in _WHOLE and not self.parts
 
 
-_WHOLE = Origin.LEADING, Origin.DATA
+_WHOLE = Origin.LEADING, Origin.STEPS, Origin.DATA
 FEATURES, ADDED, COPIES, RANGE = (
     Axis(origin=each) for each in (Origin.FEATURES, Origin.ADDED, Origin.COPIES, Origin.RANGE)
 )
@@ -90,6 +92,10 @@ _identities = itertools.count(1)
 def new_axis(origin: Origin = Origin.DATA) -> Axis:
     """Return an axis of the data that is no other one."""
     return Axis("", AxisKind.Any, False, origin, next(_identities))
+
+
+def as_steps(axis: Axis) -> Axis:
+    return axis._replace(origin=Origin.STEPS) if axis.origin is Origin.DATA else axis
 
 
 def merged(pieces: Sequence[Sized]) -> Axis:
@@ -128,11 +134,19 @@ class Known(NamedTuple):
     @property
     def is_named(self) -> bool:
         """Whether a port has named any of the axes."""
-        return any(axis.label for axis in self.axes)
+        for axis in self.axes:  # noqa: SIM110 - A generator takes four times as long.
+            if axis.label:
+                return True
+        return False
 
     def axes_of(self, role: AxisKind) -> list[int]:
         """Return the axes of a kind or, as jaxtyping has no kinds, with a usual name for it."""
         return [at for at, each in enumerate(_roles(self.names)) if each is role]
+
+    @property
+    def normalised_axes(self) -> list[int]:
+        """The axes along which a softmax ran."""
+        return [at for at, axis in enumerate(self.axes) if axis.normalised]
 
     @property
     def names(self) -> tuple[tuple[str, AxisKindAbstract], ...]:

@@ -123,6 +123,16 @@ def _subscripts(equation: str, ranks: tuple[int, ...]) -> tuple[list[list[str]],
     return [*map(spelled, terms, counts)], spelled(output, max(counts))
 
 
+def summed_axes(operation: Operation, flow: Flow) -> list[int]:
+    """Return the axes of one factor that a product sums over."""
+    rank = len(flow.shape)
+    if operation.name != "einsum":
+        return [rank - 1 if flow is factors(operation)[0] else max(rank - 2, 0)]
+    flows = operation.operands
+    inputs, output = _subscripts(operation.args[0], tuple([len(each.shape) for each in flows]))
+    return [at for at, name in enumerate(inputs[flows.index(flow)]) if name not in output]
+
+
 def einsum(known: Known, operation: Operation) -> Known:
     flows = operation.operands
     inputs, output = _subscripts(operation.args[0], tuple([len(flow.shape) for flow in flows]))

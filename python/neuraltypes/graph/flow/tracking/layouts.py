@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from neuraltypes.graph.flow.tracking.elementwise import aligned_axes, shared_meaning
+from neuraltypes.graph.flow.tracking.flows import LEARNED
 from neuraltypes.graph.flow.tracking.known_types import (
     ADDED,
     COPIES,
     Axis,
     Known,
     Origin,
+    as_steps,
     has_a_rate,
     merged,
     new_axis,
@@ -89,6 +91,10 @@ def look_up(known: Known, operation: Operation) -> Known:
     return _replaced(known, named[0], new_axis()) if named and known.axes else known.with_axes(())
 
 
+def pick(known: Known, operation: Operation) -> Known:
+    return Known((new_axis(),)) if has_a_rate(known.elements) else known.with_axes([new_axis()])
+
+
 def _stretched(axis: Axis) -> Axis:
     return Axis(axis.label, axis.kind, origin=Origin.COPIES)
 
@@ -151,7 +157,11 @@ def concatenate(known: Known, operation: Operation) -> Known:
 def stack(known: Known, operation: Operation) -> Known:
     at = operation.argument(1, "dim", "axis", default=0) % len(operation.result_shape)
     axes = [_settled(axis) for axis in aligned_axes(operation.operands, operation.shape)]
-    return shared_meaning(operation.operands, (*axes[:at], new_axis(), *axes[at:]))
+    stacked = new_axis()
+    if at == 0 and not operation.operands[0].traits & LEARNED:  # A loader is making a batch.
+        axes = [axis._replace(origin=Origin.DATA) if axis.origin is Origin.LEADING else axis for axis in axes]
+        stacked = new_axis(Origin.LEADING)
+    return shared_meaning(operation.operands, (*axes[:at], stacked, *axes[at:]))
 
 
 def _settled(axis: Axis) -> Axis:
@@ -173,7 +183,8 @@ def index(known: Known, operation: Operation) -> Known:
             axes += [remaining.pop(0)[1] for _ in range(len(remaining) - later)]
         elif type(part) is slice:
             at, axis = remaining.pop(0)
-            axes.append(axis)
+            shifts_tokens = at and _is_a_shift(part) and operation.result.dtype is torch.int64
+            axes.append(as_steps(axis) if shifts_tokens else axis)
             resampled |= part.step not in (None, 1) and is_sampled(known, at)
         elif _is_position(part):
             remaining.pop(0)
@@ -189,7 +200,21 @@ def index(known: Known, operation: Operation) -> Known:
             [part for _, part in arrays], len(operation.result_shape) - len(axes), operation
         )
         axes = [*map(_settled, (*axes[:start], *looked_up, *axes[start:]))]
+        if (
+            start == 0
+            and len(looked_up) == 1
+            and any(axis.origin is Origin.LEADING for axis in known.axes[:1])
+        ):
+            axes[0] = new_axis(Origin.LEADING)
+    elif type(given) is slice and not operation.operands[0].traits & LEARNED:  # It cuts a batch out.
+        axes = [*map(_settled, axes)]
     return Known(tuple(axes)) if resampled else known.with_axes(axes)
+
+
+def _is_a_shift(part: slice) -> bool:
+    """Tell whether it is `1:` or `:-1`, which make the inputs and the targets of a language model."""
+    ends = part.start, part.stop, part.step
+    return not any(isinstance(end, Tensor) for end in ends) and ends in ((1, None, None), (None, -1, None))
 
 
 def _axes_of_arrays(arrays: list[Any], rank: int, operation: Operation) -> Sequence[Axis]:

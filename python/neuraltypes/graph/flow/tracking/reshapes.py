@@ -78,6 +78,8 @@ def reshape(known: Known, operation: Operation) -> Known | None:
         axes[right[0]] = known.axes[left[0]]
     if old.count(1) == 1:  # Among several, sizes cannot tell which is which.
         _keep_unit_axis(known, old, new, axes)
+    elif new[-1:] == (1,) and old[-1:] == (1,) and ADDED not in known.axes:
+        axes[-1] = new_axis()
     elements = known.elements
     for regrouping in regroupings(known, old, new):
         for position in regrouping.positions:
