@@ -76,30 +76,6 @@ inline py::object ordinary_attribute(PyObject* object, PyObject* name) {
   return py::reinterpret_steal<py::object>(found);
 }
 
-// Borrows `object.__dict__`, or returns null. The documented getter would create the dict, which costs
-// more than all the rest of checking an untagged tensor.
-inline PyObject* existing_dict(PyObject* object) {
-  PyObject** place = _PyObject_GetDictPtr(object);
-  return place ? *place : nullptr;
-}
-
-// Does the same without a call, for the instances of one class that has a `__dict__`. Its base must be
-// written in C, with fields and a `__new__` of its own: CPython may keep the attributes of other objects
-// outside a dict.
-class DictPlace {
- public:
-  PyObject* of(PyObject* instance) {
-    // Even such a class can keep them inline.
-    if (PyType_HasFeature(Py_TYPE(instance), Py_TPFLAGS_INLINE_VALUES)) return existing_dict(instance);
-    char* start = reinterpret_cast<char*>(instance);
-    if (offset_ == 0) offset_ = reinterpret_cast<char*>(_PyObject_GetDictPtr(instance)) - start;
-    return *reinterpret_cast<PyObject**>(start + offset_);
-  }
-
- private:
-  Py_ssize_t offset_ = 0;
-};
-
 // Reads one of the `__slots__` of a class, as its descriptor would.
 class Slot {
  public:

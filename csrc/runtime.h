@@ -3,6 +3,7 @@
 
 #include "classes.h"
 #include "cpython.h"
+#include "inline_attribute.h"
 
 namespace neuraltypes {
 
@@ -21,7 +22,7 @@ struct Runtime {
   const py::object type_error = given["NeuralTypeError"];
 
   const py::object tag = given["Tag"];
-  const py::object tag_key = interned(given["tag_key"].cast<std::string>().c_str());
+  const InlineAttribute tag_attribute{interned(given["tag_key"].cast<std::string>().c_str()), given["probe"]};
   const py::buffer_info clock_buffer = py::buffer(given["clock"]).request(true);
   uint64_t& clock = *static_cast<uint64_t*>(clock_buffer.ptr);
   const py::object accepts = given["accepts"];

@@ -23,10 +23,7 @@ void replace(PyObject* tag, Tag::Field field, PyObject* number) {
   Py_DECREF(old);
 }
 
-void set_tag(PyObject* tensor, py::object tag) {
-  const py::object dict = owned(PyObject_GenericGetDict(tensor, nullptr));
-  checked(PyDict_SetItem(dict.ptr(), runtime->tag_key.ptr(), tag.ptr()));
-}
+void set_tag(PyObject* tensor, py::object tag) { runtime->tag_attribute.set(tensor, tag.ptr()); }
 
 // Returns `threading.get_ident()`, as the same object for as long as the thread stays the same.
 py::object this_thread() {

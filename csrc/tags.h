@@ -18,8 +18,8 @@ class Tag {
   enum Field { kType, kStamp, kCounts, kTime, kThread, kProofs, kFields };
 
   [[gnu::always_inline]] explicit Tag(PyObject* tensor) {
-    PyObject* dict = dict_of(tensor);
-    if (dict && PyDict_GET_SIZE(dict)) tuple_ = find(dict);
+    PyObject* found = runtime->tag_attribute.of(tensor);
+    if (found && Py_IS_TYPE(found, as_type(runtime->tag)) && Py_SIZE(found) == kFields) tuple_ = found;
   }
 
   explicit operator bool() const { return tuple_ != nullptr; }
@@ -29,17 +29,6 @@ class Tag {
   bool counts() const { return (*this)[kCounts] == Py_True; }
 
  private:
-  static PyObject* find(PyObject* dict) {
-    // The tag is nearly always the only entry, and reading that costs half of a lookup.
-    Py_ssize_t position = 0;
-    PyObject *key = nullptr, *found = nullptr;
-    if (PyDict_Next(dict, &position, &key, &found) && key != runtime->tag_key.ptr()) {
-      found = PyDict_GetItemWithError(dict, runtime->tag_key.ptr());
-    }
-    const bool is_tag = found && Py_IS_TYPE(found, as_type(runtime->tag)) && Py_SIZE(found) == kFields;
-    return is_tag ? found : nullptr;
-  }
-
   PyObject* tuple_ = nullptr;
 };
 

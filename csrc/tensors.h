@@ -51,12 +51,6 @@ inline bool is_tensor(PyObject* value) {
 
 bool is_parameter(PyObject* tensor);
 
-// Borrows `tensor.__dict__`, or returns null.
-[[gnu::always_inline]] inline PyObject* dict_of(PyObject* tensor) {
-  static DictPlace place;
-  return is_exact_tensor(tensor) ? place.of(tensor) : existing_dict(tensor);
-}
-
 // A tensor whose fields are read directly. It tests false if the tensor must use the public getters.
 class DirectTensor {
  public:

@@ -11,6 +11,7 @@ from neuraltypes.checking import arrays, calls, plan, site, switches, tags
 from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.version_counters import out_of_sight
 from neuraltypes.types.exceptions import NeuralTypeError
 
 
@@ -27,6 +28,8 @@ def _native_plan(plans: PlanCache, inputs: Any, outputs: Any) -> Any:
 
 
 if extension.LOADED:
+    with out_of_sight():
+        _probe = torch.empty(0, device="cpu")
     extension.native.use_module_getattr(torch.nn.Module.__getattr__)
     extension.native.configure(
         Typing=Typing,
@@ -39,6 +42,7 @@ if extension.LOADED:
         NeuralTypeError=NeuralTypeError,
         Tag=tags.Tag,
         tag_key=tags.KEY,
+        probe=_probe,
         clock=tags.clock,
         accepts=never_compiled(lambda port, tag: tags.accepts(port, tag)),
         says_no_more=never_compiled(lambda declared, tag: tags.says_no_more(declared, tag)),
