@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections import ChainMap, UserDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any
 
@@ -187,17 +187,18 @@ def _node(values: Any, flags: dict[str, bool] | None) -> Any:
     items = map_entries(lambda _, item: content(item), values)
     if type(values) is not Structured:
         return OmegaConf.create(items, flags=flags)
-    try:
-        typed = OmegaConf.structured(values.schema, flags=flags)
-        with flag_override(typed, ["readonly", "struct"], [False, False]):
-            for key, item in items.items():
-                OmegaConf.update(typed, str(key), item, merge=False)
-    except OmegaConfBaseException, NameError, TypeError:
-        # omegaconf cannot read the fields' annotations, or the values do not fit them, as when a nested
-        # `_target_` has been built. Hydra makes its nodes in this way too.
-        typed = OmegaConf.create(dict(items), flags=flags)
-        typed._metadata.object_type = values.schema
-    return typed
+    if not any(type(item) is AnyNode for item in items.values()):
+        with suppress(OmegaConfBaseException, NameError, TypeError):
+            typed = OmegaConf.structured(values.schema, flags=flags)
+            with flag_override(typed, ["readonly", "struct"], [False, False]):
+                for key, item in items.items():
+                    OmegaConf.update(typed, str(key), item, merge=False)
+            return typed
+    # omegaconf cannot read the fields' annotations, or the values do not fit them, as when a nested
+    # `_target_` has been built. Hydra makes its nodes in this way too.
+    untyped = OmegaConf.create(dict(items), flags=flags)
+    untyped._metadata.object_type = values.schema
+    return untyped
 
 
 @contextmanager

@@ -25,7 +25,8 @@ MAX_REFERENCES = 100_000
 # Aliases and references let a few lines stand for millions of items, which omegaconf takes minutes to hold.
 SPARE_ITEMS, ITEMS_PER_BYTE = 50_000, 4
 
-_REFERENCE = re.compile(r"\s*(\.*)([^\s{}:$]+)\s*\}")
+_KEY = re.compile(r"\s*(\.*)([^\s{}:$]+)\s*")
+_BRACE = re.compile(r"\$\{|\}")
 
 
 def read(data: bytes, source: str) -> Config:
@@ -76,14 +77,24 @@ class _Resolver:
             position = opening.end()
             if is_escaped:
                 continue
-            reference = _REFERENCE.match(text, position)
-            if reference is None:
-                raise self._error(place, f"{text[:80]!r} is no plain reference such as ${{encoder.width}}")
-            value, position = self._follow(reference, place, depth), reference.end()
+            value, position = self._reference(text, position, place, depth)
             if opening.span() == (0, 2) and position == len(text):
                 return value
             parts.append(str(value))
         return "".join(parts) + text[position:]
+
+    def _reference(self, text: str, position: int, place: Place, depth: int) -> tuple[Any, int]:
+        """The value and the end of the reference whose key starts at `position`. It may hold others."""
+        key = ""
+        while (brace := _BRACE.search(text, position)) and depth <= MAX_CONFIG_DEPTH:
+            key += text[position : brace.start()]
+            if brace[0] == "}":
+                if reference := _KEY.fullmatch(key):
+                    return self._follow(reference, place, depth), brace.end()
+                break
+            inner, position = self._reference(text, brace.end(), place, depth + 1)
+            key += str(inner)
+        raise self._error(place, f"{text[:80]!r} is no reference such as ${{encoder.width}}")
 
     def _follow(self, reference: re.Match[str], place: Place, depth: int) -> Any:
         self._references += 1
