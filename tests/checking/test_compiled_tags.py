@@ -1,5 +1,7 @@
 """Tags enter compiled code, leave it and go stale in it, and cause no needless recompile."""
 
+import random
+
 import pytest
 import torch
 from probes import FAIL, PASS, assert_verdict, rejection, returning, tag_of, tagged, taking
@@ -9,6 +11,8 @@ from torch import nn, zeros
 from neuraltypes import (
     AudioSignal,
     NeuralType,
+    NeuralTypeError,
+    spec,
     typecheck,
 )
 
@@ -114,3 +118,70 @@ def test_traced_code_may_delete_a_tag_or_change_a_tensor_that_it_has_tagged(comp
 
     assert_verdict(PASS, compiler(deleting), zeros(2, 2))
     assert_verdict(PASS, compiler(changing), zeros(2, 2))
+
+
+# The rules for a tensor that a function returns unchanged
+
+
+def handing_on(declared):
+    return typecheck({"x": NeuralType()}, {"y": declared})(lambda x: x)
+
+
+STEPS = {
+    "says less": handing_on(NeuralType("BT")),
+    "says nothing": handing_on(spec("...")),
+    "as logits": handing_on(LOGITS),
+    "as probs": handing_on(PROBS),
+    "makes logits": typecheck(output_types={"y": LOGITS})(lambda x: x + 1),
+    "makes probs": typecheck(output_types={"y": PROBS})(lambda x: x + 1),
+    "converts": typecheck(output_types={"y": PROBS})(lambda x: x.sigmoid_()),
+    "changes": lambda x: x.add_(1),
+    "wants logits": typecheck({"x": LOGITS})(lambda x: x),
+    "wants probs": typecheck({"x": PROBS})(lambda x: x),
+}
+
+
+def passes(function, x):
+    try:
+        function(x)
+    except NeuralTypeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_compiled_code_gives_the_verdicts_of_eager_code(compiler, seed):
+    names = random.Random(seed).choices([*STEPS], k=3)
+
+    def program(x):
+        for name in names:
+            x = STEPS[name](x)
+        return x, x + 1
+
+    def outcome(run, tag):
+        x = zeros(2, 2) if tag is None else tagged(tag)
+        try:
+            y, _ = run(x)
+        except NeuralTypeError:
+            return "rejected"
+        return [passes(taking(port), each) for each in (x, y) for port in (LOGITS, PROBS)]
+
+    compiled = compiler(program)
+    for tag in (None, LOGITS, PROBS):
+        assert outcome(compiled, tag) == outcome(program, tag), (names, tag)
+
+
+def test_an_input_that_is_converted_in_place_leaves_with_its_new_tag(compiler):
+    x = tagged(LOGITS)
+    compiler(lambda x: STEPS["converts"](x.add_(1)).sum())(x)
+    assert_verdict(FAIL, taking(LOGITS), x)
+
+
+def test_a_tensor_that_was_changed_under_another_name_is_still_handed_on(compiler):
+    def program(x, same):
+        x.add_(1)
+        return STEPS["as probs"](same), STEPS["wants logits"](x)
+
+    x = zeros(2, 2)
+    compiler(program)(x, x)
+    assert_verdict(PASS, taking(LOGITS), x)

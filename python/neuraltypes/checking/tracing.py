@@ -57,8 +57,8 @@ class Call:
     is_checked: bool
     """False if it only binds sizes for its body."""
     walk: Any = None
-    untouched: list[Variable] = field(default_factory=list)
-    """Arguments that nothing is declared about. Looking at one would add a guard for it."""
+    untouched: list[tuple[Variable, int]] = field(default_factory=list)
+    """Undeclared arguments, with the stamps that they came with. Looking at one would add a guard for it."""
     arguments: dict[str, Variable] = field(default_factory=dict)
     """Those of `untouched` that have a name."""
     tensors: dict[int, tuple[Variable, torch.Tensor]] = field(default_factory=dict)
@@ -139,7 +139,8 @@ def _enter(tracer: Tracer, token: Variable) -> None:
         if port is not None and (port.name in looked_up or _names_values(port)):
             return tracer.view(variable, guard_text=True)
         if port is None or _takes_anything(port):
-            call.untouched.append(variable)
+            fake = tracer.fake_so_far(variable)
+            call.untouched.append((variable, 0 if fake is None else stamp(fake)))
             if port is not None and port.name in plan.by_name:
                 call.arguments[port.name] = variable
             return None if port is None or port.default is ABSENT else port.default
@@ -184,9 +185,9 @@ LEAVE = on_locals(_leave, "_nt_state", "_nt_result")
 def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any], Fault | None]) -> None:
     if not call.is_checked:
         return
-    for variable in call.untouched:
-        if tracer.is_touched(variable) and isinstance(fake := tracer.view(variable), torch.Tensor):
-            call.walk.seen[id(fake)] = stamp(fake)
+    for variable, at_entry in call.untouched:
+        if (fake := tracer.fake_so_far(variable)) is not None:
+            call.walk.seen.setdefault(id(fake), at_entry)
     outputs = []
 
     def note(variable: Variable, fake: torch.Tensor) -> None:
@@ -284,7 +285,9 @@ def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
         if tag and tag.stamp == stamp(fake) and isinstance(tag.neural_type, NeuralType):
             _promised[key] = _handed_on_as(fake, tag) or (tag.neural_type,), tag.counts, Allowance()
 
-    tracer.assign_afterwards(variable, "_neural_tag_out", key)
+    # An operation in place gives a new variable, but the caller holds the tensor by the one that came in.
+    for each in (variable, *(tracer.inputs_with(fake) if stamp(fake) else ())):
+        tracer.assign_afterwards(each, "_neural_tag_out", key)
     tracer.when_finished(settle)
 
 

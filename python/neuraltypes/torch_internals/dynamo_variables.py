@@ -215,9 +215,21 @@ class Tracer:
         is_module = issubclass(self.class_of(variable), torch.nn.Module)
         return is_module or isinstance(variable, variables.UserDefinedObjectVariable)
 
-    def is_touched(self, variable: Variable) -> bool:
-        """Tell whether the trace has looked at the variable, so that another look adds no guard."""
-        return bool(variable.is_realized())
+    def fake_so_far(self, variable: Variable) -> Any:
+        """Return the fake of a tensor that the trace has looked at, or else `None`. This adds no guard."""
+        if not variable.is_realized():  # The trace may know the same tensor under another name.
+            effects, value = self._graph.side_effects, variable.peek_value()
+            if value not in effects:
+                return None
+            variable = effects[value]
+        variable = variable.realize()
+        return (
+            self._fake(variable.as_proxy().node) if isinstance(variable, variables.TensorVariable) else None
+        )
+
+    def inputs_with(self, fake: torch.Tensor) -> list[Variable]:
+        """Return the inputs of the graph that have this fake."""
+        return [each for each in self._graph.input_source_to_var.values() if self.fake_so_far(each) is fake]
 
     def append(self, sequence: Variable, item: Variable) -> None:
         sequence.call_method(self._translator, "append", [item], {})
