@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
 from functools import cached_property, lru_cache
+from keyword import iskeyword
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ class Fact(NamedTuple):
 
 
 def entry_fact(namespace: dict[str, Any], name: str) -> Fact:
-    return Fact("{0}.get({1}, ABSENT)", (namespace, name), namespace.get(name, ABSENT), namespace, name)
+    expression = "{0}[{1}]" if name in namespace else "{0}.get({1}, ABSENT)"
+    return Fact(expression, (namespace, name), namespace.get(name, ABSENT), namespace, name)
 
 
 def cell_fact(cell: CellType) -> Fact:
@@ -83,7 +85,9 @@ def class_fact(cls: type, name: str, after: type | None = None) -> Fact:
     if getattr(super(after, cls) if after else cls, name, ABSENT) is not found:  # Such as a class method.
         expression = "inherited({0}(), {1}, {2})"
     else:
-        expression = "getattr(super({2}, {0}()), {1}, ABSENT)" if after else "getattr({0}(), {1}, ABSENT)"
+        owner = "super({2}, {0}())" if after else "{0}()"
+        is_spelt_out = found is not ABSENT and name.isidentifier() and not iskeyword(name)
+        expression = f"{owner}.{name}" if is_spelt_out else f"getattr({owner}, {{1}}, ABSENT)"
     return Fact(expression, (reference, name, after), found, reference)
 
 
