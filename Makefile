@@ -60,7 +60,7 @@ docs: $(VENV)/.built
 	$(VENV)/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 # ONLY='nests|reference' measures the cases whose names match.
-bench: $(PEERS)/.built
+bench: $(PEERS)/.built $(PEERS)/.jaxtyping-packages
 	$(PEERS)/bin/python -m benchmarks '$(ONLY)'
 	$(if $(ONLY),,$(MAKE) --no-print-directory zoo)
 

@@ -4,6 +4,8 @@ import argparse
 import re
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
 
 from tqdm import tqdm
@@ -28,8 +30,14 @@ def measure(cases: dict[str, Case]) -> dict[str, dict[Contender, Result]]:
             for process in PROCESSES
             if (share := [(name, who) for name, who in jobs if who.process == process])
         }
-        for _, contender in tqdm(jobs, "Measuring", disable=None):
+        for worker in workers.values():
+            worker.wait()
+        seconds = defaultdict[str, float](float)
+        for name, contender in tqdm(jobs, "Measuring", disable=None):
+            start = time.monotonic()
             workers[contender.process].measure_next()
+            seconds[name.partition(":")[0]] += time.monotonic() - start
+        print("Seconds taken:", ", ".join(f"{group} {taken:.0f}" for group, taken in seconds.items()))
         for worker in workers.values():
             for name, contender, result in worker.results():
                 results[name][contender] = result
@@ -51,11 +59,12 @@ def main() -> None:
 
     results = measure(cases)
     print("", table.render(cases, results), table.setting(), sep="\n\n")
-    if any(len(results[name]) < len(case.contenders) for name, case in cases.items()):
-        sys.exit("Some measurements failed: their errors are above the table.")
-    if not only:
+    complete = {name for name, case in cases.items() if len(results[name]) == len(case.contenders)}
+    if complete >= chart.PANELS.keys():
         chart.draw(results, ROOT / "docs" / "overhead.svg")
         print("Drew docs/overhead.svg")
+    if complete != cases.keys():
+        sys.exit("Some measurements failed: their errors are above the table.")
 
 
 if __name__ == "__main__":

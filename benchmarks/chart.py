@@ -13,8 +13,9 @@ from benchmarks.results import Result
 
 # With fresh outputs, as a real layer returns: tagging a new tensor costs more than retagging an old one.
 PANELS = {
-    "calls: reference, fresh outputs": "Ranks and meaning, in NeMo's spelling: 2 inputs, 2 outputs",
-    "sizes: fresh output": "Named sizes and dtypes, in annotations: 3 inputs, 1 output",
+    "cold: after a transformer layer": "Between real layers, with cold caches: 1 input, 1 output",
+    "calls: positional, fresh outputs": "By position in a hot loop, in NeMo's spelling: 2 inputs, 2 outputs",
+    "sizes: fresh output": "Named sizes and dtypes in a hot loop: 3 inputs, 1 output",
 }
 OURS, OTHERS, INK = "#1f6feb", "#afb8c1", "#1f2328"
 # Text stays text, and ids do not vary, so that the file changes only where the figures do.
@@ -22,13 +23,13 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "overhead", "font.size": 10, "t
 
 
 def draw(results: Mapping[str, Mapping[Contender, Result]], path: Path) -> None:
-    """Write one panel of bars for each of `PANELS`, on one linear scale."""
+    """Write one panel of bars for each of `PANELS`, each on a linear scale of its own."""
     with matplotlib.rc_context(STYLE):
         # The white margin makes it a card, which reads on a dark page too.
-        figure = Figure(figsize=(8.4, 4.8), layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.14))
+        figure = Figure(figsize=(8.4, 6.8), layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.14))
         figure.suptitle("Time added to each call (shorter is better)", x=0.024, ha="left", weight="bold")
         heights = [len(results[name]) for name in PANELS]
-        panels = figure.subplots(len(PANELS), sharex=True, height_ratios=heights)
+        panels = figure.subplots(len(PANELS), height_ratios=heights)
         for axes, (name, title) in zip(panels, PANELS.items(), strict=True):
             _draw_panel(axes, title, results[name])
         figure.savefig(path, metadata={"Date": None, "Creator": None})

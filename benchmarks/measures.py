@@ -39,7 +39,7 @@ class Overhead:
     per: int = 1
     inside: Callable[[], AbstractContextManager[object]] = nullcontext
     switches_off: bool = False
-    seconds: float = 0.4
+    seconds: float = 0.1
 
     def take(self, benchmark: Any) -> Result:
         checked, bare = self._timer(), self._timer(self.bare)

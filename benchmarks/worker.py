@@ -34,13 +34,16 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 stdout=log,
             )
-        self._turns.recv(1)
 
-    def measure_next(self) -> None:
+    def wait(self) -> None:
         """Return when the process waits for its next turn, or has ended."""
         with suppress(ConnectionError):
-            self._turns.send(b".")
             self._turns.recv(1)
+
+    def measure_next(self) -> None:
+        with suppress(ConnectionError):
+            self._turns.send(b".")
+        self.wait()
 
     def results(self) -> Iterator[tuple[str, Contender, Result]]:
         self._turns.close()

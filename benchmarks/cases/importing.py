@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from tempfile import TemporaryDirectory
 
 from benchmarks.cases import Case
 from benchmarks.contenders import NATIVE, PYTHON
@@ -19,11 +18,9 @@ print(time.perf_counter() - start)
 
 
 def best_time() -> float:
-    """The first run fills a bytecode cache of its own, whatever the shell or the checkout allow."""
-    with TemporaryDirectory() as cache:
-        variables = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        command = [sys.executable, "-c", PROGRAM]
-        return min(float(subprocess.check_output(command, env=variables)) for _ in range(1 + MIN_ROUNDS))
+    """The first run fills the cache of bytecode, whatever the shell says."""
+    command, variables = [sys.executable, "-c", PROGRAM], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return min(float(subprocess.check_output(command, env=variables)) for _ in range(MIN_ROUNDS))
 
 
 CASES = [
