@@ -291,3 +291,13 @@ def test_a_second_thread_cannot_watch_at_the_same_time():
 
     watched(lambda: in_a_thread(second))
     assert len(errors) == 1
+
+
+def test_a_tensor_whose_memory_is_freed_between_uses_is_not_read():
+    def program():
+        model, spare = mlp(), nn.Parameter(torch.ones(1000))
+        spare.untyped_storage().resize_(0)
+        spare.detach().view(10, 100)
+        train(model, sgd(model, spare))
+
+    assert rules_of(watched(program)) == ["no gradient"]

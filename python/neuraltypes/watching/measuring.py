@@ -17,7 +17,10 @@ def local_part(tensor: Tensor | None) -> Tensor | None:
         return None
     values = tensor._values() if tensor.is_sparse else tensor
     is_real = values.is_floating_point() and values.element_size() > 1
-    return values if values.layout is torch.strided and (is_real or values.is_complex()) else None
+    if values.layout is not torch.strided or not (is_real or values.is_complex()):
+        return None
+    is_freed = values.numel() and not values.untyped_storage().nbytes()  # FSDP does that between uses.
+    return None if is_freed else values
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:

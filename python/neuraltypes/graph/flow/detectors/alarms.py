@@ -65,6 +65,7 @@ def has_values(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or _transforming())
         and tensor.numel() > 0
+        and tensor.untyped_storage().nbytes() > 0  # FSDP frees the memory under a tensor that it keeps.
         and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -9,7 +9,7 @@ def named(text: str) -> frozenset[str]:
 QUERIES = named(
     "shape size dim ndim ndimension numel nelement dtype device layout len stride "
     "requires_grad grad grad_fn retain_grad register_hook data_ptr untyped_storage storage_offset "
-    "element_size version base hash repr format get_device reduce_ex record_stream "
+    "element_size itemsize nbytes version base hash repr format get_device reduce_ex record_stream "
     "assert promote_types result_type"
 )
 """They read no values, and make no tensor that a forward pass computes with."""
