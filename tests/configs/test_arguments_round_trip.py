@@ -484,6 +484,7 @@ def test_no_config_is_given_for_an_argument_that_cannot_be_stored():
     [
         (lambda f: Configured({"width": 3, "act": f}), "cfg.act", lambda model: model.cfg["act"]),
         (lambda f: Configured(Options(f)), "cfg.value", lambda model: model.cfg.value),
+        (lambda f: Holder({"a": 0, "a.b": {1: f}}), "value.a.b.1", lambda model: model.value["a.b"][1]),
         (lambda f: Holder(Holder((1, f))), "value.value.1", lambda model: model.value.value[1]),
     ],
 )

@@ -39,6 +39,7 @@ HARMLESS = {
     "reshaped": lambda n: torch.zeros(2**20).view(1024, 1024).reshape(2, -1).detach()[:n],
     "product": lambda n: torch.ones(512, 1024) @ torch.ones(1024, 256),
     "token ids": lambda n: torch.tensor([n, n, n]).clamp(0, n),
+    "a stack": lambda n: nn.Sequential(*(nn.ReLU() for _ in range(250))),
     "meta": lambda n: nn.Linear(n, n, device="meta"),
     "large numbers": lambda n: [torch.randint(n * n, (2,)), torch.full([2], n * n), torch.arange(n, n + 2)],
 }

@@ -60,6 +60,7 @@ def release(write_module, monkeypatch):
         ("rate=0.25", "rate=0.5", {"rate": 0.25}),
         ("rate=1", "rate=True", {"rate": 1}),
         ("*, rate=(1, b'a', {2: 3})", "*, rate=None", {"rate": (1, b"a", {2: 3})}),
+        ("a=1, b=2, /", "a=1, b=3, /", {"a": 1, "b": 2}),
         ("rate=nn.ReLU", "rate=nn.Tanh", {"rate": nn.ReLU}),
         ("rate=0.25", "rate", {"rate": 0.25}),
         ("rate=0.25, old=1", "rate=0.5, new=2", {"rate": 0.25, "new": 2}),

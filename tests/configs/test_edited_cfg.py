@@ -59,6 +59,16 @@ def test_a_record_that_the_constructor_edits_is_stored_as_it_was_given(path):
     assert Doubling.restore_from(path)._cfg == Namespace(scale=4)
 
 
+def test_the_argument_may_be_called_config(path):
+    class Popping(NeuralModule):
+        def __init__(self, config):
+            super().__init__()
+            self._cfg, self.scale = config, config.pop("scale", 1)
+
+    Popping({"scale": 3}).save_to(path)
+    assert Popping.restore_from(path).scale == 3
+
+
 def test_later_changes_are_saved():
     model = Editing(settings(notes="private"))
     model.cfg["inner"]["name"] = "b"

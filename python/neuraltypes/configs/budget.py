@@ -8,6 +8,7 @@ import inspect
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from itertools import chain, zip_longest
 from types import FrameType
@@ -25,6 +26,7 @@ from neuraltypes.torch_internals.call_events import on_calls
 SPARE_BYTES, BYTES_PER_STORED_BYTE = 2**30, 8
 SPARE_PARTS, PARTS_PER_STORED_TENSOR = 20_000, 50
 
+_GETTERS = {"__get__", "dim", "size", "numel"}
 _FACTORIES = {
     *("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full", "eye"),
     *("rand", "randn", "randint", "randperm", "normal", "arange", "linspace", "logspace"),
@@ -41,7 +43,8 @@ class Budget(TorchFunctionMode):
         self._max_parts = SPARE_PARTS + PARTS_PER_STORED_TENSOR * tensors
         self._max_bytes = SPARE_BYTES + BYTES_PER_STORED_BYTE * nbytes
         self._refusal, self._thread = refusal, threading.get_ident()
-        self._parts = self._bytes = 0
+        self._modules = self._bytes = 0
+        self._calls: Counter[str] = Counter()
         self._alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def __enter__(self) -> Self:
@@ -59,28 +62,36 @@ class Budget(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if name in _GETTERS:
+            return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # other modes must not take this for a use of the tensors
-            tensors = [value for value in (*args, *kwargs.values()) if _has_memory(value)]
-            for tensor in tensors:  # no mode sees `torch.Tensor(n, n)`, but its memory is not touched yet
-                self._count(tensor.untyped_storage())
-            if name in _FACTORIES:
-                self._check(_elements(name, args, kwargs) * getattr(kwargs.get("dtype"), "itemsize", 4))
-            elif _may_allocate(name, args, kwargs, tensors) > self._max_bytes - self._bytes:
-                self._check(0 if _is_for_meta(kwargs) else _rehearsed_bytes(func, args, kwargs))
+            self._check_call(func, name, args, kwargs)
         result = func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if _has_memory(result):
                 self._count(result.untyped_storage())
         return result
 
+    def _check_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        tensors = list(filter(_has_memory, (*args, *kwargs.values())))
+        for tensor in tensors:  # no mode sees `torch.Tensor(n, n)`, but its memory is not touched yet
+            self._count(tensor.untyped_storage())
+        if name in _FACTORIES:
+            more = _elements(name, args, kwargs) * getattr(kwargs.get("dtype"), "itemsize", 4)
+        else:
+            more = _may_allocate(name, args, kwargs, tensors)
+        if self._bytes + more > self._max_bytes and not _is_for_meta(kwargs):
+            self._check(more if name in _FACTORIES else _rehearsed_bytes(func, args, kwargs))
+
     def _add_part(self, frame: FrameType) -> None:
         if threading.get_ident() == self._thread:
-            self._parts += 1
+            self._calls[frame.f_code.co_name] += 1
+            self._modules = max(self._calls.values())  # most are both made and added
             self._check(0)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), 0 if storage.device.type == "meta" else storage.nbytes()
-        if key not in self._alive:
+        if (key := id(storage)) not in self._alive:
+            size = 0 if storage.device.type == "meta" else storage.nbytes()
             self._alive[key] = weakref.ref(storage, lambda _: self._release(key, size))
             self._bytes += size
             self._check(0)
@@ -92,7 +103,7 @@ class Budget(TorchFunctionMode):
     def _check(self, more_bytes: float) -> None:
         if self._bytes + more_bytes > self._max_bytes:
             raise self._refusal(f"more than {self._max_bytes / 2**30:.1f} GiB of tensors")
-        if self._parts + len(self._alive) > self._max_parts:
+        if self._modules + len(self._alive) > self._max_parts:
             raise self._refusal(f"more than {self._max_parts:,} modules and tensors")
 
 
@@ -141,8 +152,6 @@ def _rehearsed_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
 
 def _elements(name: str, args: Any, kwargs: dict[str, Any]) -> float:
     """How many elements one of the `_FACTORIES` is about to allocate."""
-    if _is_for_meta(kwargs):
-        return 0
     numbers: list[float] = [value for value in args if type(value) in (int, float)]
     shape = kwargs.get("size", next((value for value in args if isinstance(value, list | tuple)), numbers))
     if name == "arange":

@@ -13,8 +13,8 @@ from neuraltypes.configs.constructors import (
     Configurable,
     accepts,
     has_own,
-    keyword_parameters,
     positional_parameters,
+    settable_parameters,
     takes,
 )
 from neuraltypes.configs.notes import DIRECTIVES, TYPES, check_note
@@ -28,6 +28,7 @@ from neuraltypes.configs.values import (
     dotted,
     is_container,
     is_missing,
+    located,
     map_entries,
     map_texts,
     put,
@@ -164,7 +165,7 @@ class _Call:
                 self._config.pop(key, None)
             return
         try:
-            put(self._config, place, Given(value))
+            put(self._config, located(self._config, place), Given(value))
         except LookupError, TypeError, ValueError, AttributeError:
             raise ConfigError(f"the config has no place for the argument {key!r}") from None
 
@@ -192,7 +193,7 @@ class _Call:
         origin = None if config is None else origins.of_config(target, config)
         old = self._changed_defaults({*keywords, *self._positional(len(args))})
         defaults = self._rebuilt(old)
-        built = self._invoke(args, keywords, defaults)
+        built = self._invoke(args + self._by_position(len(args), defaults), keywords, defaults)
         origins.revise(built, origin, {name: old[name] for name in defaults})
         return built
 
@@ -201,6 +202,14 @@ class _Call:
 
     def _positional(self, count: int) -> list[str]:
         return [parameter.name for parameter in positional_parameters(self.target)[:count]] if count else []
+
+    def _by_position(self, count: int, defaults: Config) -> list[Any]:
+        """Takes out the defaults that no keyword can set, as the arguments after the first `count`."""
+        if not defaults:
+            return []
+        rest = [p for p in positional_parameters(self.target)[count:] if p.kind is p.POSITIONAL_ONLY]
+        is_needed = any(p.name in defaults for p in rest)
+        return [defaults.pop(p.name, p.default) for p in rest if is_needed]
 
     def _changed_defaults(self, passed: set[str]) -> Config:
         """The stored defaults that the constructor still takes, and no longer has."""
@@ -211,7 +220,7 @@ class _Call:
             for name, flat in stored.items()
             if name not in passed
             and json.dumps(flat) != json.dumps(now.get(name))  # as text, since 1 == True and nan != nan
-            and name in keyword_parameters(self.target)
+            and name in settable_parameters(self.target)
         }
 
     def _invoke(self, args: list[Any], keywords: Config, defaults: Config) -> Any:

@@ -74,6 +74,13 @@ def keyword_parameters(cls: type) -> dict[str, inspect.Parameter]:
     return found
 
 
+def settable_parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The `keyword_parameters`, and those that can only be passed by position."""
+    return {
+        p.name: p for p in positional_parameters(cls) if p.kind is p.POSITIONAL_ONLY
+    } | keyword_parameters(cls)
+
+
 def takes(target: Any, parameter: str) -> bool:
     signature = own_signature(target)
     return signature is not None and parameter in signature.parameters

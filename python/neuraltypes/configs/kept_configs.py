@@ -25,8 +25,8 @@ def flat(model: Any, cls: type) -> Flat | None:
     return _undone(flatten(kept), *edits) if edits else flatten(kept)
 
 
-def watch_constructor(model: Any, origin: origins.Origin) -> None:
-    """Call this before `__init__`. When that returns, the model records what has become of its `cfg`.
+def watch_constructor(model: Any, origin: origins.Origin, name: str) -> None:
+    """Call this before `__init__`. When that returns, the model records what became of the argument.
 
     A metaclass would conflict with users' own, and a wrapper would hide the constructor's callers from
     Lightning's `save_hyperparameters`.
@@ -34,23 +34,24 @@ def watch_constructor(model: Any, origin: origins.Origin) -> None:
     code = getattr(inspect.unwrap(type(model).__init__), "__code__", None)
     if code is None or not code.co_argcount:
         return
-    given = origin[0]["cfg"], note_at(origin[1], "cfg")
+    given = origin[0][name], note_at(origin[1], name)
 
     def ended(frame: FrameType) -> None:
         if (built := alive()) is not None and frame.f_locals.get(code.co_varnames[0]) is built:
             subscription.remove()
-            _record_edits(built, given)
+            _record_edits(built, name, given)
 
     alive = weakref.ref(model, lambda _: subscription.remove())  # `__init__` may never run
     subscription = on_calls(code, ended=ended)
 
 
-def _record_edits(model: Any, given: Flat) -> None:
+def _record_edits(model: Any, name: str, given: Flat) -> None:
     # No property is asked: the constructor may have raised.
-    kept = vars(model).get("_cfg", vars(model).get("cfg"))
+    kept = vars(model).get("_cfg", vars(model).get("cfg") if name == "cfg" else None)
     left = flatten(kept)[0]
-    if isinstance(left, dict) and ("_target_" in given[0] or "_target_" not in left):
-        left = origins.scrubbed((left, {}), type(model))[0]
+    # With one of these keys, it describes the whole call and not this argument.
+    if isinstance(left, dict) and not {"_target_", name} & (left.keys() - given[0].keys()):
+        left = origins.scrubbed(({name: left}, {}), type(model))[0][name]
         if _undone((left, None), left, given)[0] != left:
             vars(model)["_cfg_edits"] = left, given
 

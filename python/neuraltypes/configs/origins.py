@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from neuraltypes.configs.constructors import (
     initializers,
-    keyword_parameters,
     positional_parameters,
+    settable_parameters,
     unsaved_names,
 )
 from neuraltypes.configs.flattening import flatten_arguments, flatten_for_json
@@ -152,7 +152,7 @@ def _fingerprint(cls: Any, functions: list[Any]) -> list[Any]:
 
 def _flat_defaults(cls: type, unsaved: set[str]) -> dict[str, Any]:
     flats = {}
-    for name, parameter in keyword_parameters(cls).items():
+    for name, parameter in settable_parameters(cls).items():
         if parameter.default is parameter.empty:
             continue
         value, note = flatten_for_json(parameter.default)

@@ -105,6 +105,17 @@ def steps(key: str) -> list[str]:
     return [_ESCAPED_IN_STEP.sub(r"\1", step) for step in _STEP.findall(key)] or [key]
 
 
+def located(node: Any, place: Place) -> Place:
+    """The steps of a dotted name as the keys that are there, which may be numbers or have dots in them."""
+    keys = {str(key): key for key, _ in entries(node)} if is_container(node) else {}
+    for count in range(1, len(place) + 1):
+        if (name := dotted(place[:count])) in keys and (
+            count == len(place) or is_container(node[keys[name]])
+        ):
+            return keys[name], *located(node[keys[name]], place[count:])
+    return place
+
+
 def put(config: Any, place: Place, value: object) -> None:
     """Set the value at a place, making the mappings on the way to it."""
     key, *rest = place

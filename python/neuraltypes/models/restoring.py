@@ -59,7 +59,7 @@ def build_model(
     assert trust is not None
 
     def refusal(built: str) -> UntrustedError:
-        held = f"{tensors:,} tensors in {nbytes:,} bytes"
+        held = f"{nbytes:,} bytes of weights, in {tensors:,} tensor{'s' * (tensors != 1)}"
         return trust.refusal(f"build {built}, though it holds only {held}", name_of(target))
 
     config = config | ({"_target_": name_of(target)} if "_target_" in config else {})

@@ -126,10 +126,11 @@ def _record(instance: object, cls: type, args: tuple[Any, ...], kwargs: dict[str
         return
     attributes = instance.__dict__
     attributes["_origin"] = origin = origins.of_call(cls, args, kwargs)
-    if isinstance(origin[0].get("cfg"), dict):
+    name = "cfg" if "cfg" in origin[0] else "config"
+    if isinstance(origin[0].get(name), dict):
         from neuraltypes.configs import kept_configs
 
-        kept_configs.watch_constructor(instance, origin)
+        kept_configs.watch_constructor(instance, origin, name)
     if "_hub_mixin_config" in attributes:  # Hugging Face publishes this, with the keys of `config` at its top
         for place in origins.unsaved_places({name.removeprefix("config.") for name in unsaved_names(cls)}):
             attributes["_hub_mixin_config"] = _blanked(attributes["_hub_mixin_config"], place)
