@@ -154,7 +154,7 @@ def test_the_number_of_passes_is_logarithmic_in_the_batch_size(batch, most):
     passes = itertools.count()
     model = Step(lambda m, x: (next(passes), x.tanh())[1]).eval()
     assert check(model, torch.randn(batch, 3)).status == "passed"
-    assert next(passes) == most + 2  # One pass to warm up, and one to compare with.
+    assert next(passes) == most + 3  # One to warm up, one to compare with, and one with equal rows.
 
 
 def test_the_reason_says_between_which_calls_the_samples_mix():
@@ -286,7 +286,7 @@ def unseeded(m, x):
     [
         (nn.Identity(), sequences(1), "a batch of 1"),
         (nn.Identity(), torch.tensor(1.0), "no input has a batch axis"),
-        (Step(lambda m, x: x.sum()), sequences(), "no output has a batch axis"),
+        (Step(lambda m, x: x.sum()), sequences(), "no output changes"),
         (Step(lambda m, x: None), sequences(), "no output has a batch axis"),
         (Step(lambda m, x: torch.zeros_like(x)), sequences(), "no output changes"),
         (Step(lambda m, x: x * torch.nan), sequences(), "no output changes"),

@@ -110,7 +110,7 @@ def test_the_model_its_inputs_and_the_process_are_left_as_they_were(run, fails_a
 def test_a_restless_model_is_still_judged():
     report = RUNS["verify"](Restless(), (sequences(), lengths()))
     failed = [name for name, result in report.results.items() if result.status == "failed"]
-    assert failed == ["batch_independence", "padding_invariance", "causality"]
+    assert failed == ["batch_independence", "padding_invariance", "determinism", "causality"]
 
 
 def test_a_pending_backward_pass_still_works():

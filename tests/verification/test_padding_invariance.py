@@ -191,7 +191,7 @@ def test_lengths_belong_to_one_of_two_sequences_of_equal_size(types, slack, stat
 @pytest.mark.parametrize(
     ("function", "types", "reason"),
     [
-        (lambda m, x, n: x, None, "no input is a LengthsType"),
+        (lambda m, x, n: x, None, "no input marks padding"),
         (lambda m, x, n: (x * 0, n), TYPES, "no output changes"),
     ],
 )

@@ -27,6 +27,7 @@ from neuraltypes import (
 from neuraltypes.verification import Result, VerificationError
 
 DEFAULTS = ["types", "batch_independence", "padding_invariance", "dead_parameters", "finite"]
+DEFAULTS += ["determinism", "registered_parameters"]
 
 
 class Tagger(nn.Module):
@@ -103,7 +104,7 @@ def test_an_example_with_one_sample_is_made_larger():
 
 def test_a_single_sample_does_not_stop_batch_norm():
     report = verify(nn.Sequential(nn.Linear(D, D), nn.BatchNorm1d(D)), torch.randn(1, D))
-    assert [name for name, status in statuses(report).items() if status != "skipped"] == DEFAULTS[-2:]
+    assert [name for name, status in statuses(report).items() if status != "skipped"] == DEFAULTS[3:]
     assert report.ok
 
 
@@ -123,7 +124,7 @@ def test_a_violation_that_stops_the_model_skips_the_other_checks():
 
 def test_what_a_well_typed_model_raises_is_passed_on():
     with pytest.raises(IndexError):
-        verify(Tagger(), (torch.full((2, 3), 99), torch.tensor([3, 2])))
+        verify(Tagger(axis=7), (torch.full((2, 3), 9), torch.tensor([3, 2])))
 
 
 @pytest.mark.parametrize(
@@ -238,7 +239,7 @@ def test_checks_of_your_own_run_isolated_beside_the_others(model, status):
         ({"input_types": {"x": SEQUENCE}}, ValueError, "input_types has 'x', but Linear.forward takes input"),
         ({"input_types": {"input": "B T D"}}, TypeError, "must be a NeuralType"),
         ({"inputs": None}, ValueError, "declares no inputs"),
-        ({"model": nn.Linear}, TypeError, "expected an nn.Module"),
+        ({"model": nn.Linear}, TypeError, "expected a module, a method or a function"),
     ],
 )
 def test_a_mistake_in_the_call_gets_a_clear_error(arguments, error, message):

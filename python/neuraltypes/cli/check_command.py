@@ -13,7 +13,6 @@ from neuraltypes.cli.targets import load
 from neuraltypes.graph.flow.trace import trace, traceable_inputs
 from neuraltypes.inputs.examples import GIVE_INPUTS
 from neuraltypes.running.text import place_of
-from neuraltypes.verification.report import Report
 from neuraltypes.verification.verifying import verify
 
 
@@ -32,7 +31,8 @@ def check(
         flow.save(graph)
     shown = report = verify(model, inputs, causal=causal)
     if flow.violations:
-        shown = Report({**report.results, "types": replace(report.results["types"], reason="see above")})
+        types = replace(report.results["types"], reason="see above")
+        shown = replace(report, results={**report.results, "types": types})
     data = {"trace": flow.to_dict(), "verification": report.to_dict()}
     return Outcome(flow.ok and report.ok, f"{flow}\n\n{shown}", data)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from neuraltypes.inputs.outline import ITEMS, Blank, Outline
-from neuraltypes.running.roles import SPATIAL, role_of
+from neuraltypes.running.roles import SPATIAL, batch_dims, could_be_batch, role_of
 from neuraltypes.running.subject import Subject
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
 from neuraltypes.types.elements import AudioSignal
@@ -200,8 +200,8 @@ class FreeSizes:
 def _batch_dim(shapes: Sequence[Sequence[Dim]]) -> Dim | None:
     """Return an axis that is called the batch, or else the very first one if it is nothing else."""
     dims = [dim for shape in shapes for dim in shape]
-    called = (dim for dim in dims if role_of(dim) is AxisKind.Batch and dim.formula is None)
-    first = (dim for dim in dims[:1] if role_of(dim) is AxisKind.Any and dim.formula is None)
+    called = (dim for dim in batch_dims(shapes) if dim.formula is None)
+    first = (dim for dim in dims[:1] if could_be_batch(dim))
     return next(called, None) or next(first, None)
 
 

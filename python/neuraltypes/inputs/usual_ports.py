@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neuraltypes.checking.plan import Leaf, leaves
-from neuraltypes.running.roles import role_of
+from neuraltypes.running.roles import Medium, Role, UsualPort, is_about_padding, role_of, usual_port
 from neuraltypes.running.subject import Subject, subject_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import (
@@ -37,27 +37,15 @@ class OneSegment(IntType):
 
 type _Reading = tuple[str, type[ElementType] | None, torch.dtype | None]
 
-_MAIN: dict[str, list[_Reading]] = {
-    r"((input|token|src|source|text)_)?(ids|tokens)|idx": [("B T", LabelsType, None)],
-    r"pixel_values|images?|imgs?": [("B C H W", ImageValue, None)],
-    r"input_values|waveforms?|audio": [("B T", AudioSignal, None)],
-    r"input_features": [("B T D", None, None), ("B D T", None, None)],
-    r"inputs_embeds|hidden_states": [("B T D", None, None)],
-}
-"""What a model computes on. Each name has its likely readings, in order."""
-_BESIDE: dict[str, list[_Reading]] = {
-    r"(attention|attn)_mask": [("B T", MaskType, torch.int64), ("B T", MaskType, None)],
-    r"(\w+_)?padding_mask": [("B T", MaskType, None)],
-    r"decoder_input_ids|(tgt|target)_(ids|tokens)": [("B U", LabelsType, None)],
-    r"decoder_attention_mask": [("B U", MaskType, torch.int64), ("B U", MaskType, None)],
-    r"(\w+_)?(lengths?|lens)": [("B", LengthsType, None)],
-}
-"""These are passed even where they have a default, since a check of the padding needs them."""
-_IF_NEEDED: dict[str, list[_Reading]] = {
-    r"labels?|targets?": [(shape, LabelsType, None) for shape in ("B U", "B T", "B")],
-    r"mask": [("B T", MaskType, None)],
-    r"position_ids": [("B T", Positions, None)],
-    r"token_type_ids|segment_ids": [("B T", OneSegment, None)],
+_MEANINGS: dict[Role | Medium, type[ElementType]] = {
+    "ids": LabelsType,
+    "labels": LabelsType,
+    "lengths": LengthsType,
+    "mask": MaskType,
+    "positions": Positions,
+    "segments": OneSegment,
+    "image": ImageValue,
+    "sound": AudioSignal,
 }
 
 
@@ -71,19 +59,20 @@ def readings_of(subject: Subject) -> Iterator[Subject]:
         if part.annotation not in (int, float, bool, str)
     }
     needed = [name for name, part in untyped.items() if part.default is part.empty]
-    found = _lookup(needed, _MAIN | _BESIDE | _IF_NEEDED)
+    found = _lookup(needed)
     if not typed:
-        optional = [name for name, part in untyped.items() if part.default is None]
-        if not _lookup(needed, _MAIN):  # Optional ones, as `input_ids` and `inputs_embeds`, are alternatives.
-            found |= dict(itertools.islice(_lookup(optional, _MAIN).items(), 1))
-        found |= _lookup(optional, _BESIDE) if found else {}
+        optional = _lookup([name for name, part in untyped.items() if part.default is None])
+        if not any(map(_is_main, found.values())):
+            # Optional ones, as `input_ids` and `inputs_embeds`, are alternatives.
+            found |= dict([(name, usual) for name, usual in optional.items() if _is_main(usual)][:1])
+        found |= {name: usual for name, usual in optional.items() if found and _is_wanted(name, usual)}
     if not found:
         yield subject
         return
     plan = subject.plan or subject_of(subject.call, input_types={}).plan
     assert plan
-    decodes = any(readings[0][0] == "B U" for readings in _lookup(list(found), _BESIDE).values())
-    choices = [[each for each in readings if decodes or each[0] != "B U"] for readings in found.values()]
+    decodes = any(usual.shapes == ("B U",) for usual in found.values())
+    choices = [_readings(name, usual, decodes) for name, usual in found.items()]
     for chosen in itertools.product(*choices):
         types = {name: _type_of(reading, subject) for name, reading in zip(found, chosen, strict=True)}
         ports = (
@@ -92,8 +81,28 @@ def readings_of(subject: Subject) -> Iterator[Subject]:
         yield replace(subject, plan=replace(plan, inputs=tuple(ports)))
 
 
-def _lookup(names: list[str], table: dict[str, list[_Reading]]) -> dict[str, list[_Reading]]:
-    return {name: table[usual] for name in names for usual in table if re.fullmatch(usual, name)}
+def _lookup(names: list[str]) -> dict[str, UsualPort]:
+    """A required `token_type_ids` is filled as segment ids are, though it packs no documents."""
+    usual = {name: usual_port("segment_ids" if name == "token_type_ids" else name) for name in names}
+    return {name: port for name, port in usual.items() if port}
+
+
+def _is_main(usual: UsualPort) -> bool:
+    return usual.role in ("ids", "data") and usual.shapes != ("B U",)
+
+
+def _is_wanted(name: str, usual: UsualPort) -> bool:
+    """Some arguments are passed even where they have a default, since a check of the padding needs them."""
+    if usual.role == "mask":
+        return is_about_padding(name)
+    return usual.role == "lengths" or usual.shapes == ("B U",)
+
+
+def _readings(name: str, usual: UsualPort, decodes: bool) -> list[_Reading]:
+    """A tokenizer gives an attention mask of integers."""
+    dtypes = [torch.int64, None] if re.search(r"(attention|attn)_mask", name) else [None]
+    shapes = [shape for shape in usual.shapes if decodes or shape != "B U"]
+    return [(shape, _MEANINGS.get(usual.medium or usual.role), dtype) for shape in shapes for dtype in dtypes]
 
 
 def _type_of(reading: _Reading, subject: Subject) -> NeuralType:

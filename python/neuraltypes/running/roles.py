@@ -2,9 +2,12 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract
 from neuraltypes.types.elements import ElementType, LabelsType, Length, LengthsType, MaskType, VoidType
@@ -35,6 +38,24 @@ def role_named(name: str) -> AxisKindAbstract:
     return next((kind for kind, usual in _USUAL_NAMES.items() if usual.fullmatch(word)), AxisKind.Any)
 
 
+def roles_named(names: Sequence[str]) -> list[AxisKindAbstract]:
+    """Return `role_named` for each axis of one shape. In `a b`, the `b` is just the next letter."""
+    are_letters = ("a", "b") in pairwise(names)
+    return [AxisKind.Any if are_letters and name == "b" else role_named(name) for name in names]
+
+
+def batch_dims(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+    """Return the dims that the shapes of one call declare as the batch, by their kind or their name."""
+    are_letters = any(("a", "b") in pairwise(dim.name for dim in shape) for shape in shapes)
+    dims = (dim for shape in shapes for dim in shape if not (are_letters and dim.name == "b"))
+    return [dim for dim in dims if role_of(dim) is AxisKind.Batch]
+
+
+def could_be_batch(dim: Dim) -> bool:
+    """Tell whether a leading axis is taken for the batch, in a call that declares none."""
+    return role_of(dim) is AxisKind.Any and dim.formula is None
+
+
 def dims_by_axis(dims: Sequence[Dim], rank: int) -> list[Dim]:
     """Return the dim of each axis of a tensor. A variadic one comes once for each axis that it covers."""
     return [dim for dim in dims for _ in range(rank - len(dims) + 1 if dim.variadic else 1)]
@@ -55,6 +76,135 @@ _LAST_WORDS: dict[str, ElementType] = {
 
 def words(name: str) -> list[str]:
     return re.findall(r"[a-z]+|\d+", name.lower())
+
+
+type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "segments"]
+"""What a tensor is to a model. `data` is whatever else it computes on."""
+
+type Medium = Literal["image", "sound"]
+
+CACHE = "past_key_values"
+"""The usual name of a decoder's cache, as an argument and as an output."""
+
+
+class UsualPort(NamedTuple):
+    """What the name of an argument says about it."""
+
+    role: Role
+    shapes: tuple[str, ...]
+    """Its likely axes, in order. `U` is the time of a decoder."""
+    medium: Medium | None = None
+
+
+_USUAL_PORTS = {
+    r"((input|token|src|source|text)_)?(ids|tokens)|idx": UsualPort("ids", ("B T",)),
+    r"decoder_input_ids|(tgt|target)_(ids|tokens)": UsualPort("ids", ("B U",)),
+    r"pixel_values|images?|imgs?": UsualPort("data", ("B C H W",), "image"),
+    r"input_values|waveforms?|audio": UsualPort("data", ("B T",), "sound"),
+    r"input_features": UsualPort("data", ("B T D", "B D T")),
+    r"inputs_embeds|hidden_states": UsualPort("data", ("B T D",)),
+    r"decoder_attention_mask": UsualPort("mask", ("B U",)),
+    r"(attention|attn)_mask|(\w+_)?padding_mask|mask": UsualPort("mask", ("B T",)),
+    r"(\w+_)?(lengths?|lens)": UsualPort("lengths", ("B",)),
+    r"labels?|targets?": UsualPort("labels", ("B U", "B T", "B")),
+    r"position_ids|positions|pos_ids": UsualPort("positions", ("B T",)),
+    r"(segment|seg|document|doc|sequence|seq)_(ids?|idx)": UsualPort("segments", ("B T",)),
+}
+
+
+def usual_port(name: str) -> UsualPort | None:
+    """Return what a name such as `input_ids` or `batch['attention_mask']` says, if it is a usual one."""
+    name = own_name(name)
+    return next((usual for pattern, usual in _USUAL_PORTS.items() if re.fullmatch(pattern, name)), None)
+
+
+def own_name(path: str) -> str:
+    """Return the last name in a path, as `mask` in `batch['mask']`."""
+    return "".join(re.findall(r"[A-Za-z_]\w*", path)[-1:])
+
+
+def role_of_port(name: str, declared: NeuralType | None, tensor: Tensor) -> Role:
+    """Return what a tensor is for: by its declared meaning, or else by its name and its dtype."""
+    meaning = VoidType() if declared is None else declared.elements_type
+    is_open, named = isinstance(meaning, VoidType), set(words(own_name(name)))
+    if tensor.ndim == 1 and (isinstance(meaning, LENGTHS) or (is_open and LENGTH_WORDS & named)):
+        return "lengths"
+    if isinstance(meaning, MaskType) or (is_open and named & {"mask", "masks"}):
+        return "mask"
+    if tensor.dtype not in INTEGERS:
+        return "data"
+    if (usual := usual_port(name)) and usual.role in ("labels", "positions", "segments"):
+        return usual.role
+    if named & {"label", "labels"} or name == "y":
+        return "labels"
+    if named & {"label", "labels"} or name == "y":
+        return "labels"
+    return "ids"
+
+
+def is_about_padding(name: str, declared: NeuralType | None = None) -> bool:
+    """Tell whether a mask is about padding. A bare `mask` may as well choose the steps to hide or score."""
+    is_declared = declared is not None and isinstance(declared.elements_type, MaskType)
+    return is_declared or not PADDING_WORDS.isdisjoint(words(own_name(name)))
+
+
+def stem_of(name: str) -> frozenset[str]:
+    """Return what the name of a mask or of lengths says of its sequence, as `src` in `src_lengths`."""
+    own = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}
+    return frozenset(word.removesuffix("s") for word in words(name) if word not in own)
+
+
+def is_named_for(lengths: str, sequence: str) -> bool:
+    stem = stem_of(lengths)
+    return bool(stem) and stem <= {word.removesuffix("s") for word in words(sequence)}
+
+
+def sign_of_mask(name: str) -> bool | None:
+    """Return what a mask of this name surely holds at valid steps. A `padding_mask` may hold either."""
+    name = own_name(name)
+    return True if name.endswith("attention_mask") else False if name.endswith("key_padding_mask") else None
+
+
+def is_decoders(name: str) -> bool:
+    """Tell whether a port belongs to the decoder of an encoder-decoder."""
+    return not {"decoder", "dec", "tgt", "trg", "target", "targets"}.isdisjoint(words(own_name(name)))
+
+
+def is_cache(name: str) -> bool:
+    """Tell whether a path leads into a decoder's cache."""
+    return re.search(rf"\b({CACHE}|cache_params|kv_cache|presents|mems)\b", name) is not None
+
+
+def cache_in(result: Any, argument: str) -> Any:
+    """Return the cache in a result: the part that is named for it, or else the last that could be one."""
+    if isinstance(result, list | tuple) and not hasattr(result, argument):
+        parts = [part for part in result[1:] if part is not None]
+        return next(reversed([part for part in parts if not isinstance(part, Tensor)] or parts), None)
+    for name in argument, CACHE, "cache", "state":
+        part = result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+        if part is not None:
+            return part
+    return None
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Tell whether an optional argument is a switch or an aid, and not something more to compute on."""
+    usual = usual_port(name)
+    is_aid = usual is not None and usual.role in ("mask", "lengths", "positions", "segments")
+    return is_aid or is_cache(name) or bool(re.match(r"(output|return|use|cache)_|\w*inputs_embeds", name))
+
+
+def special_tokens(configs: Iterable[object]) -> dict[str, set[int]]:
+    """Return the ids that configs in the style of transformers set apart, by names such as `pad`."""
+    found: dict[str, set[int]] = {}
+    for config in configs:
+        for name, value in getattr(config, "__dict__", {}).items():
+            if match := re.fullmatch(r"(\w+)_token_(id|index)", name):
+                tokens = value if isinstance(value, list | tuple) else [value]
+                found.setdefault(match[1], set()).update(token for token in tokens if type(token) is int)
+            elif name.endswith("_config") or hasattr(value, "get_text_config"):
+                found = special_tokens([value]) | {kind: ids for kind, ids in found.items() if ids}
+    return found
 
 
 def meaning_of(declared: NeuralType, name: str) -> ElementType:

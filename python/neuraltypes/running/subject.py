@@ -14,7 +14,7 @@ from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port
 from neuraltypes.checking.site import SITE, Site, plan_of
-from neuraltypes.checking.walk import Walk
+from neuraltypes.checking.walk import share_result, visit_value
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Path, map_tensors
 from neuraltypes.signatures import signature_of
@@ -111,7 +111,7 @@ def _modules_named_by(function: Any, seen: set[int]) -> Iterator[tuple[str, nn.M
         named |= function.keywords
     elif not inspect.ismethod(function) and inspect.isfunction(function := inspect.unwrap(function)):
         home, code = function.__globals__, function.__code__
-        named = {name: home[name] for name in _names_in(code) if name in home}
+        named = {name: home[name] for name in names_in(code) if name in home}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 named[name] = cell.cell_contents
@@ -128,8 +128,9 @@ def _modules_named_by(function: Any, seen: set[int]) -> Iterator[tuple[str, nn.M
             yield from _modules_named_by(value, seen)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in _names_in(constant))
+def names_in(code: CodeType) -> list[str]:
+    """Return the globals and attributes that some code mentions."""
+    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in names_in(constant))
     return [*code.co_names, *inner]
 
 
@@ -195,14 +196,22 @@ def _chained(chain: Subject, first: Subject, last: Subject) -> Subject:
 
 def leaves_in(node: Node | None, value: Any, path: Path) -> list[tuple[Path, Tensor, Leaf | None]]:
     """Return each tensor in `value` with its path, which starts with `path`, and its leaf below `node`."""
+    visits = [] if node is None else visit_value(node, value)
     found: list[tuple[Path, Tensor, Leaf | None]] = []
 
     def note(steps: Path, tensor: Tensor) -> Tensor:
-        found.append(((*path, *steps), tensor, _leaf_at(node, steps, tensor)))
+        reached = [visit for visit in visits if visit.value is tensor]
+        reached = [visit for visit in reached if visit.steps == steps] or reached  # It may be there twice.
+        fitting = (leaf for visit in reached for leaf in visit.leaves if _has_room_for(tensor, leaf))
+        found.append(((*path, *steps), tensor, next(fitting, None)))
         return tensor
 
     map_tensors(note, value)
     return found
+
+
+def _has_room_for(tensor: Tensor, leaf: Leaf) -> bool:
+    return leaf.rank in (None, tensor.ndim) and len(leaf.axes) <= tensor.ndim
 
 
 def output_leaves(plan: Plan | None, result: Any) -> list[tuple[Path, Tensor, Leaf | None]]:
@@ -214,40 +223,15 @@ def _shares(plan: Plan | None, result: Any) -> list[tuple[str, Node | None, Any]
     """Share a result out among the output ports. Unlike the checker, keep what no port covers."""
     if plan is None or not plan.outputs:
         return [("output", None, result)]
-    ports = plan.outputs
     if not plan.unpack:
-        return [("output", ports[0].node, result)]
-    if isinstance(result, Tensor) or (isinstance(result, list | tuple) and plan.lone_container):
-        return [(ports[0].name, ports[0].node, result)]
-    if isinstance(result, list | tuple):
-        ports += tuple(Port(f"output[{at}]", None) for at in range(len(ports), len(result)))
-        return [(port.name, port.node, value) for port, value in zip(ports, result, strict=False)]
+        return [("output", plan.outputs[0].node, result)]
+    if isinstance(result, Tensor | list | tuple):
+        return [
+            (port.name, port.node, value) if port else (f"output[{at}]", None, value)
+            for at, (port, value) in enumerate(share_result(plan, result))
+        ]
     parts = (
         result if isinstance(result, Mapping) else {n: getattr(result, n, None) for n in field_names(result)}
     )
-    declared = {port.name: port.node for port in ports}
+    declared = {port.name: port.node for port in plan.outputs}
     return [(str(name), declared.get(name), value) for name, value in parts.items()]
-
-
-def _leaf_at(node: Node | None, steps: Path, tensor: Tensor) -> Leaf | None:
-    match node:
-        case Leaf(rank=rank):
-            return node if rank in (None, tensor.ndim) and len(node.axes) <= tensor.ndim else None
-        case nodes.Recursion(target=target):
-            return _leaf_at(target, steps, tensor)
-        case nodes.Choice(arms=arms):
-            fitting = [leaf for arm in arms if (leaf := _leaf_at(arm, steps, tensor))]
-            return next((leaf for leaf in fitting if len(fitting) == 1 or _passes(leaf, tensor)), None)
-        case nodes.Repeated(item=item) if steps:
-            return _leaf_at(item, steps[1:], tensor)
-        case nodes.Positional(fields=fields) if steps:
-            at: Any = getattr(steps[0], "position", steps[0])
-            return _leaf_at(fields[at].node, steps[1:], tensor) if at in range(len(fields)) else None
-        case nodes.Record(fields=fields) if steps:
-            part = next((field.node for field in fields if field.name == steps[0]), None)
-            return _leaf_at(part, steps[1:], tensor)
-    return None
-
-
-def _passes(leaf: Leaf, tensor: Tensor) -> bool:
-    return Walk(Plan((Port("", leaf, 0),), None), (tensor,), {}).check_inputs() is None

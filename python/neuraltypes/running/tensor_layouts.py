@@ -1,4 +1,4 @@
-"""Which axes of a call's tensors are batch and time, and which tensors hold lengths."""
+"""Names the tensors of a call, and applies the rules of `roles` to each."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,148 +11,22 @@ from neuraltypes.checking.plan import Leaf, Plan
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Internal, Path, path_text
 from neuraltypes.running.roles import (
-    LENGTH_WORDS,
-    LENGTHS,
-    PADDING_WORDS,
+    Role,
+    batch_dims,
+    could_be_batch,
     dims_by_axis,
-    meaning_of,
+    is_about_padding,
+    is_cache,
     role_of,
-    words,
+    role_of_port,
 )
 from neuraltypes.running.subject import Subject, output_leaves
 from neuraltypes.types.axes import AxisKind
-from neuraltypes.types.elements import MaskType, VoidType
+from neuraltypes.types.elements import VoidType
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim
 
 _UNKNOWN = Dim("_")
-
-Role = Literal["data", "lengths", "mask"]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What is known about the axes of one tensor."""
-
-    name: str
-    shape: torch.Size
-    dims: tuple[Dim, ...]
-    """One for each axis."""
-    role: Role
-    typed: bool
-    """Whether the role is certain: it is declared, or the port has a type and a name that leaves no doubt."""
-    batch: tuple[int, ...]
-    """Several if the tensor has several, or if any of them could be the one."""
-    time: tuple[int, ...]
-
-    @property
-    def batch_is_guessed(self) -> bool:
-        return any(self.dims[axis] is _UNKNOWN for axis in self.batch)
-
-    @property
-    def open_axes(self) -> list[int]:
-        """The axes that could be time for all that is declared."""
-        kinds = [dim.kind for dim in self.dims]
-        return [at for at, kind in enumerate(kinds) if at not in self.batch and kind is AxisKind.Any]
-
-    def along(self, axes: tuple[int, ...], chosen: Tensor) -> Tensor:
-        """Return a mask that broadcasts to the tensor, true where `chosen` is true along each of `axes`."""
-        mask = chosen.new_ones([1] * len(self.shape))
-        for axis in axes:
-            mask = mask & chosen.view([-1 if at == axis else 1 for at in range(len(self.shape))])
-        return mask
-
-    def before(self, axis: int, counts: Tensor) -> Tensor:
-        """Return a mask that is true for the first `counts[sample]` steps of `axis`."""
-        rank = range(len(self.shape))
-        steps = torch.arange(self.shape[axis], device="cpu").view([-1 if at == axis else 1 for at in rank])
-        mask = torch.ones([1] * len(rank), dtype=torch.bool, device="cpu")
-        for batch in self.batch:
-            mask = mask & (steps < counts.view([-1 if at == batch else 1 for at in rank]))
-        return mask if self.batch else steps < counts.min()
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The batch of a call."""
-
-    size: int
-    name: str | None
-    assumed: bool
-    """Whether no input declares it, so that it is the first axis of the first input."""
-
-
-def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
-    slots = [slot for slot in inputs.values() if _is_plain(slot) and slot.tensor.ndim]
-    for slot in slots:
-        for dim, size in zip(_dims(slot), slot.tensor.shape, strict=True):
-            if _is_batch(dim) and not (dim.broadcast and size == 1):
-                return Batch(size, dim.name, assumed=False)
-    if slots and _could_be_batch(first := _dims(slots[0])[0]):
-        return Batch(len(slots[0].tensor), first.name, assumed=True)
-    return None
-
-
-def lay_out(
-    slots: Mapping[str, Slot], batch: Batch | None, side: Literal["input", "output"]
-) -> dict[str, Layout]:
-    """Return the layout of each tensor."""
-    layouts: dict[str, Layout] = {}
-    for name, slot in slots.items():
-        dims = _dims(slot)
-        if not _is_plain(slot):
-            continue
-        role, typed = _role(name, slot)
-        is_first = not any(layout.batch for layout in layouts.values())
-        axes = () if batch is None else _batch_axes(slot, dims, batch, side, is_first)
-        time = tuple(at for at, dim in enumerate(dims) if role_of(dim) is AxisKind.Time)
-        layouts[name] = Layout(name, slot.tensor.shape, dims, role, typed, axes, time)
-    return layouts
-
-
-def _batch_axes(
-    slot: Slot, dims: tuple[Dim, ...], batch: Batch, side: str, is_first: bool
-) -> tuple[int, ...]:
-    fitting = [at for at, size in enumerate(slot.tensor.shape) if size == batch.size]
-    declared = [at for at, dim in enumerate(dims) if _is_batch(dim) or (dim.name and dim.name == batch.name)]
-    if declared:
-        return tuple(at for at in declared if at in fitting)
-    possible = tuple(at for at in fitting if dims[at] is _UNKNOWN)
-    if 0 in possible and batch.assumed and is_first:
-        return (0,)
-    return possible if side == "output" or 0 in possible else ()
-
-
-def _dims(slot: Slot) -> tuple[Dim, ...]:
-    if slot.type is None or slot.type.dims is None:
-        return (_UNKNOWN,) * slot.tensor.ndim
-    dims = dims_by_axis(slot.type.dims, slot.tensor.ndim)
-    return tuple(_UNKNOWN if _could_be_batch(dim) and (dim.variadic or not dim.name) else dim for dim in dims)
-
-
-def _is_batch(dim: Dim) -> bool:
-    return role_of(dim) is AxisKind.Batch
-
-
-def _could_be_batch(dim: Dim) -> bool:
-    return role_of(dim) is AxisKind.Any and dim.formula is None
-
-
-def _is_plain(slot: Slot) -> bool:
-    tensor = slot.tensor
-    return tensor.layout is torch.strided and not (slot.internal or tensor.is_nested or tensor.is_quantized)
-
-
-def _role(name: str, slot: Slot) -> tuple[Role, bool]:
-    declared, rank, named = slot.type, slot.tensor.ndim, set(words(name))
-    meaning = VoidType() if declared is None else meaning_of(declared, name)
-    is_open = declared is None or isinstance(declared.elements_type, VoidType)
-    if rank == 1 and (isinstance(meaning, LENGTHS) or (is_open and LENGTH_WORDS & named)):
-        return "lengths", isinstance(meaning, LENGTHS)
-    if isinstance(meaning, MaskType) or (is_open and "mask" in named):
-        # A bare `mask` may as well choose the steps to hide, or those to score.
-        return "mask", isinstance(meaning, MaskType) and (not is_open or bool(PADDING_WORDS & named))
-    return "data", True
 
 
 class Slot(NamedTuple):
@@ -179,3 +53,140 @@ def _slots(leaves: Iterable[tuple[Path, Tensor, Leaf | None]]) -> dict[str, Slot
         path_text(path): Slot(tensor, leaf.type if leaf else None, Internal in map(type, path))
         for path, tensor, leaf in leaves
     }
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known about the axes of one tensor."""
+
+    name: str
+    shape: torch.Size
+    dims: tuple[Dim, ...]
+    """One for each axis."""
+    role: Role
+    role_is_guessed: bool
+    """Whether the role comes from the name or the dtype, since no meaning is declared."""
+    tells_padding: bool
+    """Whether it holds lengths, or is a mask that is about padding."""
+    batch: tuple[int, ...]
+    """Several if the tensor has several, or if any of them could be the one."""
+    time: tuple[int, ...]
+
+    @property
+    def is_content(self) -> bool:
+        """Whether a model computes on it. Any other tensor says how the content is arranged."""
+        return self.role in ("data", "ids", "labels")
+
+    @property
+    def batch_is_guessed(self) -> bool:
+        return any(self.dims[axis] is _UNKNOWN for axis in self.batch)
+
+    @property
+    def open_axes(self) -> list[int]:
+        """The axes that could be time for all that is declared."""
+        kinds = [dim.kind for dim in self.dims]
+        return [at for at, kind in enumerate(kinds) if at not in self.batch and kind is AxisKind.Any]
+
+    def along(self, axes: tuple[int, ...], chosen: Tensor) -> Tensor:
+        """Return a mask that broadcasts to the tensor, true where `chosen` is true along each of `axes`."""
+        mask = chosen.new_ones([1] * len(self.shape))
+        for axis in axes:
+            mask = mask & chosen.view([-1 if at == axis else 1 for at in range(len(self.shape))])
+        return mask
+
+    def at_steps(self, axis: int, chosen: Tensor) -> Tensor:
+        """Return a mask that broadcasts to the tensor, true where `chosen[sample, step]` is along `axis`."""
+        if not self.batch:
+            return self.along((axis,), chosen.all(0))
+        mask = chosen.new_ones([1] * len(self.shape))
+        for batch in self.batch:
+            sizes = [{batch: len(chosen), axis: chosen.shape[1]}.get(at, 1) for at in range(len(self.shape))]
+            mask = mask & (chosen if batch < axis else chosen.T).reshape(sizes)
+        return mask
+
+    def by_step(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the CPU with the axes (batch, time, rest), and one row if it has no batch."""
+        front = (*self.batch[:1], self.time[0])
+        moved = tensor.movedim(front, tuple(range(len(front)))).cpu()
+        return moved.reshape(len(moved) if self.batch else 1, tensor.shape[self.time[0]], -1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The batch of a call."""
+
+    size: int
+    name: str | None
+    assumed: bool
+    """Whether no input declares it, so that it is the first axis of the first input."""
+
+
+def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
+    slots = {name: slot for name, slot in inputs.items() if _is_plain(name, slot) and slot.tensor.ndim}
+    declared = batch_dims([_dims(slot) for slot in slots.values()])
+    for slot in slots.values():
+        for dim, size in zip(_dims(slot), slot.tensor.shape, strict=True):
+            if dim in declared and not (dim.broadcast and size == 1):
+                return Batch(size, dim.name, assumed=False)
+    slot = next(iter(slots.values()), None)
+    if slot is None or not could_be_batch(first := _dims(slot)[0]):
+        return None
+    # The layers of `torch.nn` take time first, and yet their padding masks have the batch first.
+    masks = [other.tensor.shape for name, other in slots.items() if name.endswith("key_padding_mask")]
+    is_time_first = slot.type is None and slot.tensor.shape[:2][::-1] in masks
+    return Batch(slot.tensor.shape[is_time_first], first.name, assumed=True)
+
+
+def lay_out(
+    slots: Mapping[str, Slot], batch: Batch | None, side: Literal["input", "output"]
+) -> dict[str, Layout]:
+    """Return the layout of each tensor."""
+    layouts: dict[str, Layout] = {}
+    is_time_first = False
+    for name, slot in slots.items():
+        if not _is_plain(name, slot):
+            continue
+        dims, role = _dims(slot), role_of_port(name, slot.type, slot.tensor)
+        is_first = not any(layout.batch for layout in layouts.values())
+        if batch and batch.assumed and is_first and side == "input":
+            is_time_first = slot.tensor.ndim > 1 and len(slot.tensor) != batch.size == slot.tensor.shape[1]
+        is_second = is_time_first and role == "data"
+        layouts[name] = Layout(
+            name,
+            slot.tensor.shape,
+            dims,
+            role,
+            slot.type is None or isinstance(slot.type.elements_type, VoidType),
+            role == "lengths" or (role == "mask" and is_about_padding(name, slot.type)),
+            () if batch is None else _batch_axes(slot, batch, side, is_first, int(is_second)),
+            tuple(at for at, dim in enumerate(dims) if role_of(dim) is AxisKind.Time),
+        )
+    return layouts
+
+
+def _batch_axes(slot: Slot, batch: Batch, side: str, is_first: bool, usual: int) -> tuple[int, ...]:
+    dims = _dims(slot)
+    fitting = [at for at, size in enumerate(slot.tensor.shape) if size == batch.size]
+    called = [] if batch.assumed and batch.name else batch_dims([dims])
+    declared = [at for at, dim in enumerate(dims) if dim in called or (dim.name and dim.name == batch.name)]
+    if declared:
+        return tuple(at for at in declared if at in fitting)
+    possible = tuple(at for at in fitting if dims[at] is _UNKNOWN)
+    if side == "output":
+        return possible
+    if usual not in possible:
+        return ()
+    return (usual,) if batch.assumed and is_first else possible
+
+
+def _dims(slot: Slot) -> tuple[Dim, ...]:
+    if slot.type is None or slot.type.dims is None:
+        return (_UNKNOWN,) * slot.tensor.ndim
+    dims = dims_by_axis(slot.type.dims, slot.tensor.ndim)
+    return tuple(_UNKNOWN if could_be_batch(dim) and (dim.variadic or not dim.name) else dim for dim in dims)
+
+
+def _is_plain(name: str, slot: Slot) -> bool:
+    tensor = slot.tensor
+    is_opaque = slot.internal or (slot.type is None and is_cache(name))
+    return tensor.layout is torch.strided and not (is_opaque or tensor.is_nested or tensor.is_quantized)

@@ -12,7 +12,10 @@ from torch import Tensor
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.runner import Refused, Runner, Shapes, Values
-from neuraltypes.verification.timelines import Timeline, find_timelines
+from neuraltypes.verification.timelines import Timeline, find_timelines, first_steps, is_padded_at_the_end
+
+type Steps = dict[tuple[str, int], Tensor]
+"""For some axes of the outputs, whether each step of each sample is valid."""
 
 _MEASURED = 8
 """For how many samples the model is asked, where no output says how many of their steps are valid."""
@@ -24,7 +27,7 @@ class Alignment:
     def __init__(
         self, runner: Runner, inputs: Mapping[str, Layout], values: Values, outputs: Mapping[str, Slot]
     ) -> None:
-        self._specimen, self._inputs, self._values = runner, inputs, values
+        self._runner, self._inputs, self._values = runner, inputs, values
         self.timelines: list[Timeline] = []
         self.timelines = find_timelines(inputs, values, lambda port: bool(self._shrunk(Timeline((port,)))))
         self.outputs = runner.layouts(outputs)
@@ -64,52 +67,59 @@ class Alignment:
 
     def shapes_for(self, values: Values, timeline: Timeline, steps: int, sample: int = 0) -> Shapes | None:
         """Return the outputs' shapes for the first `steps` steps of a sample, if the model takes that."""
-        lengths = timeline.lengths(values)
-        cut = dict(
-            values if lengths is None else timeline.with_lengths(values, torch.full_like(lengths, steps))
-        )
+        cut = self.with_steps(self.unpadded(values), timeline, torch.arange(steps, device="cpu"))
+        return self._runner.shapes(cut, [sample] * 2)  # A lone sample is often squeezed.
+
+    def unpadded(self, values: Values) -> Values:
+        """Return `values` with every step valid. A model may insist that some sample has the full length."""
+        for timeline in self.timelines:
+            if (valid := timeline.valid(values)) is not None:
+                values = timeline.with_valid(values, torch.ones_like(valid))
+        return values
+
+    def with_steps(self, values: Values, timeline: Timeline, steps: Tensor) -> dict[str, Tensor]:
+        """Return `values` with only these steps of a timeline."""
+        cut = dict(values)
         others = [other for other in self.timelines if other is not timeline]
         foreign = {port.name for other in others for port in (*other.ports, *other.carriers)}
-        for other in others:  # A model may insist that some sample has the full length.
-            if (lengths := other.lengths(values)) is not None:
-                cut = dict(other.with_lengths(cut, torch.full_like(lengths, other.size)))
         for name, layout in self._inputs.items():
-            if layout in timeline.ports or (layout.role == "mask" and name not in foreign):
+            is_mask = layout.role == "mask" and name not in foreign
+            if is_mask or layout in timeline.ports or layout in timeline.companions:
                 for axis in layout.time or layout.open_axes:
                     if layout.shape[axis] == timeline.size:
-                        cut[name] = cut[name].narrow(axis, 0, steps)
-        return self._specimen.shapes(cut, [sample] * 2)  # A lone sample is often squeezed.
+                        cut[name] = cut[name].index_select(axis, steps.to(cut[name].device))
+            elif layout in timeline.carriers:
+                cut[name] = (steps.to(cut[name].device) < cut[name][:, None]).sum(1).to(cut[name])
+        return cut
 
-    def valid_counts(
-        self, values: Values, outputs: Mapping[str, Slot], *, measure: bool
-    ) -> dict[tuple[str, int], Tensor]:
-        """Return each sample's number of valid steps, for the outputs' axes where it is known.
+    def valid_steps(self, values: Values, outputs: Mapping[str, Slot], *, measure: bool) -> Steps:
+        """Return the valid steps along those axes of the outputs where they are known.
 
         With `measure` the model is asked about the rest, and what it cannot tell counts as no steps.
         """
         tensors = {name: slot.tensor for name, slot in outputs.items()}
-        counts = {
-            (port.name, port.time[0]): lengths
+        steps = {
+            (port.name, port.time[0]): valid
             for timeline in find_timelines(self.outputs, tensors)
-            if (lengths := timeline.lengths(tensors)) is not None
+            if (valid := timeline.valid(tensors)) is not None
             for port in timeline.ports
         }
         measured: dict[Timeline, list[Shapes | None]] = {}
         for (name, axis), timeline in self.follows.items():
-            lengths = timeline.lengths(values)
-            if lengths is None or (name, axis) in counts:
+            valid, shape = timeline.valid(values), self.outputs[name].shape
+            if valid is None or (name, axis) in steps:
                 continue
-            if self.outputs[name].shape[axis] == timeline.size:
-                counts[name, axis] = lengths
-            elif measure:
+            if shape[axis] == timeline.size:
+                steps[name, axis] = valid
+            elif measure and is_padded_at_the_end(valid):
                 if timeline not in measured:
-                    measured[timeline] = self._measure(values, timeline, lengths)
-                rank = len(self.outputs[name].shape)
+                    measured[timeline] = self._measure(values, timeline, valid.sum(1))
                 sizes = [
-                    s[name][axis] if s and len(s.get(name, ())) == rank else 0 for s in measured[timeline]
+                    s[name][axis] if s and len(s.get(name, ())) == len(shape) else 0
+                    for s in measured[timeline]
                 ]
-                counts[name, axis] = torch.tensor(sizes, device="cpu")
-        return counts
+                steps[name, axis] = first_steps(torch.tensor(sizes, device="cpu"), shape[axis])
+        return steps
 
     def _measure(self, values: Values, timeline: Timeline, lengths: Tensor) -> list[Shapes | None]:
         padded = [sample for sample, length in enumerate(lengths) if 0 < length < timeline.size][:_MEASURED]
@@ -118,14 +128,29 @@ class Alignment:
             for sample, length in enumerate(lengths)
         ]
 
-    def valid(self, name: str, counts: Mapping[tuple[str, int], Tensor]) -> Tensor:
-        """Return where an output is valid, as far as `counts` tell."""
+    def valid(self, name: str, steps: Steps) -> Tensor:
+        """Return where an output is valid, as far as `steps` tell."""
         layout = self.outputs[name]
         mask = torch.ones([1] * len(layout.shape), dtype=torch.bool, device="cpu")
         for axis in layout.time:
-            if (name, axis) in counts:
-                mask = mask & layout.before(axis, counts[name, axis])
+            if (name, axis) in steps:
+                mask = mask & layout.at_steps(axis, steps[name, axis])
         return mask
+
+    def followers(self, timeline: Timeline) -> list[tuple[str, int]]:
+        """Return the outputs with content along a timeline, each with its axis."""
+        return [
+            (name, axis)
+            for (name, axis), followed in self.follows.items()
+            if followed is timeline and self.outputs[name].is_content
+            if self.outputs[name].batch or not timeline.ports[0].batch
+        ]
+
+    def decoded(self) -> list[Timeline]:
+        """Return the timelines that are produced step by step: in an encoder-decoder, only the decoder's."""
+        return [
+            each for each in self.timelines if each.is_decoders and self.followers(each)
+        ] or self.timelines
 
 
 def with_shorter_lengths(
@@ -135,24 +160,42 @@ def with_shorter_lengths(
 
     In a batch the longest sample keeps its length and the order stays sorted, as some models insist.
     """
-    if (lengths := timeline.lengths(values)) is None:
+    if (valid := timeline.valid(values)) is None or not is_padded_at_the_end(valid):
         return None
+    lengths = valid.sum(1)
     longest = int(lengths.max())
     if len(lengths) > 1 and lengths.min() == longest:
         shorter = (lengths - torch.arange(len(lengths), device="cpu")).clamp(min=(longest + 1) // 2)
     else:
         shorter = lengths - ((lengths > 1) & ((lengths < longest) | (len(lengths) == 1))).long()
-    values = timeline.with_lengths(values, shorter)
+    if torch.equal(shorter, lengths):
+        return None
+    changed = timeline.with_valid(values, kept := first_steps(shorter, timeline.size))
+    for port in (*timeline.ports, *timeline.companions):
+        if (
+            port.role in ("ids", "labels")
+            and port.batch == (0,)
+            and port.time == (len(port.shape) - 1,) == (1,)
+        ):
+            filler = runner.filler(port, values[port.name], valid)
+            changed[port.name] = _ending_earlier(values[port.name], valid, kept, filler)
     try:
-        return None if torch.equal(shorter, lengths) else (values, runner.run(values))
+        return changed, runner.run(changed)
     except Refused:
         return None
 
 
-def spreads_back(differs: Tensor, port: Layout, changed: Tensor, limits: Mapping[int, int]) -> bool:
-    """Tell whether an inner tensor changed too early, along each axis that could be time.
+def _ending_earlier(tokens: Tensor, valid: Tensor, kept: Tensor, filler: int | None) -> Tensor:
+    """Shorten each row as a tokenizer would: the last token, at which a model may pool, stays the last."""
+    old, new = ((steps.sum(1, keepdim=True) - 1).clamp(min=0).to(tokens.device) for steps in (valid, kept))
+    swapped = tokens.scatter(1, old, tokens.gather(1, new)).scatter(1, new, tokens.gather(1, old))
+    return swapped if filler is None else swapped.masked_fill((valid & ~kept).to(tokens.device), filler)
 
-    `limits` gives, by the size of a time axis, the first step that may change.
+
+def has_spread(differs: Tensor, port: Layout, changed: Tensor, protected: Mapping[int, Tensor]) -> bool:
+    """Tell whether an inner tensor changed at steps where it must not, along each axis that could be time.
+
+    `protected` gives those steps, by the size of a time axis.
     """
     size = port.shape[port.time[0]]
     axes = [axis for axis in range(differs.ndim) if differs.shape[axis] > 1]
@@ -167,8 +210,10 @@ def spreads_back(differs: Tensor, port: Layout, changed: Tensor, limits: Mapping
         )
         batch_axis = next(found, None)
         axes = [axis for axis in axes if axis != batch_axis]
-    for axis in [axis for axis in axes if differs.shape[axis] in limits] or axes:
+    for axis in [axis for axis in axes if differs.shape[axis] in protected] or axes:
         steps = differs.shape[axis]
-        if not occupied(differs, axis)[: limits.get(steps, max(1, limits[size] * steps // size))].any():
+        last_sources = (torch.arange(1, steps + 1, device="cpu") * size - 1) // steps
+        last_sources[0] = 0
+        if not (occupied(differs, axis) & protected.get(steps, protected[size][last_sources])).any():
             return False
     return True

@@ -17,6 +17,18 @@ class VerificationBase(ABC):
     """Subclass this and write `check`. Pass the class to `verify(checks=...)` to run it isolated and seeded.
 
     The two underscored methods are for subclasses, and have the names that Lightning Bolts gave them.
+
+    Args:
+        model: The module to check.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import VerificationBase, verify
+        >>> class Bounded(VerificationBase):
+        ...     def check(self, inputs):
+        ...         return bool(self._model_forward(inputs).abs().max() <= 1)
+        >>> verify(torch.nn.Tanh(), torch.randn(4, 3), checks=[Bounded]).ok
+        True
     """
 
     def __init__(self, model: nn.Module) -> None:

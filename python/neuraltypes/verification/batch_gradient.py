@@ -11,18 +11,28 @@ from torch import Tensor
 from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.plan import Plan, Port
 from neuraltypes.running.arguments import Arguments, split_inputs
-from neuraltypes.running.subject import Subject, subject_of
+from neuraltypes.running.subject import Subject, subject_of, unwrapped
 from neuraltypes.verification.base import VerificationBase
 from neuraltypes.verification.checks.batch_independence import batch_independence
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.runner import Runner, controlled, verifiable
+from neuraltypes.verification.runner import Runner, controlled, refuse_sharded
 
 InputMapping = Callable[[Any], Sequence[Tensor]]
 OutputMapping = Callable[[Any], Any]
 
 
 class BatchGradientVerification(VerificationBase):
-    """Checks that a model keeps the samples of a batch apart."""
+    """Checks that a model keeps the samples of a batch apart, behind the interface of Lightning Bolts.
+
+    Args:
+        model: The module to check.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import BatchGradientVerification
+        >>> BatchGradientVerification(torch.nn.Softmax(dim=0)).check(torch.randn(4, 3))
+        False
+    """
 
     result: Result | None = None
     """The verdict of the last `check`, with its reason and witness."""
@@ -40,7 +50,8 @@ class BatchGradientVerification(VerificationBase):
         makes tensors of the output; both put the batch first. Every pair of samples is covered, and
         `sample_idx` is the one whose output is looked at first.
         """
-        model = verifiable(self.model)
+        model = unwrapped(self.model)
+        refuse_sharded(model)
         with controlled(model, seed=0), typecheck.disable_checks():
             inputs = self._get_input_array_copy(input_array)
             subject, arguments = subject_of(model), split_inputs(inputs)
@@ -49,7 +60,7 @@ class BatchGradientVerification(VerificationBase):
                 arguments = Arguments((list(input_mapping(inputs)),), {})
             if output_mapping is not None:
                 subject = _through_outputs(subject, output_mapping)
-            runner = Runner(model, subject, arguments)
+            runner = Runner(subject, arguments, model=model)
             size = runner.batch.size if runner.batch else 0
             if size < 2:
                 raise ValueError(f"the batch size must be greater than 1 for samples to mix, and is {size}")

@@ -1,7 +1,7 @@
 """Finds the first submodule whose inputs are right and whose outputs are wrong."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from neuraltypes.running.nests import Internal, Path, tensors_in
 from neuraltypes.running.subject import leaves_in
 
 
@@ -24,6 +26,8 @@ class Call:
     children: list[Call] = field(default_factory=list)
 
     def __str__(self) -> str:
+        if not self.name and type(self.module) is nn.Module:  # It holds the modules of a function.
+            return "the function"
         return f"{self.name or 'the model'} ({type(self.module).__name__})"
 
 
@@ -40,10 +44,21 @@ class Crossing(NamedTuple):
 @contextmanager
 def watching(model: nn.Module, is_bad: Callable[[Crossing], bool]) -> Iterator[Call]:
     """Give the tree of the calls that `model` makes inside the block, judged by `is_bad`."""
+    with calls_in_progress(model, is_bad) as stack:
+        yield stack[0]
+
+
+@contextmanager
+def calls_in_progress(
+    model: nn.Module, is_bad: Callable[[Crossing], bool] | None = None
+) -> Iterator[list[Call]]:
+    """Give the stack of the model's calls, which is kept up to date inside the block."""
     stack = [Call("", model)]
     counts: Counter[tuple[str, str]] = Counter()
 
     def judge(name: str, side: str, value: Any) -> bool:
+        if is_bad is None:
+            return False
         counts[name, side] += 1
         plain = [
             (p, t) for p, t, _ in leaves_in(None, value, ()) if t.layout is torch.strided and not t.is_nested
@@ -64,7 +79,58 @@ def watching(model: nn.Module, is_bad: Callable[[Crossing], bool]) -> Iterator[C
             if name and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(leave, name), always_call=True))
-        yield stack[0]
+        yield stack
+
+
+class EachOperation(TorchFunctionMode):
+    """Calls `note` with the tensors that go into each of torch's functions, and with those that come out."""
+
+    def __init__(self, note: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if results := [tensor for _, tensor in tensors_in(result) if not tensor.is_nested]:
+            self._note([tensor for _, tensor in tensors_in((args, kwargs)) if not tensor.is_nested], results)
+        return result
+
+
+def blame_for_difference(
+    model: nn.Module,
+    expected: Callable[[], object],
+    actual: Callable[[], object],
+    is_wrong: Callable[[Tensor, Tensor], bool],
+    between: Callable[[], object] = lambda: None,
+) -> tuple[str, str]:
+    """Make two passes, and return `first_at_fault`. `is_wrong` compares an inner tensor of each.
+
+    What `between` runs is not watched.
+    """
+    before: dict[object, Tensor] = {}
+
+    def keep(crossing: Crossing) -> bool:
+        if not _is_in_cache(crossing.key[-1]):  # A cache also holds what earlier modules put in.
+            before[crossing.key] = crossing.tensor.detach().clone()
+        return False
+
+    def differs(crossing: Crossing) -> bool:
+        old, new = before.pop(crossing.key, None), crossing.tensor.detach()
+        return old is not None and old.ndim == new.ndim and is_wrong(old, new)
+
+    with watching(model, keep):
+        expected()
+    between()
+    with watching(model, differs) as call:
+        actual()
+    return first_at_fault(call)
+
+
+def _is_in_cache(path: Path) -> bool:
+    """The data of a `PackedSequence` is no more than one step deep."""
+    return Internal in map(type, path[:-1])
 
 
 def first_at_fault(call: Call) -> tuple[str, str]:
@@ -77,3 +143,14 @@ def first_at_fault(call: Call) -> tuple[str, str]:
             after = f"after {names[at - 1]} and " if at else ""
             return call.name, f"first at fault: {call}, in its own code {after}before {names[at]}"
     return call.name, f"first at fault: {call}{', in its own code' if call.children else ''}"
+
+
+def nodes_behind(tensors: Iterable[Tensor], seen: set[Any]) -> Iterator[Any]:
+    """Yield the autograd nodes behind `tensors` that are not in `seen`, and add them to it."""
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting.extend(below for below, _ in node.next_functions)

@@ -1,23 +1,20 @@
 """The inputs to verify a model on, when the user gives none."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
-from neuraltypes.checking.plan import Plan
 from neuraltypes.graph.flow.trace import traceable_inputs
-from neuraltypes.inputs import examples_for
 from neuraltypes.running.arguments import Arguments, split_inputs
 from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
-from neuraltypes.running.subject import Subject, subject_of
+from neuraltypes.running.subject import Subject, Types, subject_of
 
 _SAMPLES = 3
 
 
-def generated_inputs(model: nn.Module, plan: Plan | None = None) -> dict[str, Any]:
+def generated_inputs(model: Callable[..., Any], input_types: Types | None = None) -> dict[str, Any]:
     """Return `example_inputs`, with several samples."""
-    inputs = traceable_inputs(model) if plan is None else examples_for(model, plan)
-    return with_several_samples(subject_of(model, plan), inputs).kwargs
+    inputs = traceable_inputs(model, input_types=input_types)
+    return with_several_samples(subject_of(model, input_types=input_types), inputs).kwargs
 
 
 def with_several_samples(subject: Subject, inputs: Any) -> Arguments:

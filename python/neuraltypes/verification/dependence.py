@@ -1,15 +1,20 @@
 """Turns the search for a leak into a verdict."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from neuraltypes.running.tensor_layouts import Slot
+from neuraltypes.running.text import listing
 from neuraltypes.verification.differences import rounding
+from neuraltypes.verification.loss_only import StandIns, input_gradients, last_submodules, submodule_outputs
 from neuraltypes.verification.perturbation import give_values, is_nearly_zero, starting_values
 from neuraltypes.verification.probes import Leak, Search, Trial
 from neuraltypes.verification.report import Result, place
@@ -24,15 +29,49 @@ Design = Callable[[Values, Mapping[str, Slot], list[str]], list[Trial]]
 """Makes the trials for some inputs and their outputs, or raises `Blind`. It may add notes."""
 
 
-def find_leak(runner: Runner, design: Design, *, passed: str, failed: str) -> Result:
-    """Run the trials of `design`. `failed` is a sentence with the fields `output` and `input`."""
+def find_leak(
+    runner: Runner, design: Design, *, passed: str, failed: str, by_gradients: bool = False
+) -> Result:
+    """Run the trials of `design`. `failed` is a sentence with the fields `output` and `input`.
+
+    A model that returns only its loss is judged by its last submodules or, with `by_gradients` and where it
+    has none, by the gradients of its inputs.
+    """
+    result = _in_both_modes(runner, design, passed, failed)
+    if (
+        result.status != "skipped"
+        or not runner.outputs
+        or any(s.tensor.numel() > 1 for s in runner.outputs.values())
+    ):
+        return result
+    with runner.afresh():
+        forward = partial(runner.forward, runner.values)
+        names = last_submodules(runner.model, forward, runner.batch and runner.batch.size)
+    floats = [
+        p
+        for p in runner.inputs.values()
+        if p.role == "data" and p.batch and runner.values[p.name].is_floating_point()
+    ]
+    stand_ins: StandIns
+    if names:
+        stand_ins, what = partial(submodule_outputs, runner.model, names), f"the output of {listing(names)}"
+    elif by_gradients and floats:
+        stand_ins, what = partial(input_gradients, floats[:1]), f"the gradient of {floats[0].name}"
+    else:
+        return result
+    with runner.standing_in(stand_ins):
+        result = _in_both_modes(runner, design, passed, failed)
+    return replace(result, notes=(*result.notes, f"the model returns only its loss, so {what} was judged"))
+
+
+def _in_both_modes(runner: Runner, design: Design, passed: str, failed: str) -> Result:
     notes: list[str] = []
     if count := len(runner.batch_norms):
         notes.append(f"batch norm was set aside: {count} of its layers ran on fixed statistics")
     searches: list[Search] = []
     blind: list[str] = []
     try:
-        with runner.altered(partial(_expose, runner)), ExitStack() as modes:
+        with runner.altered(partial(expose, runner)), ExitStack() as modes:
             values = starting_values(runner)
             for outputs in _in_each_mode(runner, values, modes):
                 try:
@@ -42,8 +81,14 @@ def find_leak(runner: Runner, design: Design, *, passed: str, failed: str) -> Re
                     continue
                 for trial in trials:
                     search, leak = _search(runner, trial, notes)
-                    if leak is not None:
+                    if leak is not None and not trial.excuse():
                         return _failure(leak, failed, notes)
+                    if leak is not None:
+                        search = replace(
+                            search, probed=sum(bool(p.kept) for p in trial.probes), responsive=True
+                        )
+                    elif failure := trial.follow_up():
+                        return replace(failure, notes=_once([*notes, *failure.notes]))
                     searches.append(search)
     except Refused as refusal:
         return Result("skipped", str(refusal), notes=_once(notes))
@@ -60,7 +105,18 @@ def find_leak(runner: Runner, design: Design, *, passed: str, failed: str) -> Re
     return Result("passed", passed, notes=_once(notes))
 
 
-def _expose(runner: Runner) -> None:
+def separating_groups(size: int) -> list[Tensor]:
+    """Return groups such that, for any two of `size` samples, some group holds the first and not the second.
+
+    Each sample joins a different half of the groups. No half contains another (Sperner's theorem says that
+    no scheme needs fewer groups), and 7 groups are enough for 35 samples.
+    """
+    count = next(count for count in itertools.count(2) if math.comb(count, count // 2) >= size)
+    halves = list(itertools.islice(itertools.combinations(range(count), count // 2), size))
+    return [torch.tensor([group in half for half in halves], device="cpu") for group in range(count)]
+
+
+def expose(runner: Runner) -> None:
     """Open the paths that dropout, or a gate that starts at zero, would hide."""
     generator = torch.Generator().manual_seed(runner.seed)
     for module in runner.model.modules():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.parameter import is_lazy
 
 from neuraltypes.running.tensor_layouts import Slot
+from neuraltypes.verification.blame import nodes_behind
 from neuraltypes.verification.runner import Runner, Values
 
 
@@ -26,7 +27,7 @@ class Summary(NamedTuple):
 def backward_pass(runner: Runner, values: Values, leaves: Values, attempt: int = 0) -> Summary:
     """Run the model forward and backward, or raise `Refused`."""
     with torch.enable_grad(), runner.running(values, attempt) as outputs:
-        found = gradients(outputs, leaves, runner.seed + attempt)
+        found = gradients(runner.losses(outputs) or outputs, leaves, runner.seed + attempt)
         largest = {name: _largest(gradient) if gradient.numel() else 0 for name, gradient in found.items()}
     return Summary(
         frozenset(largest),
@@ -111,14 +112,3 @@ def _weights(root: Tensor, generator: torch.Generator) -> Tensor:
     weights = torch.empty(root.shape, device="cpu").uniform_(-1, 1, generator=generator)
     # At the scale of a mean loss, half precision would underflow; at that of a sum, overflow.
     return weights.mul_(max(root.numel(), 1) ** -0.5).to(root.device, root.dtype)
-
-
-def nodes_behind(tensors: Iterable[Tensor], seen: set[Any]) -> Iterator[Any]:
-    """Yield the autograd nodes behind `tensors` that are not in `seen`, and add them to it."""
-    waiting = [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting.extend(below for below, _ in node.next_functions)

@@ -20,7 +20,14 @@ def starting_values(runner: Runner) -> Values:
     return values
 
 
-def varied(tensor: Tensor, layout: Layout, axes: tuple[int, ...], seed: int) -> Tensor:
+def varied(
+    runner: Runner,
+    tensor: Tensor,
+    layout: Layout,
+    axes: tuple[int, ...],
+    seed: int,
+    reserved: frozenset[int] = frozenset(),
+) -> Tensor:
     """Return a tensor that differs from `tensor` wherever it safely can.
 
     Along `axes` the values are interchangeable. Even seeds lean high and odd ones low, so that
@@ -30,14 +37,39 @@ def varied(tensor: Tensor, layout: Layout, axes: tuple[int, ...], seed: int) -> 
     if tensor.numel() == 0:
         return tensor
     if tensor.is_complex():
-        return torch.complex(*(varied(part, layout, axes, seed) for part in (tensor.real, tensor.imag)))
+        return torch.complex(
+            *(varied(runner, part, layout, axes, seed) for part in (tensor.real, tensor.imag))
+        )
     if tensor.is_floating_point():
         tensor = tensor.nan_to_num(0, torch.inf, -torch.inf)
     if layout.role == "mask":
         return _other_mask(tensor, layout, axes)
     if layout.role == "data" and tensor.is_floating_point() and not _holds_codes(tensor):
         return _other_numbers(tensor, generator, high=seed % 2 == 0)
-    return _other_codes(tensor, axes, generator)
+    if layout.role in ("positions", "segments"):
+        return borrowed(tensor, axes)
+    drawn = _other_codes(tensor, axes, generator)
+    if layout.role == "labels":
+        return _sparing(tensor, drawn, tensor < 0, drawn < 0, tensor >= 0)
+    if layout.role == "ids" and (special := reserved.union(*runner.special_tokens.values())):
+        pad = runner.special_tokens["pad"]
+        is_fixed, is_special = _among(tensor, special - pad), _among(tensor, special)
+        return _sparing(tensor, drawn, is_fixed, _among(drawn, special), ~is_special)
+    return drawn
+
+
+def _among(tensor: Tensor, tokens: frozenset[int]) -> Tensor:
+    return torch.isin(tensor, torch.tensor(list(tokens), dtype=torch.long, device=tensor.device))
+
+
+def _sparing(
+    tensor: Tensor, drawn: Tensor, is_fixed: Tensor, is_unfit: Tensor, is_ordinary: Tensor
+) -> Tensor:
+    """Leave ignored labels and special tokens where they are, and make no new ones."""
+    if not is_ordinary.any() or (ordinary := tensor[is_ordinary]).min() == ordinary.max():
+        return drawn  # So few values would leave nothing to change.
+    other = torch.where(tensor == ordinary.max(), ordinary.min(), ordinary.max())
+    return torch.where(is_fixed, tensor, torch.where(is_unfit, other, drawn))
 
 
 def borrowed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from neuraltypes.running.random_state import RandomState
 from neuraltypes.running.tensor_layouts import Slot
-from neuraltypes.verification.blame import Crossing, first_at_fault, watching
+from neuraltypes.verification.blame import blame_for_difference
 from neuraltypes.verification.differences import InDouble, differences, first_place, occupied
 from neuraltypes.verification.perturbation import borrowed, varied
-from neuraltypes.verification.report import Witness
+from neuraltypes.verification.report import Result, Witness
 from neuraltypes.verification.runner import Refused, Runner, Values
 
 _ERRATIC = "how many random numbers the model draws depends on its inputs"
@@ -42,6 +42,12 @@ class Trial:
     """For each input that changes, the axes along which its values are interchangeable."""
     spreads: Callable[[str, Tensor, Tensor], bool]
     """Takes an input, where that changed and where an inner tensor did, and tells whether it is too far."""
+    reserved: frozenset[int] = frozenset()
+    """Tokens that stay where they are, beside those that the model sets apart."""
+    excuse: Callable[[], bool] = lambda: False
+    """Tells whether a leak is one that no real input could show."""
+    follow_up: Callable[[], Result | None] = lambda: None
+    """A further experiment, for when the probes hold. It returns a failure, or `None`."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Search:
         self._baseline: Values = {name: slot.tensor for name, slot in self.trial.outputs.items()}
         self._randomness: RandomState | None = None
         layouts = self.runner.layouts(self.trial.outputs)
-        self._signals = {name for name, layout in layouts.items() if layout.role == "data"}
+        self._signals = {name for name, layout in layouts.items() if layout.is_content}
         self._with_nan = {name for name in layouts if _has_nan(self._baseline[name])}
 
     @property
@@ -123,7 +129,9 @@ class Search:
     def _varied(self, name: str, seed: int) -> Tensor:
         if (name, seed) not in self._variants:
             tensor, layout = self.trial.values[name], self.runner.inputs[name]
-            self._variants[name, seed] = varied(tensor, layout, self.trial.axes[name], seed)
+            self._variants[name, seed] = varied(
+                self.runner, tensor, layout, self.trial.axes[name], seed, self.trial.reserved
+            )
         return self._variants[name, seed]
 
     def _replacements(self, probe: Probe, seed: int) -> Iterator[Values]:
@@ -131,7 +139,7 @@ class Search:
         values, axes, layouts = self.trial.values, self.trial.axes, self.runner.inputs
         fresh = {name: self._varied(name, seed) for name in probe.changed}
         yield fresh
-        data = [name for name in fresh if layouts[name].role == "data"]
+        data = [name for name in fresh if layouts[name].role in ("data", "ids")]
         if 0 < len(data) < len(fresh):
             yield {name: fresh[name] for name in data}
         if data:
@@ -203,24 +211,14 @@ class Search:
     def _blame(
         self, probe: Probe, replacements: Values, spreads: Callable[[Tensor], bool]
     ) -> tuple[str, str]:
-        before: dict[object, Tensor] = {}
-
-        def keep(crossing: Crossing) -> bool:
-            before[crossing.key] = crossing.tensor.detach().clone()
-            return False
-
-        def has_spread(crossing: Crossing) -> bool:
-            old, new = before.pop(crossing.key, None), crossing.tensor.detach()
-            if old is None or old.shape != new.shape:
+        def has_spread(old: Tensor, new: Tensor) -> bool:
+            if old.shape != new.shape:
                 return False
             differs = differences(old, new, self.tolerance).cpu()
             return bool(differs.any()) and spreads(differs)
 
-        with watching(self.runner.model, keep):
-            self._run(probe, {})
-        with watching(self.runner.model, has_spread) as call:
-            self._run(probe, replacements)
-        return first_at_fault(call)
+        passes = partial(self._run, probe, {}), partial(self._run, probe, replacements)
+        return blame_for_difference(self.runner.model, *passes, has_spread)
 
 
 def _has_nan(tensor: Tensor) -> bool:

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from neuraltypes.running.roles import LENGTH_WORDS, PADDING_WORDS, words
+from neuraltypes.running.roles import is_decoders, is_named_for, sign_of_mask, stem_of
 from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.verification.runner import Values
-
-_ROLE_WORDS = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +16,11 @@ class Timeline:
     """One time axis of a call."""
 
     ports: tuple[Layout, ...]
-    """The data along it. Each has exactly one time axis."""
+    """The content along it. Each has exactly one time axis."""
     carriers: tuple[Layout, ...] = ()
     """The lengths and the padding masks."""
+    companions: tuple[Layout, ...] = ()
+    """The labels, positions and segment ids of its steps."""
 
     @property
     def size(self) -> int:
@@ -30,20 +30,37 @@ class Timeline:
     def name(self) -> str | None:
         return self.ports[0].dims[self.ports[0].time[0]].name
 
-    def lengths(self, values: Values) -> Tensor | None:
-        return _lengths(self.carriers[0], values[self.carriers[0].name]) if self.carriers else None
+    @property
+    def is_decoders(self) -> bool:
+        return self.name == "decoder" or any(is_decoders(port.name) for port in self.ports)
 
-    def with_lengths(self, values: Values, lengths: Tensor) -> Values:
-        """Return `values` with carriers that say `lengths`."""
+    def valid(self, values: Values) -> Tensor | None:
+        """Return, for each sample and step, whether it is not padding."""
+        if not self.carriers:
+            return None
+        return _valid(self.carriers[0], values[self.carriers[0].name], self.size)
+
+    def with_valid(self, values: Values, valid: Tensor) -> dict[str, Tensor]:
+        """Return `values` with carriers that say `valid`."""
         changed = dict(values)
         for carrier in self.carriers:
             old = values[carrier.name]
             if carrier.role == "lengths":
-                changed[carrier.name] = lengths.to(old)
+                changed[carrier.name] = valid.sum(1).to(old)
             else:
-                valid = carrier.before(carrier.time[0], lengths).to(old.device)
-                changed[carrier.name] = (valid if old.flatten()[0] else ~valid).to(old)
+                changed[carrier.name] = carrier.at_steps(carrier.time[0], valid == _sign(carrier, old)).to(
+                    old
+                )
         return changed
+
+
+def first_steps(counts: Tensor, size: int) -> Tensor:
+    """Return, for each sample and step, whether the step is among the first `counts[sample]`."""
+    return torch.arange(size, device="cpu") < counts[:, None]
+
+
+def is_padded_at_the_end(valid: Tensor) -> bool:
+    return torch.equal(valid, first_steps(valid.sum(1), valid.shape[1]))
 
 
 def find_timelines(
@@ -53,18 +70,25 @@ def find_timelines(
 
     NeMo's labels do not say whether two time axes of one size are the same, so `stands_alone` is asked.
     """
-    ports = [layout for layout in layouts.values() if layout.role == "data" and len(layout.time) == 1]
-    carriers = [layout for layout in layouts.values() if _lengths(layout, values[layout.name]) is not None]
+    carriers = [layout for layout in layouts.values() if _valid(layout, values[layout.name]) is not None]
+    timed = [layout for layout in layouts.values() if layout.role != "mask" and len(layout.time) == 1]
+    measured = [port for port in timed if any(_is_named_for(carrier, port) for carrier in carriers)]
+    ports = [port for port in timed if port.role in ("data", "ids") or (port.is_content and port in measured)]
     sizes = [port.shape[port.time[0]] for port in ports]
     groups: dict[object, list[Layout]] = {}
     for port, size in zip(ports, sizes, strict=True):
         key: object = port.dims[port.time[0]].name
         if key is None and sizes.count(size) > 1:
-            key = next((_stem(carrier) for carrier in carriers if _is_named_for(carrier, port)), None)
+            key = next((stem_of(carrier.name) for carrier in carriers if _is_named_for(carrier, port)), None)
             key = key or (stands_alone(port) and port.name)
         groups.setdefault((key or None, size), []).append(port)
     timelines = [Timeline(tuple(group)) for group in groups.values()]
 
+    for port in (port for port in timed if port not in ports):
+        if host := _host(port, timelines):
+            timelines[timelines.index(host)] = replace(host, companions=(*host.companions, port))
+        elif port.is_content:  # Such labels are a sequence of their own, which a decoder may be fed.
+            timelines.append(Timeline((port,)))
     for carrier in sorted(carriers, key=lambda c: not any(_is_named_for(c, port) for port in ports)):
         in_order = sum(other.role == carrier.role for other in carriers) == len(timelines)
         if owner := _owner(carrier, timelines, values, list(layouts), in_order):
@@ -72,18 +96,27 @@ def find_timelines(
     return timelines
 
 
+def _host(companion: Layout, timelines: list[Timeline]) -> Timeline | None:
+    name = companion.dims[companion.time[0]].name
+    fitting = [timeline for timeline in timelines if timeline.size == companion.shape[companion.time[0]]]
+    decoding = [timeline for timeline in fitting if timeline.is_decoders and companion.role == "labels"]
+    return next(iter(decoding or [timeline for timeline in fitting if name in (None, timeline.name)]), None)
+
+
 def _owner(
     carrier: Layout, timelines: list[Timeline], values: Values, order: list[str], in_order: bool
 ) -> Timeline | None:
     """Go by the names of axes and ports, then by the longest length, then by the order of the ports."""
-    lengths = _lengths(carrier, values[carrier.name])
-    assert lengths is not None
-    longest = carrier.shape[carrier.time[0]] if carrier.role == "mask" else int(lengths.max())
+    valid = _valid(carrier, values[carrier.name])
+    assert valid is not None
+    longest = valid.shape[1]
     axis_name = carrier.dims[carrier.time[0]].name if carrier.role == "mask" else None
 
     def twins(timeline: Timeline) -> list[Layout]:
-        known = timeline.lengths(values)
-        return list(timeline.carriers) if known is not None and torch.equal(known, lengths) else []
+        known = timeline.valid(values)
+        return (
+            list(timeline.carriers) if known is not None and torch.equal(known.sum(1), valid.sum(1)) else []
+        )
 
     def fitness(timeline: Timeline) -> tuple[int, ...]:
         distances = [order.index(carrier.name) - order.index(port.name) for port in timeline.ports]
@@ -92,6 +125,7 @@ def _owner(
             axis_name is not None and axis_name == timeline.name,
             any(_is_named_for(carrier, port) for port in timeline.ports),
             any(_is_named_for(twin, port) for twin in twins(timeline) for port in timeline.ports),
+            is_decoders(carrier.name) == timeline.is_decoders or carrier.role == "lengths",
             all(other.role != carrier.role for other in timeline.carriers),
             timeline.size == longest,
             0 if in_order else -nearest,
@@ -106,30 +140,37 @@ def _owner(
     return max(fitting, key=fitness, default=None)
 
 
-def _stem(carrier: Layout) -> frozenset[str]:
-    return frozenset(word.removesuffix("s") for word in words(carrier.name) if word not in _ROLE_WORDS)
-
-
 def _is_named_for(carrier: Layout, port: Layout) -> bool:
-    stem = _stem(carrier)
-    return bool(stem) and stem <= {word.removesuffix("s") for word in words(port.name)}
+    return is_named_for(carrier.name, port.name)
 
 
-def _lengths(layout: Layout, tensor: Tensor) -> Tensor | None:
-    """Return the lengths that a port holds, if it is declared to hold some and does."""
-    if not layout.typed or len(layout.batch) != 1 or tensor.numel() == 0:
+def _valid(layout: Layout, tensor: Tensor, size: int | None = None) -> Tensor | None:
+    """Return the valid steps of each sample, if the port says which those are. Lengths count up to `size`."""
+    if not layout.tells_padding or len(layout.batch) != 1 or tensor.numel() == 0:
         return None
     if layout.role == "lengths":
-        return None if tensor.is_floating_point() else tensor.long().cpu()
-    if layout.role != "mask" or len(layout.time) != 1:
+        lengths = tensor.cpu()
+        return (
+            None if tensor.is_floating_point() else first_steps(lengths, size or max(int(lengths.max()), 0))
+        )
+    if len(layout.time) != 1 or (sign := _sign(layout, tensor)) is None:
         return None
-    batch, time = layout.batch[0], layout.time[0]
-    rows = tensor.movedim((batch, time), (0, 1)).reshape(layout.shape[batch], -1).cpu()
-    # Masks come with either sign. A padding mask starts with the valid steps, so its first value tells.
-    valid = rows == rows[0, 0]
-    lengths = valid.sum(1)
-    is_binary = rows.shape[1] == layout.shape[time] and torch.equal(rows, rows.bool().to(rows.dtype))
-    is_prefix = bool(lengths.all()) and torch.equal(
-        valid, torch.arange(rows.shape[1], device="cpu") < lengths[:, None]
-    )
-    return lengths if is_binary and is_prefix else None
+    return layout.by_step(tensor)[..., 0] == sign
+
+
+def _sign(mask: Layout, tensor: Tensor) -> bool | None:
+    """Return the value of a mask at the valid steps, or `None` if it does not look like a padding mask.
+
+    Masks come with either sign. Where the name does not tell, padding is at the end, or else at the start.
+    """
+    rows = mask.by_step(tensor)
+    if rows.shape[2] != 1 or not torch.equal(rows, rows.bool().to(rows.dtype)):
+        return None
+    rows = rows[..., 0].bool()
+    if (named := sign_of_mask(mask.name)) is not None and (rows == named).any(1).all():
+        return named
+    for ordered in rows, rows.flip(1):
+        valid = ordered == (sign := bool(ordered[0, 0]))
+        if valid[:, 0].all() and is_padded_at_the_end(valid):
+            return sign
+    return None

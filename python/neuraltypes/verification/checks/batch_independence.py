@@ -1,21 +1,23 @@
 """No sample's output may depend on another sample."""
 
-import itertools
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from neuraltypes.running.tensor_layouts import Slot
+from neuraltypes.running.batches import with_samples
+from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, with_shorter_lengths
-from neuraltypes.verification.dependence import Blind, find_leak
-from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.blame import Crossing, EachOperation, first_at_fault, watching
+from neuraltypes.verification.dependence import Blind, find_leak, separating_groups
+from neuraltypes.verification.differences import differences, occupied
+from neuraltypes.verification.equivalence import Pair, first_mismatch
 from neuraltypes.verification.probes import Probe, Trial
-from neuraltypes.verification.report import Result
-from neuraltypes.verification.runner import Runner, Values
+from neuraltypes.verification.report import Result, Witness, place
+from neuraltypes.verification.runner import Refused, Runner, Values
 from neuraltypes.verification.timelines import find_timelines
 
 
@@ -26,7 +28,7 @@ def batch_independence(runner: Runner, first: int | None = None) -> Result:
     size = runner.batch.size
     if size < 2:
         return Result("skipped", f"a batch of {size} has no two samples to mix: pass a larger one")
-    groups = _separating_groups(size)
+    groups = separating_groups(size)
     if first is not None:
         groups.insert(0, torch.arange(size, device="cpu") != first)
     return find_leak(
@@ -34,26 +36,16 @@ def batch_independence(runner: Runner, first: int | None = None) -> Result:
         partial(_trials, runner, groups),
         passed=f"every pair of {size} samples, in {len(groups)} passes",
         failed="{output} depends on another sample, {input}",
+        by_gradients=True,
     )
-
-
-def _separating_groups(size: int) -> list[Tensor]:
-    """Return groups such that, for any two samples, some group holds the first and not the second.
-
-    Each sample joins a different half of the groups. No half contains another (Sperner's theorem says that
-    no scheme needs fewer groups), and 7 groups are enough for 35 samples.
-    """
-    count = next(count for count in itertools.count(2) if math.comb(count, count // 2) >= size)
-    halves = list(itertools.islice(itertools.combinations(range(count), count // 2), size))
-    return [torch.tensor([group in half for half in halves], device="cpu") for group in range(count)]
 
 
 def _trials(
     runner: Runner, groups: list[Tensor], values: Values, outputs: Mapping[str, Slot], notes: list[str]
 ) -> list[Trial]:
     for timeline in find_timelines(runner.inputs, values):
-        lengths = timeline.lengths(values)
-        if lengths is not None and lengths.min() == lengths.max():  # That would hide a use of the longest.
+        steps = timeline.valid(values)
+        if steps is not None and (steps == steps[0]).all():  # That would hide a use of the longest.
             values, outputs = with_shorter_lengths(runner, timeline, values) or (values, outputs)
     layouts = runner.layouts(outputs)
     inputs = {name: layout for name, layout in runner.inputs.items() if layout.batch}
@@ -64,12 +56,17 @@ def _trials(
         raise Blind(f"no output has a batch axis of size {len(groups[0])}")
     if left_out := [name for name, layout in layouts.items() if layout.shape and not layout.batch]:
         notes.append(f"no batch axis was found in {listing(left_out)}")
+    pairwise = [name for name, layout in batched.items() if len(layout.batch) > 1 and layout.batch_is_guessed]
+    if pairwise and _pairs_by_accident(runner, values, len(groups[0])):
+        batched |= {name: replace(batched[name], batch=batched[name].batch[:1]) for name in pairwise}
+    elif pairwise:
+        notes.append(f"each entry of {listing(pairwise)} was taken to belong to a pair of samples")
 
     valid = dict.fromkeys(batched, torch.tensor(True, device="cpu"))
-    if any(layout.role != "data" and layout.typed for layout in inputs.values()):
+    if any(layout.tells_padding for layout in inputs.values()):
         alignment = Alignment(runner, runner.inputs, values, outputs)
-        counts = alignment.valid_counts(values, outputs, measure=False)
-        valid = {name: alignment.valid(name, counts) for name in batched}
+        known = alignment.valid_steps(values, outputs, measure=False)
+        valid = {name: alignment.valid(name, known) for name in batched}
     probes = [
         Probe(
             {name: layout.along(layout.batch, group) for name, layout in inputs.items()},
@@ -82,7 +79,75 @@ def _trials(
         return _left_its_samples(differs, occupied(changed, inputs[source].batch[0]))
 
     axes = {name: layout.batch for name, layout in inputs.items()}
-    return [Trial(values, outputs, probes, axes, spreads)]
+    follow_up = partial(_dependence_on_the_row, runner, values, batched, valid, notes)
+    return [Trial(values, outputs, probes, axes, spreads, follow_up=follow_up)]
+
+
+def _pairs_by_accident(runner: Runner, values: Values, size: int) -> bool:
+    """Tell whether samples are paired only by broadcasting `(B, 1)` against `(B,)`, which is a classic slip.
+
+    A similarity has a product of matrices, or spells out both axes.
+    """
+    by_accident: set[bool] = set()
+
+    def note(arguments: list[Tensor], results: list[Tensor]) -> None:
+        made, given = (any(t.shape.count(size) > 1 for t in tensors) for tensors in (results, arguments))
+        if made and not given and len(arguments) > 1:
+            by_accident.add({(size, 1), (size,)} <= {tuple(tensor.shape) for tensor in arguments})
+
+    with runner.afresh(), EachOperation(note):
+        runner.forward(values)
+    return by_accident == {True}
+
+
+def _dependence_on_the_row(
+    runner: Runner, values: Values, batched: Mapping[str, Layout], valid: Values, notes: list[str]
+) -> Result | None:
+    """Put one sample in every row. The batch has another size, so no state that is kept by row applies."""
+    assert runner.batch
+    lengths = [
+        v.sum(1) for line in find_timelines(runner.inputs, values) if (v := line.valid(values)) is not None
+    ]
+    sample, size = int(lengths[0].argmax()) if lengths else 0, runner.batch.size + 1
+    alike = with_samples(runner.inputs, values, [sample] * size)
+
+    def pairs() -> Iterator[Pair]:
+        for name, slot in runner.run(alike).items():
+            layout, tensor = batched.get(name), slot.tensor
+            if layout and tensor.is_floating_point() and tensor.shape == _grown(layout):
+                (axis, *more), where = layout.batch, valid[name]
+                where = where.narrow(axis, sample, 1) if where.ndim and where.shape[axis] > 1 else where
+                if not more:  # The diagonal of a similarity is often masked.
+                    yield Pair(name, tensor.narrow(axis, 0, 1).expand_as(tensor), tensor, where)
+
+    try:
+        if runner.has_opaque_inputs:
+            raise Refused("not every input could be split into samples")
+        if (found := first_mismatch(runner, pairs)) is None:
+            return None
+    except Refused as refusal:
+        notes.append(f"a dependence on the row was not looked for, because {refusal}")
+        return None
+
+    def varies(crossing: Crossing) -> bool:
+        inner = crossing.tensor.detach()
+        axes = [axis for axis, length in enumerate(inner.shape) if length == size]
+        rows = (inner.narrow(axis, 0, 1).expand_as(inner) for axis in axes)
+        return bool(axes) and all(differences(first, inner, found.tolerance).any() for first in rows)
+
+    with found.precision(), watching(runner.model, varies) as call:
+        runner.run(alike)
+    module, blame = first_at_fault(call)
+    expected, actual = found.values
+    reason = (
+        f"{place(found.name, found.index)} depends on its row: with the same sample in every row, "
+        f"it is {actual}, and in row 0 it is {expected}\n{blame}"
+    )
+    return Result("failed", reason, Witness(found.name, found.index, module=module))
+
+
+def _grown(layout: Layout) -> tuple[int, ...]:
+    return tuple(size + (axis in layout.batch) for axis, size in enumerate(layout.shape))
 
 
 def _left_its_samples(differs: Tensor, samples: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import listing
-from neuraltypes.verification.alignment import Alignment, spreads_back
+from neuraltypes.verification.alignment import Alignment, Steps, has_spread
 from neuraltypes.verification.dependence import Blind, find_leak
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.probes import Probe, Trial
@@ -22,12 +22,9 @@ _CUTS, _AT_EACH_END = 64, 8
 
 
 def causality(runner: Runner) -> Result:
-    inputs, guessed = runner.inputs, []
-    if not any(layout.time for layout in inputs.values()):
-        guessed = [name for name, layout in inputs.items() if _looks_like_steps(layout)]
-        if next(iter(inputs), None) not in guessed:
-            return Result("skipped", "no input has a time axis: declare one, or pass input_types")
-        inputs = inputs | {name: replace(inputs[name], time=(1,)) for name in guessed}
+    inputs = runner.sequences
+    if not any(layout.time and layout.is_content for layout in inputs.values()):
+        return Result("skipped", "no input has a time axis: declare one, or pass input_types")
     covered: dict[str, None] = {}
     result = find_leak(
         runner,
@@ -35,16 +32,13 @@ def causality(runner: Runner) -> Result:
         passed="",
         failed="{output} depends on a later step, {input}",
     )
-    if guessed:
-        result = replace(result, notes=(*result.notes, f"time was taken to be axis 1 of {listing(guessed)}"))
+    guesses = [
+        f"time was taken to be axis {layout.time[0]} of {name}"
+        for name, layout in inputs.items()
+        if layout.time != runner.inputs[name].time
+    ]
+    result = replace(result, notes=(*result.notes, *guesses))
     return replace(result, reason="\n".join(covered)) if result.status == "passed" else result
-
-
-def _looks_like_steps(layout: Layout) -> bool:
-    """Tell whether axis 1 is surely time: it is the only one beside the batch, or the `n` of `b n d`."""
-    if layout.batch != (0,) or 1 not in layout.open_axes:
-        return False
-    return len(layout.shape) == 2 or layout.dims[1].name == "n"
 
 
 def _trials(
@@ -56,11 +50,14 @@ def _trials(
     notes: list[str],
 ) -> list[Trial]:
     alignment = Alignment(runner, inputs, values, outputs)
-    counts = alignment.valid_counts(values, outputs, measure=False)
+    valid = alignment.valid_steps(values, outputs, measure=False)
     trials = []
-    for timeline in alignment.timelines:
+    decoded = alignment.decoded()
+    if sources := [port.name for each in alignment.timelines if each not in decoded for port in each.ports]:
+        notes.append(f"{listing(sources)} was taken for the input of an encoder, which may look ahead")
+    for timeline in decoded:
         names, cuts = listing([port.name for port in timeline.ports]), _cuts(timeline.size, runner.seed)
-        trial = _trial(alignment, timeline, cuts, counts, values, outputs)
+        trial = _trial(alignment, timeline, cuts, valid, values, outputs)
         if not trial.probes:
             notes.append(f"no output's steps follow those of {names}")
             continue
@@ -88,16 +85,11 @@ def _trial(
     alignment: Alignment,
     timeline: Timeline,
     cuts: list[int],
-    counts: Mapping[tuple[str, int], Tensor],
+    valid: Steps,
     values: Values,
     outputs: Mapping[str, Slot],
 ) -> Trial:
-    followers = [
-        (name, axis)
-        for (name, axis), followed in alignment.follows.items()
-        if followed is timeline and alignment.outputs[name].role == "data"
-        if alignment.outputs[name].batch or not timeline.ports[0].batch
-    ]
+    followers = alignment.followers(timeline)
     shapes_for = cache(partial(alignment.shapes_for, values, timeline))
 
     def finished(name: str, axis: int, cut: int) -> int:
@@ -126,7 +118,7 @@ def _trial(
             early = layout.along(
                 (axis,), torch.arange(layout.shape[axis], device="cpu") < finished(name, axis, cut)
             )
-            kept[name] = early & (kept[name] if name in kept else alignment.valid(name, counts))
+            kept[name] = early & (kept[name] if name in kept else alignment.valid(name, valid))
         if kept := {name: mask for name, mask in kept.items() if mask.any()}:
             probes.append(Probe({port.name: _from_step(port, cut) for port in timeline.ports}, kept))
     ports = {port.name: port for port in timeline.ports}
@@ -134,11 +126,13 @@ def _trial(
     def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
         step = int(occupied(changed, ports[source].time[0]).nonzero()[0])
         limits = {alignment.outputs[name].shape[axis]: finished(name, axis, step) for name, axis in followers}
-        return spreads_back(differs, ports[source], changed, limits | {timeline.size: step})
+        limits[timeline.size] = step
+        protected = {size: torch.arange(size, device="cpu") < limit for size, limit in limits.items()}
+        return has_spread(differs, ports[source], changed, protected)
 
     return Trial(values, outputs, probes, {name: (*p.batch, *p.time) for name, p in ports.items()}, spreads)
 
 
 def _from_step(port: Layout, step: int) -> Tensor:
-    counts = torch.full([port.shape[port.batch[0]] if port.batch else 1], step, device="cpu")
-    return ~port.before(port.time[0], counts)
+    later = torch.arange(port.shape[port.time[0]], device="cpu") >= step
+    return port.at_steps(port.time[0], later.expand(port.shape[port.batch[0]] if port.batch else 1, -1))

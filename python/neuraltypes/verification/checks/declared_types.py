@@ -1,7 +1,5 @@
 """No declared type may be violated."""
 
-from torch import nn
-
 from neuraltypes.checking import switches
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.site import SITE
@@ -9,13 +7,13 @@ from neuraltypes.checking.walk import Walk
 from neuraltypes.graph.flow.trace import trace
 from neuraltypes.running.arguments import Arguments, arguments_for
 from neuraltypes.running.isolation import isolated
-from neuraltypes.running.subject import Subject
+from neuraltypes.running.subject import Subject, root_of
 from neuraltypes.verification.report import Result, Witness
 
 _SHOWN = 3
 
 
-def declared_types(model: nn.Module, subject: Subject, arguments: Arguments, *, given: bool) -> Result:
+def declared_types(subject: Subject, arguments: Arguments, *, given: bool) -> Result:
     """Trace the model. `given` says that `subject` has types which the model does not know about."""
     if not switches.checks.on:
         return Result("skipped", "type checks are switched off")
@@ -25,7 +23,7 @@ def declared_types(model: nn.Module, subject: Subject, arguments: Arguments, *, 
     if walk and given and (failure := _failure(subject, walk, "input")):
         return failure
 
-    traced = trace(model, arguments)
+    traced = trace(subject.call, arguments)
     if violations := traced.violations:
         messages = list(dict.fromkeys(map(str, violations)))
         more = [f"and {len(messages) - _SHOWN} more: see trace(model)"] if len(messages) > _SHOWN else []
@@ -34,9 +32,9 @@ def declared_types(model: nn.Module, subject: Subject, arguments: Arguments, *, 
         return Result("failed", "\n".join([*messages[:_SHOWN], *more]), witness)
 
     if walk and is_unenforced:
-        args, kwargs = arguments_for(model, arguments)
-        with isolated(model):
-            result = model(*args, **kwargs)
+        args, kwargs = arguments_for(root_of(subject.call), arguments)
+        with isolated(subject.call):
+            result = subject.call(*args, **kwargs)
         if given and walk.plan.unpack and isinstance(result, tuple) and not walk.plan.lone_container:
             result = result[: len(walk.plan.outputs or ())]
         if failure := _failure(subject, walk, "input") or _failure(subject, walk, "output", result):

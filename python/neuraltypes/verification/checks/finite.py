@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neuraltypes.running.text import listing
-from neuraltypes.verification.blame import Call, Crossing, first_at_fault, watching
+from neuraltypes.verification.blame import Call, Crossing, first_at_fault, nodes_behind, watching
 from neuraltypes.verification.differences import first_place
 from neuraltypes.verification.gradients import (
     backward_pass,
@@ -16,7 +16,6 @@ from neuraltypes.verification.gradients import (
     gradients,
     holds_numbers,
     is_finite,
-    nodes_behind,
     trainable,
 )
 from neuraltypes.verification.report import Result, Witness, place
@@ -24,7 +23,11 @@ from neuraltypes.verification.runner import Refused, Runner, Values
 
 
 def finite(runner: Runner) -> Result:
-    numbers = {name: slot.tensor for name, slot in runner.outputs.items() if holds_numbers(slot.tensor)}
+    numbers = {
+        name: slot.tensor
+        for name, slot in runner.outputs.items()
+        if holds_numbers(slot.tensor) and name not in runner.left_out
+    }
     if not numbers:
         return Result("skipped", "no output is a floating-point tensor")
     for name, tensor in numbers.items():
@@ -61,7 +64,7 @@ def _bad_output(runner: Runner, name: str, tensor: Tensor) -> Result:
     index = first_place(~tensor.isfinite())
     reason = f"{place(name, index)} is {tensor[index].item()}"
     for source, layout in runner.inputs.items():
-        if layout.role == "data" and not is_finite(runner.values[source]):
+        if layout.is_content and not is_finite(runner.values[source]):
             at = first_place(~runner.values[source].isfinite())
             return Result(
                 "failed", f"{reason}\nso is the input {place(source, at)}", Witness(name, index, source, at)
@@ -90,7 +93,7 @@ def _bad_gradients(runner: Runner, values: Values, leaves: Values, bad: list[str
         runner.running(values) as outputs,
     ):
         claim((slot.tensor for slot in outputs.values()), root)
-        gradients(outputs, leaves, runner.seed)
+        gradients(runner.losses(outputs) or outputs, leaves, runner.seed)
     operation, call = culprits[0] if culprits else ("the backward pass", root)
     reason = f"the gradient is not finite for {listing(bad)}\nfirst at fault: {call}, in {operation}"
     if bad[0] in values:

@@ -1,40 +1,54 @@
-"""What lies beyond a sample's length may not change its valid outputs."""
+"""Neither the values of the padding nor its amount may change a sample's valid outputs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
-from neuraltypes.running.tensor_layouts import Slot
-from neuraltypes.running.text import listing
-from neuraltypes.verification.alignment import Alignment, spreads_back, with_shorter_lengths
+from neuraltypes.running.batches import with_samples
+from neuraltypes.running.roles import is_named_for
+from neuraltypes.running.tensor_layouts import Layout, Slot
+from neuraltypes.running.text import counted, listing
+from neuraltypes.verification.alignment import Alignment, Steps, has_spread, with_shorter_lengths
+from neuraltypes.verification.blame import blame_for_difference
 from neuraltypes.verification.dependence import Blind, find_leak
-from neuraltypes.verification.differences import occupied
+from neuraltypes.verification.differences import differences, occupied
+from neuraltypes.verification.equivalence import Mismatch, Pair, first_mismatch
 from neuraltypes.verification.probes import Probe, Trial
-from neuraltypes.verification.report import Result
-from neuraltypes.verification.runner import Runner, Values
-from neuraltypes.verification.timelines import Timeline, find_timelines
+from neuraltypes.verification.report import Result, Witness, place
+from neuraltypes.verification.runner import Refused, Runner, Values
+from neuraltypes.verification.timelines import Timeline, find_timelines, is_padded_at_the_end
 
 
 def padding_invariance(runner: Runner) -> Result:
     timelines = [line for line in find_timelines(runner.inputs, runner.values) if line.carriers]
     if not timelines:
-        reason = "no input is a LengthsType, or a MaskType with padding at the end, for a time axis"
-        return Result("skipped", reason)
+        return Result("skipped", _why_not(runner))
     carriers = listing([carrier.name for timeline in timelines for carrier in timeline.carriers])
     run = partial(
         find_leak,
         runner,
-        passed=f"the padding beyond {carriers}, as given and at other lengths",
+        passed=f"the padding that {carriers} marks: its values and its amount",
         failed="{output} depends on padding, {input}",
     )
     result = run(partial(_trials, runner))
     masks = [carrier.name for line in timelines for carrier in line.carriers if carrier.role == "mask"]
-    if result.status == "failed" and masks and run(partial(_inverted, runner, masks)).status == "passed":
+    is_by_values = result.witness is not None and result.witness.input_index is not None
+    if is_by_values and masks and run(partial(_inverted, runner, masks)).status == "passed":
         note = f"it passes with {listing(masks)} inverted, so the model reads that the other way round"
         return replace(result, notes=(*result.notes, note))
     return result
+
+
+def _why_not(runner: Runner) -> str:
+    for name, layout in runner.inputs.items():
+        if layout.tells_padding:
+            return f"{name} does not give the valid steps of any other input, sample by sample"
+        if layout.role == "mask":
+            return f"{name} may mean anything: if it marks padding, declare it as a MaskType in input_types"
+    return "no input marks padding, by its type or by a name such as lengths or attention_mask"
 
 
 def _inverted(
@@ -48,63 +62,213 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
     alignment = Alignment(runner, runner.inputs, values, outputs)
     trials = []
     for timeline in alignment.timelines:
-        for padded, padded_outputs in _paddings(runner, timeline, values, outputs):
-            if trial := _trial(alignment, timeline, padded, padded_outputs, notes):
+        if (given := timeline.valid(values)) is None:
+            continue
+        # Other lengths are tried too, since whether a stride leaks depends on the remainder.
+        variants = [
+            None if given.all() else (values, outputs),
+            with_shorter_lengths(runner, timeline, values),
+        ]
+        for padded, padded_outputs in filter(None, variants):
+            is_made_up = runner.options.generated or padded is not values
+            padding = _Padding(runner, alignment, timeline, padded, padded_outputs, is_made_up, notes)
+            if trial := padding.trial():
                 trials.append(trial)
     if not trials:
         raise Blind("no output has steps that are known to be valid for a sample with padding")
     return trials
 
 
-def _paddings(
-    runner: Runner, timeline: Timeline, values: Values, outputs: Mapping[str, Slot]
-) -> Iterator[tuple[Values, Mapping[str, Slot]]]:
-    """Yield the given lengths and then others, since whether a stride leaks depends on the remainder."""
-    lengths = timeline.lengths(values)
-    if lengths is None:
-        return
-    if (lengths < timeline.size).any():
-        yield values, outputs
-    if shorter := with_shorter_lengths(runner, timeline, values):
-        yield shorter
+@dataclass
+class _Padding:
+    """The padding of one timeline, in one set of inputs."""
 
+    runner: Runner
+    alignment: Alignment
+    timeline: Timeline
+    values: Values
+    outputs: Mapping[str, Slot]
+    is_made_up: bool
+    notes: list[str]
 
-def _trial(
-    alignment: Alignment, timeline: Timeline, values: Values, outputs: Mapping[str, Slot], notes: list[str]
-) -> Trial | None:
-    lengths = timeline.lengths(values)
-    assert lengths is not None
-    counts = alignment.valid_counts(values, outputs, measure=True)
-    kept = {}
-    for name, layout in alignment.outputs.items():
-        unknown = any(
-            (name, axis) not in counts and not _is_unpadded(alignment.follows.get((name, axis)))
-            for axis in layout.time
+    def __post_init__(self) -> None:
+        valid = self.timeline.valid(self.values)
+        assert valid is not None
+        self.valid = valid
+        self.ports = {port.name: port for port in self.timeline.ports if port.batch}
+        self.steps: Steps = self.alignment.valid_steps(self.values, self.outputs, measure=True)
+
+    def trial(self) -> Trial | None:
+        layouts, kept = self.alignment.outputs, self._kept
+        if not self.ports or not any(mask.any() for name, mask in kept.items() if layouts[name].is_content):
+            return None
+        padding = {name: port.at_steps(port.time[0], ~self.valid) for name, port in self.ports.items()}
+        control = Probe({name: ~mask for name, mask in padding.items()}, {})
+        return Trial(
+            self.values,
+            self.outputs,
+            # The padding is changed twice: once to high values and once to low ones.
+            [Probe(padding, kept), Probe(padding, kept), control],
+            {name: (*port.batch, *port.time) for name, port in self.ports.items()},
+            self._spreads,
+            frozenset(token for port in self.ports.values() for token in self._end_token(port)),
+            self._goes_by_the_token,
+            self._dependence_on_the_amount,
         )
-        reshaped = name not in outputs or outputs[name].tensor.shape != layout.shape
-        if unknown or reshaped or name in alignment.unaligned or (layout.time and not layout.batch):
-            notes.append(f"{name} was left out, as its valid steps are not known")
-        else:
-            kept[name] = alignment.valid(name, counts)
-    ports = {port.name: port for port in timeline.ports if port.batch}
-    if not ports or not any(
-        mask.any() for name, mask in kept.items() if alignment.outputs[name].role == "data"
-    ):
+
+    @cached_property
+    def _kept(self) -> dict[str, Tensor]:
+        """Where each output must not change."""
+        kept = {}
+        for name, layout in self.alignment.outputs.items():
+            unknown = any(
+                (name, axis) not in self.steps and not _is_unpadded(self.alignment.follows.get((name, axis)))
+                for axis in layout.time
+            )
+            reshaped = name not in self.outputs or self.outputs[name].tensor.shape != layout.shape
+            if unknown or reshaped or name in self.alignment.unaligned or (layout.time and not layout.batch):
+                self.notes.append(f"{name} was left out, as its valid steps are not known")
+            elif not (layout.time or len(layout.shape) > 1) and (labels := self._labels_in_the_padding()):
+                self.notes.append(
+                    f"{name} was left out, as it may rightly count {labels} next to the padding"
+                )
+            else:
+                kept[name] = self.alignment.valid(name, self.steps)
+        return kept
+
+    def _labels_in_the_padding(self) -> str | None:
+        """Return labels that tie a loss to the padding through no fault of the model or of its user."""
+        for port in (*self.timeline.ports, *self.timeline.companions):
+            if port.role != "labels" or any(is_named_for(c.name, port.name) for c in self.timeline.carriers):
+                continue
+            if not is_padded_at_the_end(self.valid):  # The first label is predicted from the last padding.
+                return port.name
+            given = self.runner.values
+            valid = self.timeline.valid(given)
+            assert valid is not None
+            ignored = self.runner.filler(port, given[port.name], valid)
+            if ignored is None or ignored >= 0:
+                if self.is_made_up and (ignored is None or self.runner.options.generated):
+                    return port.name
+                self.notes.append(f"a loss must mask the padding itself, as {port.name} is not -100 there")
         return None
-    padding = {name: ~port.before(port.time[0], lengths) for name, port in ports.items()}
-    control = Probe({name: ~mask for name, mask in padding.items()}, {})
 
-    def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
-        port = ports[source]
+    def _end_token(self, port: Layout) -> list[int]:
+        """Return the token that ends every sample, if there is one."""
+        if port.role != "ids" or len(self.valid) < 2:
+            return []
+        last = self.valid.shape[1] - 1 - self.valid.flip(1).byte().argmax(1)
+        ends = port.by_step(self.values[port.name])[torch.arange(len(last), device="cpu"), last].unique()
+        return ends.tolist() if len(ends) == 1 else []
+
+    def _spreads(self, source: str, changed: Tensor, differs: Tensor) -> bool:
+        port = self.ports[source]
         samples = occupied(changed, port.batch[0])
-        limits = {
-            alignment.outputs[name].shape[axis]: int(n[samples].min()) for (name, axis), n in counts.items()
-        }
-        return spreads_back(differs, port, changed, limits | {timeline.size: int(lengths[samples].min())})
+        known = *self.steps.values(), self.valid
+        return has_spread(differs, port, changed, {steps.shape[1]: steps[samples].all(0) for steps in known})
 
-    # The padding is changed twice: once to high values and once to low ones.
-    probes = [Probe(padding, kept), Probe(padding, kept), control]
-    return Trial(values, outputs, probes, {name: (*p.batch, *p.time) for name, p in ports.items()}, spreads)
+    def _goes_by_the_token(self) -> bool:
+        """A model may know its padding by the padding token. It is sound if any amount of that will do."""
+        for name, port in self.ports.items():
+            if port.role != "ids" or port.by_step(self.values[name])[~self.valid].unique().numel() != 1:
+                return False
+        try:
+            if first_mismatch(self.runner, partial(self._pairs, self._sample), exact=True):
+                return False
+        except Refused:
+            return False
+        self.notes.append(
+            f"the model needs the padding of {listing([*self.ports])} to hold the padding token"
+        )
+        return True
+
+    @cached_property
+    def _sample(self) -> int:
+        """The sample with the most padding, of those whose outputs have valid steps."""
+        lengths = self.valid.sum(1)
+        usable = (lengths > 0) & (lengths < self.timeline.size)
+        for steps in self.steps.values():
+            usable &= steps.any(1)
+        return int(lengths.where(usable, self.timeline.size).argmin())
+
+    def _alone(self, sample: int) -> tuple[Values, Values]:
+        """Return the inputs of one sample, with its padding and without. A lone row is often squeezed."""
+        cut = self.alignment.with_steps(self.values, self.timeline, self.valid[sample].nonzero()[:, 0])
+        padded, unpadded = (with_samples(self.runner.inputs, v, [sample] * 2) for v in (self.values, cut))
+        return padded, unpadded
+
+    def _pairs(self, sample: int) -> Iterator[Pair]:
+        if self.runner.has_opaque_inputs:
+            raise Refused("not every input could be split into samples")
+        padded, unpadded = map(self.runner.run, self._alone(sample))
+        for name, where in self._kept.items():
+            layout = self.alignment.outputs[name]
+            if not (layout.is_content and name in padded and name in unpadded):
+                continue
+            before, after = padded[name].tensor, unpadded[name].tensor
+            for axis in layout.batch:
+                where = where.narrow(axis, sample, 1) if where.shape[axis] > 1 else where
+            if not before.ndim == after.ndim == where.ndim or any(
+                size not in (1, full) for size, full in zip(where.shape, before.shape, strict=True)
+            ):
+                continue
+            before, where = (
+                self._without_padding(t, after.shape, sample) for t in (before, where.expand_as(before))
+            )
+            if before.shape == after.shape:
+                yield Pair(name, before, after, where)
+
+    def _without_padding(self, tensor: Tensor, shape: torch.Size, sample: int) -> Tensor:
+        """Return the part of a tensor of the padded pass that has a counterpart of `shape` in the other."""
+        steps = self.valid[sample].nonzero()[:, 0]
+        for axis, (size, shorter) in enumerate(zip(tensor.shape, shape, strict=True)):
+            if (size, shorter) == (self.timeline.size, len(steps)):
+                tensor = tensor.index_select(axis, steps.to(tensor.device))
+            elif shorter < size and is_padded_at_the_end(self.valid):
+                tensor = tensor.narrow(axis, 0, shorter)
+        return tensor
+
+    def _dependence_on_the_amount(self) -> Result | None:
+        sample = self._sample
+        try:
+            found = first_mismatch(self.runner, partial(self._pairs, sample))
+        except Refused as refusal:
+            self.notes.append(f"the amount of padding was not varied, because {refusal}")
+            return None
+        return found and self._failure(found, sample)
+
+    def _failure(self, found: Mismatch, sample: int) -> Result:
+        steps = self.valid[sample].nonzero()[:, 0]
+
+        def is_wrong(old: Tensor, new: Tensor) -> bool:
+            if 2 * self.timeline.size in old.shape and 2 * len(steps) in new.shape:
+                return False  # Batch and time may be merged, in one order or the other.
+            old = self._without_padding(old, new.shape, sample)
+            return old.shape == new.shape and bool(differences(old, new, found.tolerance).any())
+
+        with found.precision():
+            padded, unpadded = (partial(self.runner.run, values) for values in self._alone(sample))
+            module, blame = blame_for_difference(self.runner.model, padded, unpadded, is_wrong)
+        layout, index = self.alignment.outputs[found.name], list(found.index)
+        for axis in range(len(index)):
+            if axis in layout.batch:
+                index[axis] = sample
+            elif layout.shape[axis] == self.timeline.size and axis in layout.time:
+                index[axis] = int(steps[index[axis]])
+        source, (padded_value, value) = next(iter(self.ports)), found.values
+        reason = (
+            f"{place(found.name, tuple(index))} depends on the amount of padding: it is {padded_value} with "
+            f"{counted(self.timeline.size - len(steps), 'step')} of it in {source}, "
+            f"and {value} with none\n{blame}"
+        )
+        notes = []
+        if not self.valid[sample, 0] and not any(
+            each.role == "positions" for each in self.timeline.companions
+        ):
+            notes.append("with padding on the left, a model with absolute positions needs position_ids")
+        return Result(
+            "failed", reason, Witness(found.name, tuple(index), source, module=module), tuple(notes)
+        )
 
 
 def _is_unpadded(timeline: Timeline | None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from neuraltypes.running.roles import dims_by_axis, role_named
+from neuraltypes.running.roles import dims_by_axis, roles_named
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
 from neuraltypes.types.comparison import ACCEPTED
 from neuraltypes.types.elements import ElementType, LogitsType, LogprobsType, VoidType
@@ -162,10 +162,8 @@ class Known(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _roles(names: tuple[tuple[str, AxisKindAbstract], ...]) -> tuple[AxisKindAbstract, ...]:
-    are_letters = any(label == "a" for label, _ in names)  # In `a b`, `b` is no batch.
-    return tuple(
-        role_named(label) if kind is AxisKind.Any and not are_letters else kind for label, kind in names
-    )
+    usual = roles_named([label for label, _ in names])
+    return tuple(role if kind is AxisKind.Any else kind for role, (_, kind) in zip(usual, names, strict=True))
 
 
 class LogWeights(LogprobsType, LogitsType):
