@@ -82,7 +82,7 @@ def test_the_text_has_the_table_each_violation_once_and_the_checks(run):
     ran = run("check", "lab.nets:miswired", "--size", "B=4", "--size", "T=6")
     assert "(B=4, T=6, V=5) LogitsType" in ran.out
     assert ran.out.count("x.log_softmax(dim=-1)") == 1
-    assert "batch_independence  passed" in ran.out
+    assert "batch_independence     passed" in ran.out
     assert "building" in ran.err and "building" not in ran.out
 
 

@@ -155,7 +155,7 @@ def test_an_example_with_one_sample_is_repeated():
 def test_a_callback_that_could_not_see_says_so():
     class Pooled(Regressor):
         def forward(self, x):
-            return self.net(x).sum()
+            return self.net(x) * 0
 
     (message,) = fit(Pooled(), BatchGradientVerificationCallback())
     assert message.startswith("could not tell")

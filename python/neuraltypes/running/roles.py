@@ -137,8 +137,6 @@ def role_of_port(name: str, declared: NeuralType | None, tensor: Tensor) -> Role
         return usual.role
     if named & {"label", "labels"} or name == "y":
         return "labels"
-    if named & {"label", "labels"} or name == "y":
-        return "labels"
     return "ids"
 
 

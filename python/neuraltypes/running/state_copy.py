@@ -34,6 +34,7 @@ _SMALL = 2**20
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
+_TABLES = frozenset({OrderedDict, dict, set})
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOT_STATE = (
     *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "pathlib", "queue", "socket"),
@@ -99,6 +100,22 @@ class _Copier:
         if known := self._copies.get(id(value)):
             return known[1]
         return self._noted(value, _copier_for(type(value))(self, value))
+
+    def _dict(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        """Most of the time goes here: each module has a dozen empty tables of hooks, and a few numbers."""
+        copies = self._copies
+        copied = self._noted(value, value.copy())
+        if not all(map(_ATOMS.__contains__, map(type, copied))):
+            return self._container(value, dict)  # type: ignore[no-any-return]
+        for key, item in copied.items():
+            if (cls := type(item)) in _ATOMS:
+                continue
+            if cls in _TABLES and not item and id(item) not in copies:
+                copied[key] = empty = cls()
+                copies[id(item)] = item, empty
+            else:
+                copied[key] = self._copy(item)
+        return copied
 
     def _noted[T](self, original: T, copied: T) -> T:
         self._copies[id(original)] = original, copied
@@ -245,6 +262,8 @@ class _Copier:
 
 @functools.lru_cache(maxsize=4096)
 def _copier_for(cls: type) -> Callable[[_Copier, Any], Any]:
+    if cls is dict:
+        return _Copier._dict
     if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
         return partial(_Copier._container, base=base)
     ways: list[tuple[Any, Callable[[_Copier, Any], Any]]] = [

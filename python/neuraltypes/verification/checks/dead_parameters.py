@@ -32,6 +32,8 @@ from neuraltypes.verification.runner import Refused, Runner, Values
 
 _PATIENCE = 4
 """How many passes in a row may find no more live parameters."""
+_TURNS = 8
+"""For how many passes in a row a model is watched that may take its layers in turn."""
 
 
 def dead_parameters(runner: Runner) -> Result:
@@ -91,9 +93,12 @@ def _verdict(runner: Runner, parameters: Values, first: Summary, notes: list[str
     dead = [name for name in parameters if name not in live | aside]
     if dead and runner.model.training and (evaluated := _live_in_evaluation(runner, parameters, dead)):
         # Layer drop may have skipped a module, or zeroed its branch, in every pass so far.
-        by_chance = {name for name in evaluated if name in reached or name.rpartition(".")[0] not in called}
-        if by_chance and _draws_beside_dropout(runner):
-            dead = [name for name in dead if name not in by_chance]
+        skipped = {name for name in evaluated if name.rpartition(".")[0] not in called}
+        if _draws_beside_dropout(runner):
+            dead = [name for name in dead if name not in skipped | (evaluated & reached)]
+        elif skipped:
+            in_turn = _called_modules(runner, _TURNS)
+            dead = [name for name in dead if name not in skipped or name.rpartition(".")[0] not in in_turn]
         if evaluated.intersection(dead):
             notes.append(
                 f"in evaluation mode there is a gradient for {listing([n for n in dead if n in evaluated])}"
@@ -119,9 +124,10 @@ def _draws_beside_dropout(runner: Runner) -> bool:
         return RandomState() != randomness
 
 
-def _called_modules(runner: Runner) -> set[str]:
+def _called_modules(runner: Runner, passes: int = 1) -> set[str]:
     with runner.afresh(), calls_in_progress(runner.model) as stack:
-        runner.forward(runner.values)
+        for _ in range(passes):
+            runner.forward(runner.values)
     return {call.name for call in _as_they_return(stack[0])}
 
 
