@@ -327,6 +327,7 @@ def test_scrambled_axes_are_found(program):
     heads=lambda: attend(split_heads, merge_heads),
     as_many_heads_as_steps=lambda: attend(split_heads, merge_heads, HEADS),
     language_model=lambda: language_model(batch_first=True),
+    heads_of_each_step=lambda: project(out(B, 8, 16).reshape(-1, 8)),
     statistics_of_groups=lambda: images(16).view(B, 8, -1).mean(-1),
     heads_in_the_batch=lambda: heads_with_a_mask(lambda mask: mask.repeat_interleave(HEADS, 0)),
     patches=lambda: project(images().view(B, 3, 2, 4, 2, 4).permute(0, 2, 4, 3, 5, 1).reshape(B, 4, 48)),
@@ -360,6 +361,11 @@ def test_attention_that_is_not_normalised_along_the_keys_is_found(dim):
 @table(
     slots=lambda: attend(split_heads, merge_heads, weigh=lambda x: F.normalize(x.softmax(-2), 1, -1)),
     transposed=lambda: attend(split_heads, merge_heads, weigh=lambda x: x.softmax(-2).mT),
+    talking_heads=lambda: attend(
+        split_heads,
+        merge_heads,
+        weigh=lambda x: torch.einsum("bhij,hg->bgij", x.softmax(-1), nn.Parameter(torch.eye(HEADS))),
+    ),
     clusters=lambda: out(B, T, T).softmax(-1).mT @ out(B, T, D),
 )
 def test_other_uses_of_a_softmax_in_a_product_are_quiet(program):
@@ -400,6 +406,7 @@ def layer(**masks):
     multiplied=lambda: written_attention(lambda scores: scores * causal()),
     subtracted=lambda: written_attention(lambda scores: scores - (1 - causal())),
     chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, 0.0)),
+    not_in_place=lambda: written_attention(lambda s: (s.masked_fill(causal() == 0, -1e9), s)[1]),
     triangle=lambda: written_attention(torch.tril),
     wrong_sign=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, 1e9)),
     no_weights=lambda: (torch.rand(T, D) @ torch.rand(D, T) + causal()).softmax(-1) @ torch.rand(T, D),
@@ -423,6 +430,7 @@ def test_a_mask_that_masks_nothing_is_found(program):
     padding_at_the_start=lambda: fused_attention(present().flip(1)[:, None, None] & causal().bool()),
     chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, -1e9)),
     blank_queries=lambda: written_attention(lambda scores: scores.masked_fill(~present()[..., None], 0)),
+    masked_elsewhere=lambda: written_attention(lambda s: (s.masked_fill(causal() == 0, -1e9).max(), s)[1]),
     own_position=lambda: written_attention(lambda scores: scores + torch.eye(T)),
     dropped_keys=lambda: written_attention(lambda scores: scores * torch.full_like(scores, 0.9).bernoulli()),
     distances=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, 1e9) / -2),

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from graph.flow.llama import VOCABULARY, Llama
 from graph.flow.wiring import Sink, Source, Wired, through
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -60,6 +61,31 @@ def test_each_connection_says_how_far_it_was_checked():
 
 def test_the_ports_of_the_model_itself_count_as_connections():
     assert trace(Sink(LOGITS)).coverage == {"meaning": 0, "shape": 1, "nothing": 1}
+
+
+def test_the_order_of_axes_is_checked_at_nine_in_ten_connections_of_a_transformer():
+    result = trace(Llama(depth=4).loss, torch.randint(VOCABULARY, (3, 7)))
+    assert result.ok
+    assert result.order_coverage >= 0.9
+
+
+def test_batch_and_time_are_told_apart_at_any_module_of_a_transformer_though_their_sizes_are_equal():
+    model, tokens = Llama(), torch.randint(VOCABULARY, (6, 6))
+    missed = []
+    for name, module in model.named_modules():
+        if module is not model and name != "blocks":
+            with module.register_forward_pre_hook(lambda _, args: (args[0].transpose(0, 1), *args[1:])):
+                missed += [name] * trace(model.loss, tokens).ok
+    assert missed == []
+
+
+def test_a_plain_function_takes_the_types_that_it_is_given():
+    def pooled(x):
+        return x.softmax(0).sum(1)
+
+    assert trace(pooled, torch.rand(2, 3, 5)).ok
+    [violation] = trace(pooled, torch.rand(2, 3, 5), input_types={"x": LOGITS}).violations
+    assert violation.problem == "is normalised over its batch axis, which mixes the samples"
 
 
 def test_a_nest_with_a_billion_paths_is_refused_at_once():

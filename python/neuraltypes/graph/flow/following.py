@@ -21,7 +21,14 @@ from neuraltypes.graph.flow.tracking.operations import Operation, name_of
 from neuraltypes.graph.flow.tracking.rules import BUILT_IN, RULES
 from neuraltypes.running.nests import tensors_in
 
-UNUSUAL_CALL: tuple[type[Exception], ...] = (IndexError, KeyError, TypeError, ValueError, RuntimeError)
+UNUSUAL_CALL: tuple[type[Exception], ...] = (
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+)
 """What a built-in rule raises on a call that it was not written for, as with named or ragged axes.
 
 Torch has hundreds of overloads. The result of such a call is unknown, and the program goes on.

@@ -6,7 +6,7 @@ Reading the stack costs nothing until there is something to report, and needs no
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import nn
 
@@ -41,15 +41,20 @@ def user_location() -> str | None:
     return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_built(value: object) -> TypeGuard[nn.Module]:
+    """Tell whether a value is a module that `Module.__init__` has run for."""
+    return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+
+
 def running_modules() -> Iterator[nn.Module]:
     """Yield the modules that have a method running, from the innermost."""
     last = None
     for frame in _frames():
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
-            if owner is not last and issubclass(type(owner), nn.Module):
+            if owner is not last and is_built(owner) and frame.f_code.co_name != "__init__":
                 last = owner
-                yield owner  # type: ignore[misc]
+                yield owner
 
 
 class Places:

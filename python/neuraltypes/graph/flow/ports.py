@@ -17,6 +17,7 @@ from neuraltypes.graph.flow.detectors import meaning, value_ranges
 from neuraltypes.graph.flow.detectors.alarms import Conflict
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.listeners import Arrival
+from neuraltypes.graph.flow.places import is_built
 from neuraltypes.graph.flow.steps import End, Step
 from neuraltypes.graph.flow.tracking.flows import Flow
 from neuraltypes.graph.flow.tracking.known_types import Known, LogWeights, agreed, covers, stated_by
@@ -56,7 +57,7 @@ class Ports:
         """Check and make a call of a checked function, in the checker's place."""
         owner = args[0] if args else None
         with unfollowed():
-            path = self._following.monitor.places.path_of(owner) if isinstance(owner, nn.Module) else ""
+            path = self._following.monitor.places.path_of(owner) if is_built(owner) else ""
             step, plan = Step(site.name(args), path, "typed"), site.plan(owner)
         return self.call(step, Walk(plan, args, kwargs), lambda: site.function(*args, **kwargs))
 

@@ -1,5 +1,6 @@
 """The rule "attention mask": a mask is applied in a way that masks nothing."""
 
+import weakref
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -144,6 +145,40 @@ def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
     return reading and _Unmasked(
         monitor.alarm(operation, NO_CONFLICT, "mask", mask), False, mask.shape, reading=reading
     )
+
+
+def at_copying_fill(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+    """Suspect a `masked_fill` that was meant to work in place."""
+    scores = operation.operands[0]
+    if operation.result is operation.tensors[0] or scores.suspicions or not _are_scores(scores):
+        return None
+    problem = "gives masked scores that are thrown away, and the softmax takes the unmasked ones"
+    conflict = Conflict(problem, "assign the result, or use masked_fill_", rule=RULE)
+    discarded = _Discarded(monitor.alarm(operation, conflict), weakref.ref(operation.result))
+    scores.suspicions = (discarded,)
+    return _Used(discarded.alarm, discarded)
+
+
+@dataclass(eq=False)
+class _Discarded(Suspicion):
+    """It lies on the unmasked scores, and holds if the masked ones are gone when a softmax takes these."""
+
+    masked: weakref.ref[Tensor]
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        if operation.name == "softmax" and self.masked() is None:
+            self.confirm(monitor)
+        return self if operation.name in _CARRIES else None
+
+
+@dataclass(eq=False)
+class _Used(Suspicion):
+    """It lies on the masked scores. Any use of these clears the others."""
+
+    cleared: Suspicion
+
+    def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> None:
+        self.cleared.alarm = None
 
 
 def _are_scores(flow: Flow) -> bool:

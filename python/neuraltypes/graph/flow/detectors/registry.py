@@ -48,6 +48,7 @@ DETECTORS: list[tuple[Iterable[str], Detector]] = [
     (families.ATTENTION, attention_mask.at_attention),
     (named("add sub baddbmm mul"), attention_mask.at_arithmetic),
     (named("masked_fill where setitem tril"), attention_mask.at_filling),
+    (named("masked_fill"), attention_mask.at_copying_fill),
     (named("binary_cross_entropy_with_logits"), value_ranges.at_binary_loss),
     (named("pack_padded_sequence"), value_ranges.at_packing),
     (named("ctc_loss"), value_ranges.at_ctc),

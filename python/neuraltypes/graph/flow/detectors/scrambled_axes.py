@@ -91,7 +91,12 @@ def _moved(regrouping: Regrouping, shape: Shape) -> list[int]:
         origins = [axis.origin for axis, _ in regrouping.pieces]
         if sorted(sizes) != sorted(new) or (Origin.PART in origins and Origin.LEADING not in origins):
             return []
-    return [at for at in regrouping.positions if shape[at] in sizes]
+    moved = [at for at in regrouping.positions if shape[at] in sizes]
+    if moved == regrouping.positions[-1:] and not _cuts_across(sizes, new):
+        # The end of the last axis is split off, as for patches, and is as long as the batch by chance.
+        alike = [axis for axis, size in regrouping.pieces if size == new[-1]]
+        return moved if any(axis.origin is Origin.FEATURES for axis in alike) else []
+    return moved
 
 
 def _is_mangled(regrouping: Regrouping, old: Shape, new: Shape) -> bool:
@@ -185,34 +190,33 @@ class _Scrambled(Suspicion):
 def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Compare the axes that an operation lines up: those of a sum, of a loss, of a stack of products."""
     name, flows = operation.name, operation.operands
-    if len(flows) < 2:
+    if len(flows) < 2 or (flows[0].known.axes == flows[1].known.axes and name not in families.ATTENTION):
         return
-    first, second = stacks(operation) if name in families.PRODUCTS else flows[:2]
-    ours, theirs = (
-        [*zip(first.known.axes, first.shape, strict=True)],
-        [*zip(second.known.axes, second.shape, strict=True)],
-    )
+    is_loss = name in families.LOSSES or name in families.LOOKUPS or name == "getitem"
+    for ours, theirs in _lined_up(operation):
+        for (our, size), (their, other_size) in zip(reversed(ours), reversed(theirs), strict=False):
+            if size == other_size != 1 and (conflict := _misaligned(our, their, size, is_loss)):
+                rule = "broadcast" if not our.parts and len(ours) != len(theirs) else RULE
+                got = conflict.got or " and ".join(map(shown, flows[:3]))
+                monitor.object_to(operation, conflict._replace(got=got, rule=rule), "", flows[0])
+                return
+
+
+def _lined_up(operation: Operation) -> list[tuple[list[Sized], list[Sized]]]:
+    """Return pairs of lists of axes that meet, counted from their ends."""
+    name = operation.name
+    flows = stacks(operation) if name in families.PRODUCTS else operation.operands[:3]
+    ours, theirs, *more = ([*zip(flow.known.axes, flow.shape, strict=True)] for flow in flows)
+    if name in families.ATTENTION:
+        return [(ours[:-2], theirs[:-2]), (ours[:-2], more[0][:-2])]
+    if name == "getitem":
+        return [_indexed(operation, ours)]
     if name in families.CLASS_LOSSES and len(theirs) < len(ours):
         del ours[1:2]
     elif name in families.LOOKUPS:
         for at in operation.dims(1 if name == "gather" else 2, "dim") if ours else ():
             del ours[at], theirs[at]
-    elif name == "getitem":
-        ours, theirs = _indexed(operation, ours)
-    elif name == "scaled_dot_product_attention":
-        ours, theirs = ours[:-2], theirs[:-2]
-    is_loss = name in families.LOSSES or name in families.LOOKUPS or name == "getitem"
-    for (our, size), (their, other_size) in zip(reversed(ours), reversed(theirs), strict=False):
-        if (
-            size == other_size != 1
-            and our is not their
-            and (conflict := _misaligned(our, their, size, is_loss))
-        ):
-            shapes = f"{shown(flows[0])} and {shown(flows[1])}"
-            stretches = not our.parts and len(ours) != len(theirs)
-            conflict = conflict._replace(got=conflict.got or shapes, rule="broadcast" if stretches else RULE)
-            monitor.object_to(operation, conflict, "", flows[0])
-            return
+    return [(ours, theirs)]
 
 
 def _indexed(operation: Operation, axes: list[Sized]) -> tuple[list[Sized], list[Sized]]:

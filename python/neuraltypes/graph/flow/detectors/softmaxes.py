@@ -121,9 +121,12 @@ def at_scores_of_attention(operation: Operation, result: Flow, monitor: Monitor)
             "is not normalised along the keys, which the weights are then summed over",
             "give the softmax the axis of the keys, which is usually dim=-1",
         )
-        return _Weights(monitor.alarm(operation, conflict, "input", flow), is_always_wrong=False)
+        return _Weights(
+            monitor.alarm(operation, conflict, "input", flow), keys.identity, is_always_wrong=False
+        )
     if flow.traits & LEARNED and scrambled_axes.has_heads_last((*others, queries, keys)):
-        return _Weights(monitor.alarm(operation, scrambled_axes.HEADS_LAST, "input", flow), True)
+        alarm = monitor.alarm(operation, scrambled_axes.HEADS_LAST, "input", flow)
+        return _Weights(alarm, others[1].identity, is_always_wrong=True)
     return None
 
 
@@ -131,12 +134,16 @@ def at_scores_of_attention(operation: Operation, result: Flow, monitor: Monitor)
 class _Weights(Suspicion):
     """It is settled when they weigh the values. Slot attention normalises them again before that."""
 
+    steps: int
+    """The identity of the sequence's axis."""
     is_always_wrong: bool
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
         name = operation.name
         if name in families.PRODUCTS and len(operation.operands) == 2:
-            weights = next(flow for flow in operation.operands if self in flow.suspicions)
+            weights, values = operation.operands[:: 1 if self in operation.operands[0].suspicions else -1]
+            if not any(axis.identity == self.steps for axis in values.known.axes):
+                return None  # Talking heads mix the weights with each other.
             is_summed = set(weights.known.normalised_axes) & set(summed_axes(operation, weights))
             if self.is_always_wrong or not is_summed:
                 self.confirm(monitor)

@@ -20,10 +20,7 @@ RULE = "values"
 _ROUNDING = 0.02
 """How far a value may be outside its range. It allows for sums in bfloat16."""
 _ANY = float("inf")
-_ANY_SEQUENCE = {
-    "",
-    *families.named("x input seq sequence valid src source frame feat feature enc encoded encoder"),
-}
+_ANY_SEQUENCE = families.named("x input seq sequence valid src source frame feat feature enc encoded encoder")
 
 
 class Declared(NamedTuple):

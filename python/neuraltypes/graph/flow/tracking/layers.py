@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from neuraltypes.graph.flow.tracking.elementwise import SCORES, aligned_axes, only_axes
@@ -144,6 +145,18 @@ def einsum(known: Known, operation: Operation) -> Known:
                 axes[name] = axis
     result = [axes[name] for name in output]
     return known.with_axes(result) if len(flows) == 1 and len(result) == len(known.axes) else computed(result)
+
+
+def similarity(known: Known, operation: Operation) -> Known:
+    shape = torch.broadcast_shapes(*(flow.shape for flow in operation.operands))
+    axes = aligned_axes(operation.operands, shape)
+    return without(computed(axes), [operation.argument(2, "dim", default=1) % len(shape)])
+
+
+def all_pairs(known: Known, operation: Operation) -> Known:
+    """The rule for `outer` and `cdist`, which pair each row of one tensor with each of the other."""
+    left, right = (flow.known.axes[: -1 if operation.name == "cdist" else 1] for flow in operation.operands)
+    return computed((*left, right[-1]))
 
 
 def reduce(position: int = 1, keeps: tuple[type[ElementType], ...] = ()) -> Rule:

@@ -12,10 +12,12 @@ from neuraltypes.graph.flow.tracking.flows import LEARNED
 from neuraltypes.graph.flow.tracking.known_types import (
     ADDED,
     COPIES,
+    FEATURES,
     Axis,
     Known,
     Origin,
     as_steps,
+    computed,
     has_a_rate,
     merged,
     new_axis,
@@ -79,6 +81,18 @@ def squeeze(known: Known, operation: Operation) -> Known:
 def unsqueeze(known: Known, operation: Operation) -> Known:
     at = operation.argument(1, "dim", "axis") % len(operation.result_shape)
     return known.with_axes((*known.axes[:at], ADDED, *known.axes[at:]))
+
+
+def view_pairs(known: Known, operation: Operation) -> Known:
+    """The rule for complex numbers that are viewed as pairs of real ones, or the other way."""
+    return computed((*known.axes, Axis(origin=Origin.PART))[: len(operation.result_shape)])
+
+
+def unfold(known: Known, operation: Operation) -> Known:
+    """`Tensor.unfold` cuts windows out of one axis. The function of that name keeps only the batch."""
+    if len(operation.result_shape) <= len(known.axes):
+        return computed((*known.axes[:-3], FEATURES, new_axis()))
+    return computed((*known.axes, new_axis(Origin.PART)))
 
 
 def select(known: Known, operation: Operation) -> Known:
