@@ -122,8 +122,10 @@ class Site:
     @cached_property
     def annotated(self) -> dict[str, Node]:
         """The node of each parameter, of `return` and of `yield`, whose annotation declares something."""
-        written = written_on(self.function, self.signature, self.local_names, self.record, plain=self.plain)
         overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
+        if overridden[True] and overridden[False]:
+            return {}
+        written = written_on(self.function, self.signature, self.local_names, self.record, plain=self.plain)
         return {
             name: node
             for name, annotation in written.items()
@@ -132,7 +134,7 @@ class Site:
 
     def _read(self, annotation: Any, context: Context) -> Node | None:
         try:
-            # Nothing has ever checked such fields in a codebase that jaxtyping passes, and many are wrong.
+            # jaxtyping never looks into a record that is passed, so many such fields are declared wrongly.
             node = read_annotation(annotation, context.but(like_jaxtyping=True) if self.hooked else context)
         except NeuralTypeError as error:
             if self.hooked:
@@ -153,7 +155,8 @@ class Site:
     @never_compiled
     def reads(self) -> tuple[bool, bool]:
         """Whether the inputs, and the outputs, are left to the instance to declare."""
-        if self.exempt or not self.asks_instance:
+        has_both = self.input_types is not UNSET and self.output_types is not UNSET
+        if has_both or not self.asks_instance or self.exempt:
             return False, False
         sides = self._sides_with_arrays
         # The instance's types are those of `forward`, so a helper with types of its own has no use for them.
@@ -227,7 +230,7 @@ class Site:
         return error
 
     def _build(self, *sides: Any) -> Plan:
-        inputs, outputs = (None if side is ... or self.exempt else side for side in sides)
+        inputs, outputs = [None if side is ... or self.exempt else side for side in sides]
         # Where dicts do all the declaring, the annotations are only for static checkers.
         in_dicts = (inputs, outputs) != (None, None) and not (self.plain or self._sides_with_arrays)
         annotated = {} if self.exempt or in_dicts else self.annotated

@@ -5,7 +5,7 @@ import dis
 import functools
 import sys
 from collections.abc import Callable
-from enum import IntFlag
+from enum import Enum, auto
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,48 +16,45 @@ _ISINSTANCE = "__neuraltypes_isinstance__"
 """The global through which a body reaches `assertions.is_instance`."""
 
 
-class Uses(IntFlag):
-    NOTHING = 0
-    CHECK = 1
-    SIZES = 2
-    VARIABLES = 4
-    PERHAPS = 8
+class Use(Enum):
+    CHECK = auto()
+    SIZES = auto()
+    VARIABLES = auto()
+    PERHAPS = auto()
     """It names a `check` that is not imported yet, or gives `isinstance` a class that is not known yet."""
 
 
 _FUNCTIONS = ("check", "sizes")
 _ATTRIBUTES = frozenset((*_FUNCTIONS, "variable"))
 _USES = {
-    id(assertions.check): Uses.CHECK,
-    id(assertions.sizes): Uses.SIZES,
-    id(assertions.is_instance): Uses.SIZES,
-    id(assertions.check_variable): Uses.VARIABLES,
+    id(assertions.check): Use.CHECK,
+    id(assertions.sizes): Use.SIZES,
+    id(assertions.is_instance): Use.SIZES,
+    id(assertions.check_variable): Use.VARIABLES,
 }
 
 
-def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> Uses:
+def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> list[Use]:
     """Return what a function uses. If that may be jaxtyping's `isinstance`, point the name at ours.
 
     Only a function that `declares_arrays` is given the benefit of a doubt.
     """
     if type(function) is not FunctionType:
-        return Uses.NOTHING
+        return []
     code, scope = function.__code__, function.__globals__
     names = _names_in(code)
     values = _values_of(names, function)
-    uses = Uses.NOTHING
-    for identity in _USES.keys() & map(id, values):
-        uses |= _USES[identity]
+    uses = [_USES[id(value)] for value in values if id(value) in _USES]
     if _calls_isinstance(names, scope):
         if _mentions_jaxtyping(names, values):
             _redirect(function)
-            uses |= Uses.SIZES
+            uses.append(Use.SIZES)
         elif declares_arrays() and not all(_is_ordinary(path, function) for path in _tested(code)):
             _redirect(function)
-            uses |= Uses.PERHAPS
+            uses.append(Use.PERHAPS)
     for name in _FUNCTIONS:
         if name in names and name not in scope and declares_arrays() and name in _globals_in(code):
-            uses |= Uses.PERHAPS
+            uses.append(Use.PERHAPS)
     return uses
 
 
@@ -81,7 +78,10 @@ def _inner(code: CodeType) -> list[CodeType]:
 
 def _names_in(code: CodeType) -> set[str]:
     """Return the globals and attributes that the code, or any code inside it, mentions."""
-    return set(code.co_names).union(*map(_names_in, _inner(code)))
+    names = set(code.co_names)
+    for inner in _inner(code):
+        names |= _names_in(inner)
+    return names
 
 
 # Disassembling is slow, and an inner function is decorated each time that its `def` runs.

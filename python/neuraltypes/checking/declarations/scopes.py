@@ -25,12 +25,13 @@ def annotations_so_far(target: Any) -> dict[str, Any]:
 
 def local_names(target: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
     """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
-    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
-    used = _names_in(annotations) if scopes else set()
     names: dict[str, Any] = {}
+    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
+    if not (scopes and (used := _names_in(annotations))):
+        return names
     # This function's own frame would make a cycle, which would keep the variables of every caller alive.
     frame: FrameType | None = sys._getframe(1)
-    while used and scopes and frame is not None:
+    while scopes and frame is not None:
         if scopes[-1] == "<locals>":
             scopes.pop()
             continue

@@ -28,7 +28,7 @@ _FIELDS = "_neuraltypes_checks_fields"
 
 def check_member(member: Any, check: Callable[..., Any], **options: Any) -> Any:
     """Apply `check` to a function, or to those inside a property, a static method or a class method."""
-    if isinstance(member, staticmethod | classmethod):
+    if isinstance(member, (staticmethod, classmethod)):
         function = check(member.__func__, static=isinstance(member, staticmethod), **options)
         return member if function is member.__func__ else type(member)(function)
     if isinstance(member, property):

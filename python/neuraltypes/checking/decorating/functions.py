@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from neuraltypes.checking import switches
-from neuraltypes.checking.body.detection import Uses, prepare_body
+from neuraltypes.checking.body.detection import Use, prepare_body
 from neuraltypes.checking.declarations.functions import may_declare
 from neuraltypes.checking.declarations.scopes import annotations_so_far, defining_function, local_names
 from neuraltypes.checking.decorating.jaxtyping_checker import check_for_jaxtyping, is_made_by_jaxtyping
@@ -42,24 +42,24 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
         )
     original, site = defining_function(function), Site(function, **options)
     wraps = switches.wrapping.on and not switches.DISABLED_FOR_GOOD
-    if not (wraps or Uses.SIZES in prepare_body(original, lambda: False)):
+    if not (wraps or Use.SIZES in prepare_body(original, lambda: False)):
         return function
-    annotations = annotations_so_far(original)
+    dicts = (site.input_types is not UNSET) + (site.output_types is not UNSET)
+    annotations = {} if dicts == 2 else annotations_so_far(original)
     site.local_names = local_names(original, annotations)
     declares_arrays = functools.partial(may_declare, original, annotations, site.local_names)
     uses = prepare_body(original, declares_arrays)
-    site.scoped, site.tells_sizes = bool(uses), Uses.SIZES in uses
+    site.scoped, site.tells_sizes = bool(uses), Use.SIZES in uses
     if unasked and original.__name__ in _OPERATORS:
         site.plain = False
 
     by_jaxtyping = is_made_by_jaxtyping(function)
     nested = site.hooked and original.__qualname__.endswith(f"<locals>.{original.__name__}")
     # An inner function without types of its own uses the sizes of the call around it.
-    needs_sizes = Uses.VARIABLES in uses if nested else site.scoped
-    has_dicts = site.input_types is not UNSET or site.output_types is not UNSET
+    needs_sizes = Use.VARIABLES in uses if nested else site.scoped
     if not (
         needs_sizes
-        or has_dicts
+        or dicts
         or (site.plain and annotations)
         or (site.asks_instance and not by_jaxtyping and _may_be_method(site))
         or declares_arrays()
@@ -73,7 +73,7 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     wrapper = make_wrapper(site)
     if nested:  # It is defined anew by each call, and Dynamo would compile each new wrapper.
         not_compiled_itself(wrapper)
-    if isinstance(function, MethodType | functools.partial | nn.Module):
+    if isinstance(function, (MethodType, functools.partial, nn.Module)):
         return _Copyable(wrapper, function, options)
     return wrapper
 
