@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from models.networks import Child
+import pytest
+from models.networks import Child, everything
+from stored.models_of_0_2_0 import Tagger, tagger
 
 from neuraltypes import Model
 from neuraltypes.models.describing import describe_archive
@@ -17,3 +19,14 @@ def test_an_archive_of_format_version_1_opens():
     assert (model.part.width, Path(model.part.path).read_text()) == (1, "part")
     assert model.linear.weight.tolist() == [[0, 1], [2, 3]]
     assert describe_archive(path).format_version == 1
+
+
+@pytest.mark.parametrize("suffix", ["nemo", "safetensors"])
+def test_an_archive_of_format_version_2_opens(suffix, tmp_path, monkeypatch):
+    path, saved = STORED / "0.2.0" / f"format_version_2.{suffix}", tagger(tmp_path)
+    monkeypatch.setattr(Tagger.__init__, "__defaults__", (0.5,))
+    model = Model.restore_from(path)
+    assert (everything(model), repr(model)) == (everything(saved), repr(saved))
+    for name in "words", "options", "scale", "extras", "rate", "best":
+        assert repr(getattr(model, name)) == repr(getattr(saved, name))
+    assert describe_archive(path).format_version == 2
