@@ -8,10 +8,6 @@ from neuraltypes.checking.decorator import typecheck
 from neuraltypes.checking.switches import is_typecheck_enabled
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.extension import backend
-from neuraltypes.models.errors import ModelError
-from neuraltypes.models.file_io import FileIO
-from neuraltypes.models.neural_module import NeuralModule
-from neuraltypes.models.serialization import Serialization
 from neuraltypes.types.axes import AxisKind, AxisKindAbstract, AxisType
 from neuraltypes.types.comparison import NeuralTypeComparisonResult
 from neuraltypes.types.elements import (
@@ -71,6 +67,10 @@ from neuraltypes.types.strict import shares, spec
 __version__ = "0.1.0"
 
 _LAZY = {
+    "ModelError": "models.errors",
+    "FileIO": "models.file_io",
+    "NeuralModule": "models.neural_module",
+    "Serialization": "models.serialization",
     "Model": "models.model",
     "PretrainedModelInfo": "models.pretrained",
     "SaveRestoreConnector": "models.connector",
@@ -101,8 +101,12 @@ if TYPE_CHECKING:
     from neuraltypes.instrumenting.import_hook import install_import_hook
     from neuraltypes.integrations.nemo.patching import patch_nemo
     from neuraltypes.models.connector import SaveRestoreConnector
+    from neuraltypes.models.errors import ModelError
+    from neuraltypes.models.file_io import FileIO
     from neuraltypes.models.model import Model
+    from neuraltypes.models.neural_module import NeuralModule
     from neuraltypes.models.pretrained import PretrainedModelInfo
+    from neuraltypes.models.serialization import Serialization
     from neuraltypes.verification.base import VerificationBase
     from neuraltypes.verification.batch_gradient import BatchGradientVerification
     from neuraltypes.verification.verifying import verify
