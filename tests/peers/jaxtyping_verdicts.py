@@ -14,7 +14,7 @@ from unittest.mock import MagicMock, patch
 
 import jaxtyping
 import torch
-from beartype import beartype
+from beartype import BeartypeConf, beartype
 from beartype.roar import BeartypeCallHintViolation, BeartypeDecorException
 from peers.jaxtyping_packages import RUNS
 
@@ -51,7 +51,7 @@ class Corruption(NamedTuple):
 def beartype_if_possible(function):
     """beartype refuses some annotations, such as a `Protocol`, and would stop the import."""
     try:
-        return beartype(function)
+        return beartype(conf=BeartypeConf(is_pep484_tower=True))(function)  # An `int` passes for a `float`.
     except BeartypeDecorException:
         return function
 
@@ -125,8 +125,7 @@ def run_under(package, hook):
     with warnings.catch_warnings(action="ignore"), HOOKS[hook](PARTS.get(package, package)):
         try:
             with on_start(record):
-                for step in RUNS[package]():
-                    steps.append(step)
+                steps.extend(RUNS[package]())  # It keeps those before an error.
         except Exception as caught:  # noqa: BLE001
             error = f"{type(caught).__name__}: {caught}"
         verdicts = {key: verdict for name, call in calls.items() for key, verdict in replay(*name, *call)}

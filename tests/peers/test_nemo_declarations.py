@@ -1,6 +1,6 @@
 """Every declaration in NeMo's collections, and every pair of the types in them, under both libraries."""
 
-import inspect
+from collections import ChainMap
 
 import pytest
 import torch
@@ -70,8 +70,8 @@ def planning_errors():
     return {
         f"{cls.__name__}.{name}": outcome(plan_of, getattr(stand_in(cls, 0), name))
         for cls in classes().values()
-        for name in dir(cls)
-        if decorator_of(inspect.getattr_static(cls, name, None))
+        for name, member in ChainMap(*map(vars, cls.__mro__)).items()
+        if decorator_of(member)
         # These keep their dicts in attributes that `__init__` sets.
         and cls.__name__ not in ("FastPitchModel", "T5G2PModel")
     }

@@ -88,13 +88,24 @@ def works_without_brackets_and_on_a_function_a_static_and_a_class_method(nt):
     return [outcome(call, x=zeros(2)) == PASSES for call in calls]
 
 
-@expect("RuntimeError", "RuntimeError")
+@expect("RuntimeError", PASSES)
 def nothing_declared(nt):
     class Plain:
         @nt.typecheck()
         def run(self, x): ...
 
     return outcome(Plain().run, x=1)
+
+
+@expect("RuntimeError", "RuntimeError")
+def a_class_that_has_types_but_not_typing(nt):
+    class Forgetful:
+        input_types = property(lambda _: {"x": nt.NeuralType("B")})
+
+        @nt.typecheck()
+        def run(self, x): ...
+
+    return outcome(Forgetful().run, x=zeros(2))
 
 
 @expect([True, True], [False, True])
