@@ -207,6 +207,12 @@ def frozen_teacher():
 
 
 @sound
+def teacher_with_gradients_left_from_its_own_training():
+    loss_of(teacher := mlp()).backward()
+    train(mlp(), loss=lambda student: loss_of(lambda x: student(x) - teacher(x).detach()))
+
+
+@sound
 def perceptual_loss_in_evaluation_mode():
     features = mlp().eval()
     train(mlp(), loss=lambda model: loss_of(lambda x: features(model(x))))
@@ -412,6 +418,15 @@ def expert_that_the_router_never_picks_in_a_short_run():
     train(Net(forward, experts=nn.ModuleList(layers(3))), steps=3)
 
 
+@pytest.mark.parametrize("pick", [lambda x, mask: x[mask], lambda x, mask: x[torch.where(mask)]])
+def test_an_expert_that_gets_no_rows_may_wait_for_its_turn(pick):
+    def forward(self, x):
+        rows = [pick(x, x[:, 0] < 99), pick(x, x[:, 0] >= 99)]
+        return torch.cat([expert(part) for expert, part in zip(self.experts, rows, strict=True) if len(part)])
+
+    assert watched(lambda: train(Net(forward, experts=nn.ModuleList(layers(2))))).ok
+
+
 @sound
 def dropped_layers():
     draws = random.Random(3)
@@ -559,6 +574,20 @@ def test_any_way_of_clearing_counts_even_if_every_step_has_the_same_gradient(cle
     assert watched(lambda: loop(model, sgd(model), after_step=after_step, steps=9, loss=same)).ok
 
 
+@bug("stale gradient")
+def step_called_twice():
+    optimizer = sgd(model := mlp())
+    loop(model, optimizer, optimizer.step, optimizer.zero_grad)
+
+
+@sound
+def master_gradient_overwritten_with_the_same_values():
+    model, master = nn.Linear(4, 4, bias=False), torch.zeros(4, 4, requires_grad=True)
+    master.grad = torch.zeros(4, 4)
+    copy_gradient = lambda: master.grad.data.copy_(model.weight.grad)  # noqa: E731
+    loop(model, sgd(master), copy_gradient, model.zero_grad, loss=lambda model: model(torch.ones(4)).sum())
+
+
 @sound
 def accumulation():
     optimizer = sgd(model := mlp())
@@ -618,6 +647,14 @@ def distance_of_zero():
 @bug("not finite", "backward pass of sqrt")
 def nan_that_spoils_all_later_steps():
     train(Net(lambda self, x: (y := self.body(x)) + (y - y.detach()).abs().sqrt(), body=mlp()), steps=9)
+
+
+@bug("not finite", "sqrt")
+def nan_for_which_the_loop_skips_every_step():
+    optimizer = sgd(model := mlp())
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss_of(lambda x: (y := model(x)) + (y - y.detach()).abs().sqrt()).backward()
 
 
 @sound

@@ -136,7 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     check = command("check", "trace and verify a model")
     check.add_argument(
-        "target", help="package.module:factory, file.py:factory, a YAML config or a .nemo archive"
+        "target",
+        help="package.module:factory, file.py:factory, a YAML config, a .nemo or .safetensors file, "
+        "or hf:NAME for a transformers model by its name or folder (needs the extra `transformers`)",
     )
     check.add_argument(
         "--size",
@@ -162,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     lint = command("lint", "find declarations that cannot be read, or do not fit their function")
     lint.add_argument("package", help="a package or module, which is imported with all its submodules")
     inspect = command("inspect", "show what an archive holds, without building its model")
-    inspect.add_argument("file", help="a .nemo archive")
+    inspect.add_argument("file", help="a .nemo archive or a .safetensors file")
     for each in run, check, lint, inspect:
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error came from")

@@ -18,7 +18,7 @@ from neuraltypes.graph.flow.findings import Finding
 from neuraltypes.graph.flow.places import user_frame, user_location
 from neuraltypes.running.text import is_users
 from neuraltypes.torch_internals.autograd_engine import next_node_number, unobserved
-from neuraltypes.watching import overflows
+from neuraltypes.watching import choices, overflows
 from neuraltypes.watching.backward_graph import BackwardGraph, Culprit, leaves_below
 from neuraltypes.watching.idle_optimizers import IdleOptimizers
 from neuraltypes.watching.measuring import gradient_sizes, local_part, magnitude, parameters_of, read
@@ -39,11 +39,6 @@ _CUTS: dict[object, str] = {
     Tensor.data.__get__: ".data",  # type: ignore[attr-defined]
     Tensor.__float__: "float()",
 }
-_READS_VALUES = {
-    *(getattr(Tensor, name) for name in ("__bool__", "__int__", "__index__", "item", "tolist", "nonzero")),
-    *(torch.nonzero, torch.unique, Tensor.unique),
-}
-_DRAWS = {torch.rand, torch.randint}
 _NOT_CLEARED = Cause(
     "nothing has cleared them since the last step, so each step adds to the ones before",
     "call optimizer.zero_grad() once for each optimizer.step()",
@@ -94,11 +89,9 @@ class LoopRules:
 
     def operation(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
         """Take note of an operation that is about to run."""
-        if function in _READS_VALUES and self.running:
-            self.step.routed = True
-        elif function in _DRAWS and args and self.running:
-            size = args[-1] if isinstance(args[-1], tuple | list) else args
-            self.step.draws_lots |= all(length == 1 for length in size)
+        if self.running and function in choices.OPERATIONS:
+            self.step.routed |= choices.routes(function, args)
+            self.step.draws_lots |= choices.draws_lots(function, args)
         if not torch.is_grad_enabled():
             return
         if function in _CUTS and self.unreached.cases and args and isinstance(args[0], Tensor):
@@ -197,7 +190,7 @@ class LoopRules:
     def clearing(self, holder: Optimizer | nn.Module) -> None:
         """Take note of `zero_grad` on an optimizer that has never stepped, or on a model before any step."""
         is_model = isinstance(holder, nn.Module)
-        if not self._step.backward_passes or self.overflows.is_scaled or (is_model and self._report.steps):
+        if not self._step.backward_passes or self.overflows.may_skip or (is_model and self._report.steps):
             return
         with unobserved():
             parameters = [*holder.parameters()] if isinstance(holder, nn.Module) else parameters_of(holder)

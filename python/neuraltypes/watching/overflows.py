@@ -47,6 +47,11 @@ class Overflows:
         """Those of the skipped steps at the start that the scale cannot have caused."""
         self._has_applied = self._in_float16 = self._is_spoilt = self.is_scaled = False
 
+    @property
+    def may_skip(self) -> bool:
+        """Whether the program has a reason to leave out the next step."""
+        return self.is_scaled or bool(self._forward or self._backward)
+
     def found_in_forward(self, finding: Finding) -> None:
         if not self._is_spoilt:
             self._forward = self._forward or finding

@@ -29,14 +29,19 @@ class StaleGradients:
 
     def __init__(self) -> None:
         self._marks = weakref.WeakKeyDictionary[Optimizer, dict[int, _Mark]]()
+        self._just_applied = weakref.WeakSet[Optimizer]()
+        """The optimizers that have stepped since the last backward pass."""
 
     def forget(self) -> None:
         self._marks.clear()
+        self._just_applied.clear()
 
     def applied(self, optimizer: Optimizer) -> None:
         self._marks[optimizer] = _marks_of(parameters_of(optimizer), added_to=False)
+        self._just_applied.add(optimizer)
 
     def before_backward(self) -> None:
+        self._just_applied.clear()
         for optimizer in [*self._marks]:
             marked = self._marked(optimizer)
             self._keep_uncleared(optimizer, marked, gradient_sizes(marked))
@@ -51,7 +56,9 @@ class StaleGradients:
         if optimizer not in self._marks:
             return []
         self._keep_uncleared(optimizer, self._marked(optimizer), sizes)
-        return self._marked(optimizer)
+        # One that no backward pass has added to may have been overwritten with the same values.
+        marks, is_repeated = self._marks[optimizer], optimizer in self._just_applied
+        return [each for each in self._marked(optimizer) if is_repeated or marks[id(each)].added_to]
 
     def _marked(self, optimizer: Optimizer) -> list[Tensor]:
         marks = self._marks[optimizer]

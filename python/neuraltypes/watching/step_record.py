@@ -33,5 +33,5 @@ class StepRecord:
 
     def with_gradients(self, owners: Mapping[int, Owner]) -> Iterator[Tensor]:
         """Yield the strays and the parameters of the called modules, if they have a gradient now."""
-        parameters = {**self.strays, **{key: owner.parameter for key, owner in owners.items()}}
+        parameters = {key: owner.parameter for key, owner in owners.items()} | dict(self.strays)
         return (each for each in parameters.values() if each.is_leaf and each.grad is not None)

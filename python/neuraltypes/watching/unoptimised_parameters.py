@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
 from neuraltypes.watching.idle_optimizers import in_any_optimizer
-from neuraltypes.watching.measuring import fingerprints, parameters_of, storage_of
+from neuraltypes.watching.measuring import fingerprints, gradient_sizes, parameters_of, storage_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
 
@@ -33,6 +33,7 @@ class _Case:
     suspect: Suspect
     model: str
     fingerprint: float
+    gradient_size: float | None
     steps: int
 
     @property
@@ -90,23 +91,29 @@ class UnoptimisedParameters:
         # Evaluation mode marks a teacher or a perceptual loss, except in a model that is trained in it.
         uses_training_mode = any(owner.module.training for owner in trained)
         roots = set() if uses_training_mode else {id(owner.root) for owner in trained}
-        marks = fingerprints(strays)
+        marks, sizes = fingerprints(strays), gradient_sizes(strays)
         for parameter in strays:
-            owner = owners.get(id(parameter))
+            owner, case = owners.get(key := id(parameter)), self._cases.get(key)
             is_teacher = owner and not owner.module.training and id(owner.root) not in roots
-            if id(parameter) in marks and parameter.requires_grad and not is_teacher:
-                self._accuse(parameter, marks[id(parameter)], owner, step, location)
+            if is_teacher or key not in marks or not parameter.requires_grad:
+                continue
+            if case and case.storage() is storage_of(parameter):
+                # A gradient may be left over from an earlier stage. That of a shard comes from no graph.
+                case.steps += key in step.reached or sizes.get(key) != case.gradient_size
+                case.gradient_size = sizes.get(key)
+                if case.fingerprint != marks[key]:
+                    self._updated_by_hand.add(case.model)
+            else:
+                accused, steps = self._accuse(parameter, owner, step, location)
+                storage, model = weakref.ref(storage_of(parameter)), owner.model if owner else ""
+                self._cases[key] = _Case(storage, accused, model, marks[key], sizes.get(key), steps)
+                self._has_searched = False
         self._accuse_short_lived(step)
 
     def _accuse(
-        self, parameter: Tensor, mark: float, owner: Owner | None, step: StepRecord, location: str | None
-    ) -> None:
-        case = self._cases.get(id(parameter))
-        if case and case.storage() is storage_of(parameter):
-            case.steps += 1
-            if case.fingerprint != mark:
-                self._updated_by_hand.add(case.model)
-            return
+        self, parameter: Tensor, owner: Owner | None, step: StepRecord, location: str | None
+    ) -> tuple[Suspect, int]:
+        """Return why a parameter is in no optimizer, and for how many steps that has been seen."""
         cause, steps = _LEFT_OUT, 1
         slot = self._slots.get((id(owner.module), owner.name)) if owner else None
         if owner and slot and slot.module() is owner.module:
@@ -120,9 +127,7 @@ class UnoptimisedParameters:
             location = (call and call.location) or location
             why = f"they are kept in a plain {owner.holder}, which parameters() and state_dict() miss"
             cause = Cause(why, f"use nn.Module{kind} for layers, and nn.Parameter{kind} for parameters")
-        accused, model = suspect(parameter, owner, location, cause), owner.model if owner else ""
-        self._cases[id(parameter)] = _Case(weakref.ref(storage_of(parameter)), accused, model, mark, steps)
-        self._has_searched = False
+        return suspect(parameter, owner, location, cause), steps
 
     def _accuse_short_lived(self, step: StepRecord) -> None:
         for call in step.modules.calls.values():

@@ -1,9 +1,6 @@
 """One stretch of a program in which every operation, module call and backward pass is seen."""
 
 import inspect
-import pickle
-import random
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -22,6 +19,7 @@ from neuraltypes.torch_internals.call_events import Callback, on_calls
 from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, Stances, needs_compiling
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 from neuraltypes.watching.called_modules import outermost_caller
+from neuraltypes.watching.choices import random_states
 from neuraltypes.watching.evaluations import Evaluations
 from neuraltypes.watching.ignoring import Ignored
 from neuraltypes.watching.loop_rules import LoopRules
@@ -29,12 +27,6 @@ from neuraltypes.watching.schedule import START, Budget
 
 _MOST_SKIPS = 64
 """A scaler that skips every step gets this many to find a scale, however long they are."""
-
-
-def _dice() -> object:
-    """Return the state of Python's random numbers and of NumPy's, by which a model may pick its layers."""
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and pickle.dumps(numpy.get_state(legacy=False))
 
 
 class Window:
@@ -60,6 +52,7 @@ class Window:
         """For the `id` of each frame of a compiled call that is running, whether it runs eagerly."""
         self._caller: nn.Module | None = None
         self._dice: object = None
+        """`random_states()` at the start of the running pass, if a parameter is waiting for a gradient."""
         self._backward_frames: list[int] = []
         self._skips = 0
         self._is_open = self._is_evaluating = self._is_in_step = False
@@ -112,14 +105,15 @@ class Window:
             if not self._allows_pass(module):
                 self._cut()
                 return
-            self._caller, self._dice = outermost_caller(), _dice()
+            self._caller = outermost_caller()
+            self._dice = random_states() if self._rules.unreached.cases else None
         running.append(id(module))
         self._rules.step.modules.add(module, None if self._caller is module else self._caller)
 
     def _module_ends(self, frame: FrameType) -> None:
         if running := self._rules.running:  # The window may have opened inside the call.
             running.pop()
-            if not running and self._dice != _dice():
+            if not running and self._dice and self._dice != random_states():
                 self._rules.step.draws_lots = True
         if not running:
             self._caller = None
