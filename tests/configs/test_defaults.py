@@ -6,6 +6,7 @@ import pickle
 import sys
 from argparse import Namespace
 
+import cloudpickle
 import pytest
 import torch
 from configs.arguments import Configured, Holder, Pooling, announce, described
@@ -202,3 +203,14 @@ def test_a_copy_keeps_the_attribute_that_a_pickle_leaves_out():
     unpickled = pickle.loads(pickle.dumps(model))
     assert unpickled.token is None
     assert torch.equal(unpickled.linear.weight, model.linear.weight)
+
+
+def test_a_local_class_that_is_pickled_by_value_carries_no_record_of_its_bases():
+    class Local(NeuralModule):
+        def __init__(self, width=2):
+            super().__init__()
+
+    unused = cloudpickle.dumps(Local)
+    Local()
+    assert len(cloudpickle.dumps(Local)) < len(unused) + 100
+    assert cloudpickle.loads(cloudpickle.dumps(Local))(3).to_config_dict().width == 3

@@ -42,7 +42,7 @@ def _flat_tensor(tensor: torch.Tensor) -> tuple[Any, Note]:
         "requires_grad": tensor.requires_grad,
     }
     if isinstance(tensor, nn.Buffer):
-        note["persistent"] = tensor.persistent  # type: ignore[attr-defined]
+        note["persistent"] = tensor.persistent
     return _items(tensor.detach(), tensor.is_complex()), note
 
 

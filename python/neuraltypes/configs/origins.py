@@ -33,6 +33,10 @@ class _Constructor(NamedTuple):
     functions: list[Any]
     fingerprint: list[Any]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a local class with its attributes. The copy works this one out again."""
+        return type(None), ()
+
 
 def of_call(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Origin:
     """The origin of an object that these arguments are about to build. It never raises."""
