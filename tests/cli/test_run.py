@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_a_sound_script_keeps_its_output_and_gets_a_summary(run):
 def test_a_finding_gives_the_status_1(run):
     ran = run("run", "train.py", "--forget")
     assert ran.status == 1
-    assert "stale gradient" in ran.err and "train.py:13" in ran.err
+    assert "hint      call optimizer.zero_grad()" in ran.err and "train.py:13" in ran.err
     assert run("run", "--ignore", "stale gradient@train.py:13", "train.py", "--forget").status == 0
 
 
@@ -72,7 +73,7 @@ def test_a_script_may_watch_by_itself(run, write):
 
 @pytest.mark.parametrize(
     "target",
-    [["tools/show.py"], ["-m", "tools.show"], ["-m", "tools"]],
+    [["tools/show.py"], ["-m", "tools.show"], ["-m", "tools"], ["tools"]],
     ids=" ".join,
 )
 def test_a_script_has_the_surroundings_that_python_gives_it(run, write, target):
@@ -80,12 +81,6 @@ def test_a_script_has_the_surroundings_that_python_gives_it(run, write, target):
         write(f"tools/{name}.py", SURROUNDINGS)
     command = [*target, "--json", "-m", "--", "--st", "a b", "--help"]
     assert run("run", *command).out == subprocess.check_output([sys.executable, *command], text=True)
-
-
-def test_a_directory_runs_its_main_file(run, write):
-    write("tool/__main__.py", "import beside")
-    write("tool/beside.py", "print('found')")
-    assert run("run", "tool").out == "found\n"
 
 
 @pytest.mark.parametrize(
@@ -141,6 +136,22 @@ def test_packages_get_the_import_hook(run, write):
 )
 def test_a_bad_command_is_refused_in_one_line(run, arguments, message):
     assert message in run("run", *arguments).error
+
+
+def test_a_script_stays_the_main_module_until_the_process_ends(write):
+    source = """
+        import atexit, pickle
+        class Local: ...
+        atexit.register(lambda: print("pickled", len(pickle.dumps(Local())) > 0))
+        log = open("log.txt", "w")
+        log.write("never closed")
+    """
+    write("late.py", source)
+    command = [sys.executable, "-m", "neuraltypes", "run", "--json", "-m", "late"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(ran.stdout)["ok"]
+    assert "pickled True" in ran.stderr
+    assert Path("log.txt").read_text() == "never closed"
 
 
 def test_each_rank_reports_under_torchrun():

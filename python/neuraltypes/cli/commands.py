@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         return _failed(error, options)
     if options.command == "run":
-        return _run_script(options)
+        return _run_script(options, owns_process=argv is None)
     try:
         with redirect_stdout(sys.stderr):  # What a model or its libraries print is not part of the result.
             outcome = _run(options)
@@ -50,9 +50,9 @@ def _run(options: argparse.Namespace) -> Outcome:
     return check(options.target, dict(options.size), options.trust, options.causal, options.graph)
 
 
-def _run_script(options: argparse.Namespace) -> int:
+def _run_script(options: argparse.Namespace, owns_process: bool) -> int:
     """The script keeps stdout, unless `--json` needs it, and its own failure decides the exit status."""
-    from neuraltypes.cli.run_command import Program, run
+    from neuraltypes.cli.run_command import Program, keeping_main, run
 
     words = options.program[options.program[:1] == ["--"] :]
     if not words:
@@ -61,7 +61,10 @@ def _run_script(options: argparse.Namespace) -> int:
         )
     program = Program(words[0], options.module, words[1:])
     try:
-        with _stdout_to_stderr() if options.json else nullcontext():
+        with (
+            nullcontext() if owns_process else keeping_main(),
+            _stdout_to_stderr() if options.json else nullcontext(),
+        ):
             report, status, failure = run(
                 program, options.steps, options.packages, options.ignore, options.compiled
             )
@@ -72,9 +75,13 @@ def _run_script(options: argparse.Namespace) -> int:
         data = report.to_dict() | {"ok": report.ok and not status, "script_status": status}
         data |= ({"error": failure} if failure else {}) | ({"rank": int(rank)} if rank.isdecimal() else {})
         _show(json.dumps(data))
+        if owns_process:  # The script's threads and exit handlers may still print.
+            os.dup2(2, 1)
     else:
         sys.stdout.flush()
-        sys.stderr.write(f"\nneuraltypes{f', rank {rank}' if rank else ''}:\n{report}\n")
+        # The script may have silenced the warnings, or buried them in its log.
+        summary = "\n\n".join(map(str, (*report.findings, report)))
+        sys.stderr.write(f"\nneuraltypes{f', rank {rank}' if rank else ''}:\n{summary}\n")
     return status or (PASSED if report.ok else FOUND_FAULTS)
 
 

@@ -21,6 +21,9 @@ from neuraltypes.watching.watcher import EnoughSteps
 
 _INTERRUPTED = 130
 
+_run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+"""What `python -m` calls. The public functions drop the module before its threads and exit handlers run."""
+
 
 class Program(NamedTuple):
     target: str
@@ -38,9 +41,9 @@ class Ending(NamedTuple):
 def run(
     program: Program, steps: int | None, packages: Sequence[str], ignore: Sequence[str], compiled: bool
 ) -> Ending:
-    """Run `program` to its end, or for `steps` optimizer steps."""
+    """Run `program` to its end, or for `steps` optimizer steps. It stays the `__main__` module."""
+    _become_main(program)
     with ExitStack() as stack:
-        stack.enter_context(_as_main(program))
         if packages:
             stack.enter_context(neuraltypes.install_import_hook(packages))
         start = _load(program)
@@ -65,17 +68,21 @@ def run(
 
 
 @contextmanager
-def _as_main(program: Program) -> Iterator[None]:
-    """Set the arguments, the search path and an empty `__main__` as `python` does."""
+def keeping_main() -> Iterator[None]:
+    """Undo what `run` does to the process, for a caller that goes on afterwards."""
     before = sys.argv, [*sys.path], sys.modules["__main__"]
-    sys.argv = [program.target, *program.arguments]
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(program.target))
-    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:
         sys.argv, sys.path[:], sys.modules["__main__"] = before
+
+
+def _become_main(program: Program) -> None:
+    """Set the arguments, the search path and an empty `__main__` as `python` does."""
+    sys.argv = [program.target, *program.arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(program.target))
+    sys.modules["__main__"] = ModuleType("__main__")
 
 
 def _load(program: Program) -> Callable[[], object]:
@@ -85,10 +92,10 @@ def _load(program: Program) -> Callable[[], object]:
         package = target.partition(".")[0]
         if not package or not importlib.util.find_spec(package):
             raise UsageError(f"there is no module named {target!r}")
-        return lambda: runpy.run_module(target, run_name="__main__", alter_sys=True)
+        return lambda: _run_as_main(target)
     if pkgutil.get_importer(target):  # A directory or a zip file, with a `__main__.py`.
-        del sys.path[: not sys.flags.safe_path]
-        return lambda: runpy.run_path(target, run_name="__main__")
+        sys.path[: not sys.flags.safe_path] = [os.path.abspath(target)]
+        return lambda: _run_as_main("__main__", alter_argv=False)
     # `runpy` gives `__file__` and `sys.argv[0]` one value, but `python` makes only the first absolute.
     loader = SourceFileLoader("__main__", os.path.abspath(target))
     source, names = loader.get_data(target), vars(sys.modules["__main__"])
