@@ -129,6 +129,10 @@ def test_no_type_check_counts_on_either_side():
     class Above:
         def method(self, x: Row): ...
 
+        @property
+        def wrong(self) -> Row:
+            return zeros(4)
+
     @typecheck
     @no_type_check
     @dataclasses.dataclass
@@ -137,6 +141,7 @@ def test_no_type_check_counts_on_either_side():
 
     for loose in (typecheck(no_type_check(function)), no_type_check(typecheck(other)), Above().method, Below):
         assert_verdict(PASS, loose, zeros(4))
+    assert len(Above().wrong) == 4
 
 
 def test_a_function_that_declares_nothing_is_returned_as_it_is():
@@ -245,6 +250,20 @@ def test_a_copy_of_a_module_that_was_wrapped_on_the_instance_runs_its_own_weight
     assert layer(torch.ones(2, 3)).any()
     assert not twin(torch.ones(2, 3)).any()
     assert_verdict(FAIL, twin, zeros(1, 3))
+
+
+def test_a_copy_of_a_checked_object_has_its_own_state():
+    class Scale:
+        factor = 1
+
+        def __call__(self, x: Row):
+            return self.factor
+
+    scale = Scale()
+    twin, checked_twin = copy.deepcopy((scale, typecheck(scale)))
+    twin.factor = 2
+    assert checked_twin(zeros(3)) == 2
+    assert_verdict(FAIL, checked_twin, zeros(4))
 
 
 def test_a_module_that_was_wrapped_on_the_instance_compiles_and_exports(compiler):

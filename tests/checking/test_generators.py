@@ -21,7 +21,16 @@ type Stream[T] = Generator[T]
 
 @pytest.mark.parametrize(
     "annotation",
-    [Iterator[Chunk], Iterable[Chunk], Generator[Chunk], typing.Iterator[Chunk], "Chunks", Stream[Chunk]],
+    [
+        Iterator[Chunk],
+        Iterable[Chunk],
+        Generator[Chunk],
+        typing.Iterator[Chunk],
+        "Chunks",
+        Stream[Chunk],
+        Iterator[Chunk] | None,
+        Iterator[Chunk] | Generator[Chunk],
+    ],
     ids=str,
 )
 def test_each_item_has_the_calls_sizes_and_new_names_of_its_own(annotation):

@@ -84,6 +84,8 @@ class Site:
 
     wrapper = cast("Callable[[], Any]", staticmethod(lambda: None))
     """A weak reference to the function that stands in for `function`."""
+    owner = cast("Callable[[], Any]", staticmethod(lambda: None))
+    """A weak reference to the class whose `@typecheck` made it."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self)}
@@ -117,7 +119,8 @@ class Site:
     @cached_property
     def exempt(self) -> bool:
         """Whether `typing.no_type_check` was put above `@typecheck`, or on the class."""
-        return bool(getattr(self.wrapper(), "__no_type_check__", False))
+        on_class = "__no_type_check__" in getattr(self.owner(), "__dict__", ())  # It marks no property.
+        return on_class or bool(getattr(self.wrapper(), "__no_type_check__", False))
 
     @cached_property
     def annotated(self) -> dict[str, Node]:

@@ -3,7 +3,7 @@
 import inspect
 from collections import abc
 from collections.abc import Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Annotated, Any, ForwardRef, TypeAliasType, Union, get_args, get_origin
 
 from neuraltypes.checking.declarations.annotations import Context, annotations_of, read_annotation
@@ -103,6 +103,10 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
                 return {"yield": annotation}
         elif origin is Annotated:
             annotation = arguments[0]
+        elif origin is Union:  # A generator is never `None`. An arm that is no stream may allow any item.
+            arms = [_stream_parts(arm, context) for arm in arguments if arm is not NoneType]
+            sides = [side for side in RESULTS if all(side in arm for arm in arms)]
+            return {side: Union[*(arm[side] for arm in arms)] for side in sides}  # noqa: UP007
         elif isinstance(annotation, TypeAliasType):
             annotation = annotation.__value__
         elif isinstance(origin, TypeAliasType) and getattr(origin.__value__, "__parameters__", ()):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from types import FunctionType
@@ -70,13 +71,13 @@ def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
                 check_class(member, plain=plain)
             continue
         asks_instance = name == "forward" and issubclass(cls, Typing)
-        checked = check_member(member, _check_method, plain=plain, asks_instance=asks_instance)
+        checked = check_member(member, _check_method, owner=cls, plain=plain, asks_instance=asks_instance)
         if checked is not member:
             setattr(cls, name, checked)
     return cls
 
 
-def _check_method(function: Any, **options: Any) -> Any:
+def _check_method(function: Any, owner: type, **options: Any) -> Any:
     if type(function) is not FunctionType or hasattr(function, _FIELDS):
         return function
     if site := getattr(function, SITE, None):
@@ -86,7 +87,10 @@ def _check_method(function: Any, **options: Any) -> Any:
         return function
     if function.__globals__.get("__name__", "").startswith("jaxtyping."):
         return function
-    return check_function(function, unasked=True, **options)
+    checked = check_function(function, unasked=True, **options)
+    if site := getattr(checked, SITE, None):
+        site.owner = weakref.ref(owner)
+    return checked
 
 
 def _awaits_dataclass(cls: type) -> bool:

@@ -1,11 +1,11 @@
 """Checks one function, unless it declares nothing."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Self
 
-from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from neuraltypes.checking import switches
@@ -73,7 +73,7 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     wrapper = make_wrapper(site)
     if nested:  # It is defined anew by each call, and Dynamo would compile each new wrapper.
         not_compiled_itself(wrapper)
-    if isinstance(function, (MethodType, functools.partial, nn.Module)):
+    if isinstance(function, MethodType) or not inspect.isroutine(function):
         return _Copyable(wrapper, function, options)
     return wrapper
 
