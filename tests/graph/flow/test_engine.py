@@ -176,3 +176,38 @@ def test_values_are_compared_with_their_declared_meaning(program, problem):
     with running() as found:
         program()
     assert [problem in each.problem for each in found] == ([True] if problem else []), found
+
+
+def pooling(pool):
+    @typecheck
+    def pooled(x: Annotated[Tensor, spec("B T D")]) -> Annotated[Tensor, spec("B D")]:
+        return pool(x.tanh())
+
+    return lambda: pooled(torch.rand(6, 6, 3))
+
+
+def audio(rate):
+    return Source(spec("B T", AudioSignal(rate)))(torch.rand(2, 9))
+
+
+def ctc(order):
+    scores = Source(spec("B T V", LogprobsType))(torch.rand(6, 6, 5)).permute(order)
+    return nn.functional.ctc_loss(scores, torch.randint(1, 5, (6, 2)), [6] * 6, [2] * 6)
+
+
+@pytest.mark.parametrize(
+    ("program", "problem"),
+    [
+        (pooling(lambda x: x.mean(0)), "has the time axis in the place of the batch"),
+        (pooling(lambda x: x[-1]), "has the time axis in the place of the batch"),
+        (lambda: torch.cat([audio(8000), audio(16000)]), "mixes AudioSignal(freq=8000) with"),
+        (lambda: ctc((0, 1, 2)), "has its batch axis where the layer takes the frames"),
+        (pooling(lambda x: x.mean(1)), None),
+        (lambda: audio(8000) + audio(8000) - audio(16000).mean(1, keepdim=True), None),
+        (lambda: ctc((1, 0, 2)), None),
+    ],
+)
+def test_declarations_show_bugs_that_equal_sizes_hide(program, problem):
+    with running(raises=False) as found:
+        program()
+    assert [problem in each.problem for each in found] == ([True] if problem else []), found

@@ -109,6 +109,7 @@ def retagged(x):
     ("gives", "operation", "takes", "checked"),
     [
         (LOGITS, lambda x: x.log_softmax(-1), LOGPROBS, "meaning"),
+        (LOGITS, lambda x: x.log_softmax(-1), LOGITS, "shape"),
         (LOGITS, retagged, LOGPROBS, "meaning"),
         (PROBS, torch.log, LOGITS, "meaning"),
         (LOGPROBS, lambda x: x / 0.7, LOGITS, "meaning"),

@@ -118,9 +118,8 @@ class Ports:
         arrivals = []
         for each in sightings:
             flow = (untagged and untagged.get(id(each.tensor))) or flows.get(each.tensor)
-            arrivals.append(
-                _arrival(each, flow, _at_own_input if _is_own_input(flow, step) else meaning.at_output)
-            )
+            inputs = (flows.get(tensor) for tensor, _, _ in lent.values())
+            arrivals.append(_arrival(each, flow, functools.partial(_at_output, step, flow, inputs)))
         self._listener.finish(arrivals)
         if not self._following.is_active:
             return
@@ -213,6 +212,9 @@ def _is_own_input(flow: Flow, step: Step) -> bool:
     return origin.known.elements is elements or isinstance(elements, LogWeights)
 
 
-def _at_own_input(stated: Known, found: Known, name: str) -> Conflict | None:
-    """A function may say what its argument means now that it has scaled or shifted it."""
-    return meaning.at_output(stated, Known(found.axes), name)
+def _at_output(
+    step: Step, flow: Flow, inputs: Iterable[Flow], stated: Known, found: Known, name: str
+) -> Conflict | None:
+    if _is_own_input(flow, step):  # A function may say what its argument means once it is scaled or shifted.
+        found = Known(found.axes)
+    return meaning.at_output(stated, found, name) or meaning.lost_batch(stated, flow, inputs)

@@ -1,10 +1,11 @@
 """The rule "meaning": what is known about a tensor contradicts the port or the layer that it enters."""
 
 import functools
+from collections.abc import Iterable
 
 from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor
 from neuraltypes.graph.flow.tracking import families
-from neuraltypes.graph.flow.tracking.elementwise import SCORES, SIGNALS, normalised_axis
+from neuraltypes.graph.flow.tracking.elementwise import SCORES, SIGNALS, is_statistic, normalised_axis
 from neuraltypes.graph.flow.tracking.flows import Flow
 from neuraltypes.graph.flow.tracking.known_types import Axis, Known, Origin, covers
 from neuraltypes.graph.flow.tracking.layers import channel_axis, sequence_axis
@@ -32,7 +33,10 @@ def at_input(stated: Known, found: Known, name: str) -> Conflict | None:
     if wanted is None or actual is None or covers(wanted, actual):
         differ = False
     elif found.inferred or type(wanted) in _DTYPES or type(actual) in _DTYPES:
-        differ = _has_other_parameters(wanted, actual) or any(_differ(wanted, actual, g) for g in _MISTAKEN)
+        is_mistaken = any(_differ(wanted, actual, group) for group in _MISTAKEN)
+        differ = _has_other_parameters(wanted, actual) or (
+            is_mistaken and not _serve_as_logits(wanted, actual)
+        )
     else:
         differ = wanted.compare(actual) is not Result.LESS
     return _about_elements(stated, found, name) if differ else _late_softmax(stated, found)
@@ -43,10 +47,26 @@ def at_output(stated: Known, found: Known, name: str) -> Conflict | None:
     if conflict := _about_axes(stated, found, name, may_rename=True):
         return conflict
     wanted, actual = stated.elements, found.elements
-    are_logits = isinstance(actual, elements.LogprobsType) and isinstance(wanted, elements.LogitsType)
-    if wanted is not actual and _differ(wanted, actual, SCORES) and not are_logits:
+    if wanted is not actual and _differ(wanted, actual, SCORES) and not _serve_as_logits(wanted, actual):
         return _about_elements(stated, found, name)
     return _late_softmax(stated, found)
+
+
+def lost_batch(stated: Known, found: Flow, inputs: Iterable[Flow]) -> Conflict | None:
+    """A result with time where its batch should be fits only while both are equally long."""
+    batch = stated.axes_of(AxisKind.Batch)
+    if len(batch) != 1 or batch[0] not in found.known.axes_of(AxisKind.Time):
+        return None
+    sizes = [flow.shape[at] for flow in inputs for at in flow.known.axes_of(AxisKind.Batch)]
+    if found.shape[batch[0]] not in sizes or found.known.axes_of(AxisKind.Batch):
+        return None
+    return Conflict(
+        "has the time axis in the place of the batch", "reduce or index the time axis, not the batch"
+    )
+
+
+def _serve_as_logits(wanted: ElementType | None, actual: ElementType | None) -> bool:
+    return isinstance(actual, elements.LogprobsType) and isinstance(wanted, elements.LogitsType)
 
 
 def _differ(wanted: ElementType | None, actual: ElementType | None, group: tuple[type, ...]) -> bool:
@@ -64,6 +84,9 @@ def _about_axes(stated: Known, found: Known, name: str, may_rename: bool) -> Con
     ours, theirs = stated.names, found.names
     if ours == theirs:
         return None
+    for at in stated.axes_of(AxisKind.Batch):
+        if found.axes[at].origin is Origin.ADDED and stated.axes[at].kind is AxisKind.Any:
+            return None  # The samples were made the steps of one sequence on purpose.
     features = tuple([at for at, axis in enumerate(found.axes) if axis.origin is Origin.FEATURES])
     return _about_names(ours, theirs, features, name, may_rename)
 
@@ -139,6 +162,19 @@ def at_softmax(operation: Operation, result: Flow, monitor: Monitor) -> None:
             monitor.object_to(operation, _OVER_BATCH, "input", flow)
 
 
+def at_mixture(operation: Operation, result: Flow, monitor: Monitor) -> None:
+    """Signals of different rates must not be added, joined or compared."""
+    first, *others = operation.operands
+    if not isinstance(ours := first.known.elements, SIGNALS) or is_statistic(first):
+        return
+    for flow in others:
+        theirs = flow.known.elements
+        if theirs is not None and not is_statistic(flow) and _has_other_parameters(ours, theirs):
+            conflict = Conflict(f"mixes {ours!r} with {theirs!r}", "resample one of them first")
+            monitor.object_to(operation, conflict, "", flow)
+            return
+
+
 def at_layer(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Each of torch's layers mixes the entries along one axis, which must not be the batch."""
     flow, name = operation.operands[0], operation.name
@@ -150,6 +186,8 @@ def at_layer(operation: Operation, result: Flow, monitor: Monitor) -> None:
         at, role = channel_axis(operation) if name in families.CONVOLUTIONS else 1, "channels"
     elif name == "scaled_dot_product_attention":
         at, role = len(flow.shape) - 2, "sequence"
+    elif name == "ctc_loss":
+        at, role, hint = 0, "frames", "log_probs.transpose(0, 1)"
     elif name in families.RECURRENT or name in families.ATTENTION:
         at, role, hint = sequence_axis(operation), "sequence", "set batch_first to match the input"
     monitor.on_order_checked()

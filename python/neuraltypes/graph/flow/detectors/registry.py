@@ -32,9 +32,10 @@ DETECTORS: list[tuple[Iterable[str], Detector]] = [
         | families.ATTENTION
         | families.FEATURE_NORMS
         | families.CHANNEL_NORMS
-        | {"linear"},
+        | {"linear", "ctc_loss"},
         meaning.at_layer,
     ),
+    (families.SUMS | families.JOINS | families.PAIR_LOSSES, meaning.at_mixture),
     (loss_input.TAKES, loss_input.at_loss),
     (named("cross_entropy kl_div"), loss_input.at_target),
     (families.SOFTMAXES | families.SIGMOIDS | {"logsumexp"}, softmaxes.at_normalisation),

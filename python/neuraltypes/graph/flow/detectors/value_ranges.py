@@ -12,7 +12,7 @@ from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, REPORTED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Known
 from neuraltypes.graph.flow.tracking.operations import Operation
-from neuraltypes.running.roles import INTEGERS, LENGTH_WORDS, LENGTHS, words
+from neuraltypes.running.roles import INTEGERS, LENGTHS, is_named_for, stem_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import LogprobsType, ProbsType
 
@@ -90,10 +90,9 @@ def _lengths(lengths: Declared, ports: Sequence[Declared], side: str) -> Reading
         if each is not lengths
         for at in each.stated.axes_of(AxisKind.Time) or each.flow.known.axes_of(AxisKind.Time)
     ]
-    stem = "".join(word for word in words(lengths.port) if word not in LENGTH_WORDS).rstrip("s")
-    namesakes = [each for each in sequences if "".join(words(each[1])).rstrip("s") == stem]
+    namesakes = [each for each in sequences if is_named_for(lengths.port, each[1])]
     # An argument such as `target_lengths` may describe a sequence that the function has yet to make.
-    may_be_others = side == "input" and not namesakes and stem and stem not in _ANY_SEQUENCE
+    may_be_others = side == "input" and not namesakes and not stem_of(lengths.port) <= _ANY_SEQUENCE
     if not sequences or may_be_others or lengths.tensor.dtype not in INTEGERS:
         return None
     size, name = max(namesakes or sequences)

@@ -181,7 +181,7 @@ def _is_factor(value: Any) -> bool:
     return isinstance(value, int | float) and value > 0
 
 
-def _is_statistic(flow: Flow | None) -> bool:
+def is_statistic(flow: Flow | None) -> bool:
     """Tell whether a tensor is a mean, a deviation or the like, by which another is normalised."""
     return flow is not None and (
         not flow.shape or any(axis.origin is Origin.KEPT for axis in flow.known.axes)
@@ -201,7 +201,7 @@ def _carrier(operation: Operation, commutes: bool) -> tuple[Known | None, Any]:
 def _adjusted(known: Known, other: Flow | None, axes: tuple[Axis, ...]) -> Known:
     """Return the type of anything but scores after arithmetic with `other`."""
     assert known.elements is not None
-    if _is_statistic(other):
+    if is_statistic(other):
         return Known(axes, known.elements, known.inferred, True)
     theirs = other and other.known.elements
     is_mixture = (

@@ -162,8 +162,9 @@ class Known(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _roles(names: tuple[tuple[str, AxisKindAbstract], ...]) -> tuple[AxisKindAbstract, ...]:
-    usual = roles_named([label for label, _ in names])
-    return tuple(role if kind is AxisKind.Any else kind for role, (_, kind) in zip(usual, names, strict=True))
+    labels = sorted(label for label, _ in names)  # `a b` are still mere letters once they are transposed.
+    usual = dict(zip(labels, roles_named(labels), strict=True))
+    return tuple(usual[label] if kind is AxisKind.Any else kind for label, kind in names)
 
 
 class LogWeights(LogprobsType, LogitsType):
