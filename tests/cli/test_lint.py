@@ -137,6 +137,13 @@ def test_what_is_not_checked_is_listed(lint, source, name, problem):
     assert problem in skipped["problem"]
 
 
+@pytest.mark.parametrize(("options", "names"), [([], []), (["--hook"], ["f", "A.g"])])
+def test_functions_without_a_decorator_are_read_on_request(lint, options, names):
+    source = "def f(t: Trainer): ...\nclass A:\n def g(self) -> Trainer: ...\n def h(self, n: int): ..."
+    ran = lint(source, "--json", *options)
+    assert (ran.status, [each["name"] for each in ran.json["skipped"]]) == (0, names)
+
+
 @pytest.mark.parametrize("package", ["lab", "lab.deep.nets", "lab/", "lab/__init__.py"])
 def test_an_inherited_fault_is_named_once_where_it_is(lint, package, tmp_path):
     source = textwrap.dedent(module("return {'y': X}")) + "class A(Net): ...\nAlias = Net\n"

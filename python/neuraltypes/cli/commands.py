@@ -44,7 +44,7 @@ def _run(options: argparse.Namespace) -> Outcome:
     if options.command == "lint":
         from neuraltypes.cli.lint_command import lint
 
-        return lint(options.package)
+        return lint(options.package, hook=options.hook)
     from neuraltypes.cli.check_command import check
 
     return check(options.target, dict(options.size), options.trust, options.causal, options.graph)
@@ -170,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     lint = command("lint", "find declarations that cannot be read, or do not fit their function")
     lint.add_argument("package", help="a package or module, which is imported with all its submodules")
+    lint.add_argument("--hook", action="store_true", help="also read what the import hook would check")
     inspect = command("inspect", "show what an archive holds, without building its model")
     inspect.add_argument("file", help="a .nemo archive or a .safetensors file")
     for each in run, check, lint, inspect:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -19,7 +20,7 @@ def prepare() -> None:
     _search_first(os.getcwd())
 
 
-def import_named(name: str) -> ModuleType:
+def import_named(name: str, load: Callable[[str], ModuleType] = importlib.import_module) -> ModuleType:
     """Import a module by its dotted name, or by the path of its file or directory."""
     path = Path(name)
     if path.suffix == ".py" or "/" in name or os.sep in name or name == ".":
@@ -28,13 +29,13 @@ def import_named(name: str) -> ModuleType:
         root = next(parent for parent in path.parents if not (parent / "__init__.py").exists())
         _search_first(str(root))
         name = ".".join(path.relative_to(root).with_suffix("").parts)
-        module = importlib.import_module(name)
+        module = load(name)
         if not Path(module.__file__ or path).resolve().is_relative_to(path):
             raise UsageError(f"cannot import {path}, as the name {name!r} is taken by {module.__file__}")
         return module
     if not all(name.split(".")):
         raise UsageError(f"{name!r} is not the name of a module")
-    return importlib.import_module(name)
+    return load(name)
 
 
 def _search_first(directory: str) -> None:

@@ -1,8 +1,10 @@
 """`neuraltypes lint`."""
 
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from types import ModuleType
 from typing import Any
@@ -13,10 +15,11 @@ from neuraltypes.checking.declarations.properties import freeze
 from neuraltypes.checking.plan import ABSENT, KEYWORD_ONLY, Plan, Undeclared
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.typing_mixin import Typing
-from neuraltypes.cli.discovery import classes_in, modules_of, sites_in
+from neuraltypes.cli.discovery import Unimportable, classes_in, modules_of, sites_in
 from neuraltypes.cli.importing import import_named, prepare
 from neuraltypes.cli.outcomes import Outcome, one_line
 from neuraltypes.cli.stand_ins import StandIn
+from neuraltypes.instrumenting.import_hook import install_import_hook
 from neuraltypes.running.text import counted, printable
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
@@ -35,11 +38,11 @@ class Finding:
         return printable(f"{self.file}:{self.line}: {self.name} {self.problem}")
 
 
-def lint(package: str) -> Outcome:
+def lint(package: str, *, hook: bool = False) -> Outcome:
     """Read each declaration in a package, without building any of its classes."""
     prepare()
     linter, modules = _Linter(), []
-    for found in modules_of(import_named(package)):
+    for found in _import_all(package, hook):
         if isinstance(found, ModuleType):
             modules.append(found)
         else:
@@ -63,6 +66,17 @@ def lint(package: str) -> Outcome:
     text = "\n".join([*(f"skipped {each}" for each in skipped), *map(str, faults), summary])
     data = {"faults": [*map(asdict, faults)], "skipped": [*map(asdict, skipped)]}
     return Outcome(not faults, text, {**data, "declarations": len(linter.read), "modules": len(modules)})
+
+
+def _import_all(package: str, hook: bool) -> list[ModuleType | Unimportable]:
+    with ExitStack() as stack:
+
+        def load(name: str) -> ModuleType:
+            if hook:
+                stack.enter_context(install_import_hook(name))
+            return importlib.import_module(name)
+
+        return list(modules_of(import_named(package, load)))
 
 
 class _Linter:
