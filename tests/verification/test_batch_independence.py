@@ -6,6 +6,7 @@ import torch
 from graph.typed_models import regression
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from verification.zoo import (
     LENGTHS,
@@ -315,3 +316,74 @@ def test_a_model_desc_is_judged_on_what_it_returns_without_labels(layer, status,
     report = verify(model, tuple(batch) if given else None)
     assert report.results["batch_independence"].status == status
     assert report.results["dead_parameters"].status == "passed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: x + m.places[: len(x), None], lambda m, x: x * m.places[torch.arange(len(x)) // 4, None]],
+    ids=["every row", "the last row"],
+)
+def test_a_dependence_on_the_row_is_found(function, dtype):
+    result = check(
+        sandwich(function, places=nn.Parameter(torch.randn(64, D))).to(dtype), sequences().to(dtype)
+    )
+    assert "depends on its row" in result.reason
+    assert result.witness.module == "middle"
+
+
+def stateful(m, x):
+    y, m.state = m.rnn(x, m.state if m.state is not None and m.state.shape[1] == len(x) else None)
+    return y
+
+
+def test_state_that_is_kept_or_passed_for_each_row_is_no_dependence_on_the_row():
+    rnn = nn.GRU(D, D, batch_first=True)
+    assert check(Step(stateful, rnn=rnn, state=None), sequences()).status == "passed"
+    assert check(rnn, (sequences(), torch.randn(1, B, D))).status == "passed"
+
+
+def cosine(m, x, y):
+    x, y = x[:, 0], y[:, 0]
+    return x @ y.T / (x.norm(dim=1)[:, None] * y.norm(dim=1))
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        (lambda m, x, y: x[:, 0] @ y[:, 0].T, "passed"),
+        (lambda m, x, y: (x[:, None] - y[None]).square().sum((2, 3)), "passed"),
+        (cosine, "passed"),
+        (lambda m, x, y: (x - x.mean(0))[:, 0] @ y[:, 0].T, "failed"),
+    ],
+)
+def test_each_entry_of_a_similarity_may_depend_on_its_two_samples(function, status):
+    assert check(Step(function), (sequences(), sequences().flip(1))).status == status
+
+
+class OwnLoss(nn.Linear):
+    def forward(self, x, y):
+        return F.mse_loss(super().forward(x - x.mean(self.axis, True)), y).sqrt()
+
+
+@pytest.mark.parametrize(("axis", "status"), [(0, "failed"), (1, "passed")])
+def test_a_model_that_returns_only_its_loss_is_judged_by_its_gradients_or_its_submodules(axis, status):
+    alone = OwnLoss(D, D)
+    alone.axis = axis
+    result = check(alone, (sequences(), sequences().flip(2)))
+    assert (result.status, "the gradient of x" in result.notes[-1]) == (status, True)
+
+    def contrastive(m, x):
+        return F.cross_entropy(m.a(x)[:, 0] @ m.b(x)[:, 0].T, torch.arange(len(x)))
+
+    towers = Step(contrastive, a=Sandwich(nn.Softmax(axis)), b=nn.Linear(D, D))
+    result = check(towers, sequences())
+    assert (result.status, "the output of a, b" in result.notes[-1]) == (status, True)
+    assert result.witness is None or result.witness.module == "a.middle"
+
+
+@pytest.mark.parametrize(("first", "second"), [("a b", "a b"), ("a b", "b a"), ("n d", "d n")])
+def test_axes_that_are_named_by_the_alphabet_have_the_batch_first(first, second):
+    model = Step(lambda m, x: x.softmax(1) if first == second else x.softmax(1).T)
+    types = {"input_types": {"x": spec(first)}, "output_types": {"y": spec(second)}}
+    assert check(model, torch.randn(3, 4), **types).status == "passed"

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from verification.zoo import D, Experts, Sandwich, Step, attention, gate, sandwich, sequences, tokens
 
-from neuraltypes import LabelsType, LengthsType, NeuralType, spec, verify
+from neuraltypes import LabelsType, LengthsType, LossType, NeuralType, spec, verify
 
 
 def check(name, model, inputs=None):
@@ -224,3 +224,49 @@ def test_parameters_from_inference_mode_are_not_called_dead():
     with torch.inference_mode():
         model = linear()
     assert check("dead_parameters", model).status == "skipped"
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x + (checkpoint(m.fc, x.detach(), use_reentrant=True) if m.training else m.fc(x)),
+        lambda m, x: x if m.training else m.fc(x),
+        lambda m, x: x + m.drop(m.fc(x)),
+    ],
+    ids=["a checkpoint", "a branch", "dropout of everything"],
+)
+def test_what_is_dead_in_training_only_is_dead(function, training):
+    result = check("dead_parameters", sandwich(function, fc=linear(), drop=nn.Dropout(1.0)).train(training))
+    assert result.witness.parameters == MIDDLE
+    assert "in evaluation mode there is a gradient" in result.notes[0]
+
+
+def test_a_model_that_needs_labels_to_train_is_judged_in_evaluation():
+    result = check("dead_parameters", sandwich(lambda m, x: m.labels if m.training else x).eval())
+    assert result.status == "passed"
+    assert "judged in evaluation mode" in result.notes[0]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.extra = linear(), linear()
+
+    def forward(self, x, labels=None):
+        return {"loss": self.main(x).square().mean(), "extra": self.extra(x)}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "types", "dead"),
+    [
+        (sequences(), {"loss": spec("", LossType)}, True),
+        ((sequences(), tokens()), None, True),
+        (sequences(), None, False),
+    ],
+    ids=["declared", "with labels", "perhaps one loss of several"],
+)
+def test_a_head_that_the_loss_leaves_out_is_dead(inputs, types, dead):
+    witness = verify(TwoHeads(), inputs, output_types=types).results["dead_parameters"].witness
+    assert (witness and witness.parameters) == (("extra.weight", "extra.bias") if dead else None)

@@ -259,3 +259,84 @@ def test_a_logarithm_of_generated_inputs_is_finite_or_says_where_they_came_from(
     result = verify(declaring(Annotated[Tensor, spec("B D T", meaning)], torch.log)).results["finite"]
     assert result.status == status
     assert ("inputs were generated" in "".join(result.notes)) == (status == "failed")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "ok"),
+    [
+        (nn.Linear(D, D), {}, True),
+        (nn.Linear(D, D), {"checks": ["finite", "padding_invariance"]}, False),
+        (nn.ReLU(), {"causal": True}, False),
+        (nn.ReLU(), {"checks": ["finite", Unsure]}, False),
+        (Step(lambda m, x: None), {}, False),
+    ],
+)
+def test_a_report_is_not_ok_if_a_named_check_or_every_check_saw_nothing(model, options, ok):
+    report = verify(model, sequences(), **options)
+    assert "failed" not in statuses(report).values()
+    assert report.ok == report.to_dict()["ok"] == ok == ("saw nothing" not in str(report))
+    with nullcontext() if ok else pytest.raises(VerificationError, match="saw nothing"):
+        report.raise_if_failed()
+
+
+def with_spares():
+    return sandwich(lambda m, x: x, spare=nn.Linear(D, D), spare_too=nn.Linear(D, D, bias=False))
+
+
+@pytest.mark.parametrize(
+    ("accept", "dead"),
+    [
+        (["middle.spare.weight"], ("middle.spare.bias", "middle.spare_too.weight")),
+        (["middle.spare"], ("middle.spare_too.weight",)),
+        ("dead_parameters:*.weight", ("middle.spare.bias",)),
+        (["middle.spare*"], ()),
+    ],
+)
+def test_an_accepted_parameter_does_not_hide_another(accept, dead):
+    report = verify(with_spares(), sequences(), accept=accept)
+    witness = report.results["dead_parameters"].witness
+    assert (witness.parameters if witness else ()) == dead
+    assert report.ok == (not dead)
+    assert report.notes[-1].startswith("accepted: ")
+
+
+@pytest.mark.parametrize(
+    ("accept", "output"),
+    [([], "output[0]"), (["output[0]"], "output[1]"), (["output"], None), (["finite:output"], "output[0]")],
+)
+def test_an_accepted_output_does_not_hide_another(accept, output):
+    report = verify(Step(lambda m, x: (x.flip(0), x.roll(1, 0))), sequences(), accept=accept)
+    assert report.ok == (output is None)
+    assert report.ok or report.results["batch_independence"].witness.output == output
+
+
+def test_a_finding_is_accepted_by_its_module_and_stays_in_the_report():
+    report = verify(sandwich(lambda m, x: x.flip(0)), sequences(), accept=["middle", "gone"])
+    assert report.ok
+    assert report.results["batch_independence"].reason.startswith("accepted: output[")
+    assert report.notes == ("accepted: middle", "accept matches no finding: gone")
+
+
+class Autoencoder(nn.Module):
+    def __init__(self, axis):
+        super().__init__()
+        self.encoder, self.decoder = nn.Sequential(nn.Linear(D, D), nn.Softmax(axis)), nn.Linear(D, D)
+
+    def encode(self, x: Annotated[Tensor, spec("B T 8")]):
+        return self.encoder(x)
+
+
+@pytest.mark.parametrize("inputs", [None, sequences()], ids=["generated", "given"])
+def test_a_method_is_verified_without_the_modules_that_it_does_not_use(inputs):
+    assert verify(Autoencoder(-1).encode, inputs).ok
+    report = verify(Autoencoder(0).encode, inputs)
+    assert list(report.problems) == ["batch_independence"]
+    assert report.results["batch_independence"].witness.module == "encoder.1"
+
+
+def test_a_function_is_verified_with_the_modules_that_it_names():
+    sound, mixing = Autoencoder(-1), Autoencoder(0)
+    assert verify(lambda x: sound.encode(x).tanh(), sequences()).ok
+    assert verify(nn.functional.silu, sequences()).ok
+    assert "mixing.encoder.1 (Softmax)" in str(verify(lambda x: mixing.encode(x), sequences()))
+    assert "first at fault: the function" in str(verify(lambda x: x - x.mean(0), sequences()))

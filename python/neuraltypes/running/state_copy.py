@@ -67,6 +67,20 @@ def _keep(data: Tensor, stack: ExitStack) -> None:
     stack.callback(torch.inference_mode(data.is_inference())(data.copy_), data.to("cpu", copy=True))
 
 
+def _refill(table: dict[str, Any], items: dict[str, Any]) -> None:
+    table.clear()
+    table.update(items)
+
+
+def cast_from(tensor: Tensor) -> Tensor | None:
+    """Return the parameter of which a tensor is a cast, as after `nn.Parameter(...).to(device)`."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    source = getattr(node.next_functions[0][0], "variable", None)
+    return source if isinstance(source, nn.Parameter) else None
+
+
 class _Copier:
     """Makes the copies, and notes on `stack` how to give each object its own state back."""
 
@@ -144,14 +158,20 @@ class _Copier:
         for slot in _slots_of(cls):
             with suppress(AttributeError):  # It is empty.
                 self._replace(partial(slot.__set__, owner), slot.__get__(owner))
-        with suppress(AttributeError, TypeError):  # It has no `__dict__`, or one that cannot be replaced.
+        try:
             state = object.__getattribute__(owner, "__dict__")
-            assign = partial(object.__setattr__, owner, "__dict__")
-            if issubclass(cls, torch.jit.ScriptModule):  # Its state is in C++.
-                self._stack.callback(assign, state)
-                assign(vars(copy.deepcopy(owner)))
-            elif issubclass(cls, nn.Module) or threading.Thread not in map(type, state.values()):
-                self._replace(assign, state)
+        except AttributeError:
+            return
+        assign = partial(object.__setattr__, owner, "__dict__")
+        if issubclass(cls, torch.jit.ScriptModule):  # Its state is in C++.
+            self._stack.callback(assign, state)
+            assign(vars(copy.deepcopy(owner)))
+        elif issubclass(cls, nn.Module) or threading.Thread not in map(type, state.values()):
+            try:
+                assign(state)
+            except AttributeError, TypeError:  # The dict of a `SimpleNamespace` cannot be replaced.
+                assign, state = partial(_refill, state), state.copy()
+            self._replace(assign, state)
 
     def _replace(self, assign: Callable[[Any], None], own: Any) -> None:
         assign(self._copy(own))
@@ -233,6 +253,11 @@ class _Copier:
             if tensor.grad_fn is not None and isinstance(tensor._base, nn.Parameter):
                 base: Tensor = self._copy(tensor._base)
                 return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if (source := cast_from(tensor)) is not None:
+                with torch.enable_grad():
+                    cast: Tensor = self._copy(source).to(tensor, copy=True)
+                cast.data.copy_(tensor.data)
+                return cast
             copied = self._values(tensor.data, is_weight)
             if type(copied) is not type(tensor):
                 copied = Tensor._make_subclass(type(tensor), copied)

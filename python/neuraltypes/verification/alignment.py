@@ -210,7 +210,10 @@ def has_spread(differs: Tensor, port: Layout, changed: Tensor, protected: Mappin
         )
         batch_axis = next(found, None)
         axes = [axis for axis in axes if axis != batch_axis]
-    for axis in [axis for axis in axes if differs.shape[axis] in protected] or axes:
+    known = [axis for axis in axes if differs.shape[axis] in protected]
+    if not (known or is_padded_at_the_end(protected[size][None])):
+        return False  # A convolution's own padding shifts the steps, so only early ones can be told.
+    for axis in known or axes:
         steps = differs.shape[axis]
         last_sources = (torch.arange(1, steps + 1, device="cpu") * size - 1) // steps
         last_sources[0] = 0

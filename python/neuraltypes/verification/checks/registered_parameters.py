@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from neuraltypes.running.state_copy import cast_from
 from neuraltypes.running.text import counted, listing
 from neuraltypes.verification.blame import Call, EachOperation, calls_in_progress
 from neuraltypes.verification.report import Result, Witness
@@ -51,8 +52,10 @@ def _one_pass(runner: Runner) -> tuple[int, dict[str, Call]]:
 
     def note(arguments: list[Tensor], results: list[Tensor]) -> None:
         if any(tensor.grad_fn is not None for tensor in results):
-            for leaf in (tensor for tensor in arguments if tensor.requires_grad and tensor.is_leaf):
-                uses.setdefault(id(leaf), (leaf, stack[-1]))
+            for tensor in arguments:
+                leaf = tensor if tensor.is_leaf else cast_from(tensor)
+                if leaf is not None and leaf.requires_grad:
+                    uses.setdefault(id(leaf), (leaf, stack[-1]))
 
     with torch.enable_grad(), runner.afresh():
         named = model.named_parameters(remove_duplicate=False)
@@ -63,7 +66,8 @@ def _one_pass(runner: Runner) -> tuple[int, dict[str, Call]]:
         if not strays:
             return len(uses), {}
         own |= {id(buffer): buffer for buffer in model.buffers()}
-        names = {id(tensor): name for name, tensor in reversed(list(_held_by(model)))}
+        held = [(name, tensor if tensor.is_leaf else cast_from(tensor)) for name, tensor in _held_by(model)]
+        names = {id(tensor): name for name, tensor in reversed(held)}
     missing = {}
     for key, (tensor, call) in strays.items():
         # Any other leaf, which the model does not keep, is an activation that was made to need a gradient.

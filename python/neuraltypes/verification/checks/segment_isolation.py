@@ -49,19 +49,14 @@ def _documents(timeline: Timeline, values: Values) -> tuple[str, Tensor] | None:
             marks = (restarts & valid).cumsum(1)
         elif port.role != "segments":
             continue
+        elif given is None:  # Documents are numbered upwards, so a 0 after a larger id marks padding.
+            valid = (marks > 0) | (marks == marks.cummax(1).values)
         numbers = torch.full_like(marks, -1, dtype=torch.long)
         for row, steps in enumerate(valid):
             numbers[row, steps] = marks[row, steps].unique(return_inverse=True)[1]
         if numbers.max() > 0:
-            if port.role == "segments" and given is None:
-                numbers[_trailing_padding(marks)] = -1
-            return (port.name, numbers) if numbers.max() > 0 else None
+            return port.name, numbers
     return None
-
-
-def _trailing_padding(ids: Tensor) -> Tensor:
-    """Documents are numbered upwards, so an id of 0 or less after a larger one marks padding."""
-    return (ids <= 0) & (ids < ids.cummax(1).values)
 
 
 def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: list[str]) -> list[Trial]:

@@ -1,0 +1,196 @@
+"""Models with no types, whose arguments have the usual names."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from verification.zoo import B, D, T, lengths, sequences, tokens, valid
+
+from neuraltypes import spec, verify
+
+RIGHT = valid(tokens(), lengths())[..., 0].long()
+LEFT, FULL = RIGHT.flip(1), torch.ones_like(RIGHT)
+BOTH = RIGHT.roll(1, 1)
+
+
+class Text(nn.Module):
+    """Calls `function(self, embeddings, mask, ids, labels)`."""
+
+    def __init__(self, function, **config):
+        super().__init__()
+        self.table, self.function, self.config = nn.Embedding(12, 12), function, SimpleNamespace(**config)
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        return self.function(self, self.table(input_ids), attention_mask[..., None], input_ids, labels)
+
+
+def padding(model, inputs, **options):
+    return verify(model, inputs, checks="padding_invariance", **options).results["padding_invariance"]
+
+
+def text(mask, ids=None, **more):
+    return {"input_ids": (tokens() + 2) * mask if ids is None else ids, "attention_mask": mask, **more}
+
+
+@pytest.mark.parametrize("mask", [RIGHT, LEFT, BOTH, FULL], ids=["right", "left", "both", "none"])
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda m, x, mask, *_: (x * mask).sum(1) / mask.sum(1), None),
+        (lambda m, x, mask, *_: (x * mask).cumsum(1), None),
+        (lambda m, x, mask, *_: x.mean(1), "depends on padding"),
+        (lambda m, x, mask, *_: (x * mask).mean(1), "depends on the amount of padding"),
+    ],
+)
+def test_padding_is_judged_on_whichever_side_it_is(mask, function, words):
+    result = padding(Text(function), text(mask))
+    assert result.status == ("failed" if words else "passed")
+    assert (words or "") in result.reason
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda m, x, *_: x.cumsum(1), "depends on padding"),
+        (lambda m, x, *_: x + torch.arange(x.shape[1])[:, None], "needs position_ids"),
+    ],
+)
+def test_a_model_that_is_sound_for_right_padding_may_not_be_for_left(function, words):
+    assert padding(Text(function), text(RIGHT)).status == "passed"
+    assert words in str(verify(Text(function), text(LEFT)))
+
+
+def at_the_last_end_token(m, x, mask, ids, _):
+    return x.cumsum(1)[torch.arange(len(x)), ((ids == 1) * torch.arange(ids.shape[1])).argmax(1)]
+
+
+def before_the_padding_token(m, x, mask, ids, _):
+    return x.cumsum(1)[torch.arange(len(x)), ((ids != 0) * torch.arange(ids.shape[1])).argmax(1)]
+
+
+@pytest.mark.parametrize(
+    ("function", "mask", "config"),
+    [
+        (at_the_last_end_token, RIGHT, {}),
+        (at_the_last_end_token, FULL, {}),
+        (before_the_padding_token, RIGHT, {}),
+        (before_the_padding_token, FULL, {"pad_token_id": 0}),
+    ],
+)
+def test_a_model_may_find_the_end_by_its_tokens(function, mask, config):
+    ids = ((tokens() + 2) * mask).scatter(1, mask.sum(1, True) - 1, 1)
+    assert padding(Text(function, **config), text(mask, ids)).status == "passed"
+
+
+def language_model(ignore_index, only_loss=False):
+    def function(m, x, mask, ids, labels):
+        logits = (x * mask).cumsum(1)
+        loss = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], ignore_index=ignore_index)
+        return loss if only_loss else {"loss": loss, "logits": logits}
+
+    return Text(function)
+
+
+@pytest.mark.parametrize("only_loss", [False, True])
+@pytest.mark.parametrize("ignored", [-100, -1, 0])
+@pytest.mark.parametrize("mask", [RIGHT, LEFT, FULL], ids=["right", "left", "none"])
+def test_labels_raise_no_alarm(mask, ignored, only_loss):
+    inputs = text(mask, labels=(tokens() + 2).masked_fill(mask == 0, ignored))
+    report = verify(language_model(ignored, only_loss), inputs, causal=True)
+    assert report.ok
+    assert report.results["padding_invariance"].status == "passed"
+
+
+def test_a_loss_that_counts_labels_in_the_given_padding_fails():
+    result = padding(language_model(-100), text(RIGHT, labels=(tokens() + 2) * RIGHT))
+    assert result.witness.output == "output['loss']"
+    assert "labels is not -100 there" in result.notes[0]
+
+
+class Speech(nn.Module):
+    def __init__(self, time, masks):
+        super().__init__()
+        self.conv, self.time, self.masks = nn.Conv1d(20, 4, 3, padding=1), time, masks
+
+    def forward(self, x, x_lens, speaker):
+        x = x.movedim(self.time, 1)
+        return self.conv((x * valid(x, x_lens) if self.masks else x).mT) + speaker.sum(1)[:, None, None]
+
+
+@pytest.mark.parametrize("time", [1, 2])
+@pytest.mark.parametrize("longest", [T, T - 1])
+@pytest.mark.parametrize(("masks", "status"), [(True, "passed"), (False, "failed")])
+def test_the_model_is_asked_which_axis_its_lengths_measure(time, longest, masks, status):
+    inputs = torch.randn(B, T, 20).movedim(1, time), lengths().clamp(max=longest), torch.randn(B, T)
+    report = verify(Speech(time, masks), inputs)
+    assert report.results["padding_invariance"].status == status
+    assert report.notes == (
+        "guessed from the name: took x_lens for lengths",
+        f"guessed that time is axis {time} of x",
+    )
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("steps", [T, B])
+def test_a_key_padding_mask_is_true_at_the_padding(batch_first, steps):
+    layer = nn.TransformerEncoderLayer(D, 2, 16, batch_first=batch_first or steps == B)
+    x = sequences(steps=steps) if layer.self_attn.batch_first else sequences().transpose(0, 1)
+    report = verify(layer, {"src": x, "src_key_padding_mask": RIGHT[:, :steps] == 0})
+    assert report.ok
+    assert report.results["padding_invariance"].status == "passed"
+
+
+class Translator(nn.Module):
+    def __init__(self, looks_ahead):
+        super().__init__()
+        self.table, self.looks_ahead = nn.Embedding(10, D), looks_ahead
+
+    def forward(self, input_ids, decoder_input_ids):
+        memory, y = self.table(input_ids).flip(1), self.table(decoder_input_ids)
+        return (y.flip(1) if self.looks_ahead else y.cumsum(1)) + memory.mean(1, True), memory
+
+
+@pytest.mark.parametrize("steps", [T, T - 3])
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_only_the_decoder_of_an_encoder_decoder_has_to_be_causal(looks_ahead, steps):
+    result = verify(Translator(looks_ahead), (tokens(), tokens(steps=steps)), causal=True).results[
+        "causality"
+    ]
+    assert result.status == ("failed" if looks_ahead else "passed")
+    assert result.witness is None or result.witness.input == "decoder_input_ids"
+
+
+def test_a_report_says_which_inputs_it_made_up_and_what_it_guessed():
+    report = verify(Text(lambda m, x, *_: x))
+    assert str(report).splitlines()[-3:] == [
+        "note: these inputs were made up: input_ids [3, 16], attention_mask [3, 16]",
+        "note: guessed from the name: took attention_mask for a padding mask",
+        "note: guessed that time is axis 1 of input_ids, attention_mask",
+    ]
+    assert report.to_dict()["notes"] == list(report.notes)
+
+
+def test_types_without_meanings_are_completed_by_the_names():
+    types = dict.fromkeys(["input_ids", "attention_mask"], spec("B T"))
+    assert padding(Text(lambda m, x, *_: x.mean(1)), text(RIGHT), input_types=types).status == "failed"
+
+
+class Multimodal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.unused = nn.Embedding(10, D), nn.Linear(D, D)
+        self.tower = nn.ModuleList([nn.Linear(D, D)])
+
+    def forward(self, input_ids, pixel_values=None):
+        return self.table(input_ids) + (0 if pixel_values is None else self.look(pixel_values))
+
+    def look(self, pixel_values):
+        return self.tower[0](pixel_values)
+
+
+def test_a_tower_behind_an_argument_that_nobody_passed_is_not_dead():
+    result = verify(Multimodal(), tokens()).results["dead_parameters"]
+    assert result.witness.parameters == ("unused.weight", "unused.bias")
+    assert "tower was set aside, which may need pixel_values" in result.notes[0]
