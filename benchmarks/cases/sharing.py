@@ -73,13 +73,15 @@ def tagged(elements: Any, *shape: int) -> Any:
 def in_turn(build: Callable[[Any], Calls], _: Contender) -> Overhead:
     base = base_class()
     calls = [(module, tagged(elements, 4, 16)) for module, elements in build(base)]
-    bare = type("Bare", (base,), {"forward": inspect.unwrap(base.forward)})()
+    # As many classes and instances on both sides, since Python itself is slower among many.
+    twins = build(type("Bare", (base,), {"forward": inspect.unwrap(base.forward)}))
+    *bare_others, (bare, _) = [(twin, x) for (twin, _), (_, x) in zip(twins, calls, strict=True)]
     # The statement makes the last call by itself, so that it can be given a wrong input.
     *others, (module, x) = calls
     return Overhead(
         "for other, y in others: other.forward(x=y)\nmodule.forward(x=x)",
         {"others": others, "module": module, "x": x},
-        bare={"others": [(bare, y) for _, y in others], "module": bare},
+        bare={"others": bare_others, "module": bare},
         wrong={"x": tagged(AudioSignal(), 4, 16, 32)},
         per=len(calls),
     )
