@@ -8,6 +8,7 @@ namespace {
 struct Names {
   py::object shape = interned("shape");
   py::object dtype = interned("dtype");
+  py::object is_param = interned("_is_param");
   // A subclass can answer for its sizes or its dtype through any of these. One that does so through
   // `__torch_dispatch__` has the flags `Layout::custom_sizes`.
   std::array<py::object, 4> hooks{shape, dtype, interned("__getattribute__"), interned("__torch_function__")};
@@ -37,7 +38,10 @@ void use_layout(const std::optional<py::dict>& found) {
 
 bool is_parameter(PyObject* tensor) {
   if (is_exact_tensor(tensor)) return false;
-  return checked(PyObject_IsInstance(tensor, reinterpret_cast<PyObject*>(torch.parameter)));
+  if (PyType_IsSubtype(Py_TYPE(tensor), torch.parameter)) return true;
+  // `isinstance` would run Python code to read this mark, which `Parameter` puts on a subclass's instance.
+  const py::object mark = optional_attribute(tensor, names->is_param.ptr());
+  return mark && checked(PyObject_IsTrue(mark.ptr()));
 }
 
 bool DirectTensor::overrides_nothing(PyTypeObject* cls) {
