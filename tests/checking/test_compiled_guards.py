@@ -234,6 +234,7 @@ def changed_torch(request, monkeypatch):
     assert len([warning for warning in caught if "is unchecked" in str(warning.message)]) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="the fallback is for future releases")
 @pytest.mark.usefixtures("changed_torch")
 def test_a_changed_torch_compiles_the_model_unchecked_and_warns_once(compiler):
     assert torch.equal(compiler(busy)(zeros(2, 3)), busy(zeros(2, 3)))

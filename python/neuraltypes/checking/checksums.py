@@ -14,6 +14,12 @@ import torch
 from torch import Tensor
 
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.execution_state import (
+    dispatches_to_python,
+    is_jit_tracing,
+    is_transforming,
+    without_torch_function,
+)
 from neuraltypes.torch_internals.version_counters import UNKNOWN, out_of_sight
 
 FIRST_CALLS = 64
@@ -73,7 +79,7 @@ def is_exposed(tensor: Tensor) -> bool:
 
     `numpy()` marks the storage as not resizable for good, and so does building a tensor on foreign memory.
     """
-    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # Not every layout has a storage.
+    with without_torch_function(), suppress(RuntimeError):  # Not every layout has a storage.
         return tensor.is_cpu and not tensor.untyped_storage().resizable()
     return False
 
@@ -94,9 +100,7 @@ def checksum_of(tensor: Tensor) -> Checksum | None:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        return False
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # A fake or a distributed tensor.
+    if is_jit_tracing() or is_transforming() or dispatches_to_python(tensor):
         return False
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return False

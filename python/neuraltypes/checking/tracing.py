@@ -73,7 +73,7 @@ class Call:
             self.tensors[id(fake)] = variable, fake
 
         tracer.on_tensor = note
-        self.semantic_checks.on = _is_on(tracer, switches.semantic_checks)
+        self.semantic_checks.on = tracer.flag(switches.semantic_checks, "on")
 
     def show_arguments(self, tracer: Tracer, plan: Plan) -> None:
         """Let the walk see the untouched arguments that the `{...}` of one more value read."""
@@ -114,14 +114,9 @@ def call_of(tracer: Tracer, token: Variable | None) -> Call | None:
     return tracer.memo.get(id(token))
 
 
-def _is_on(tracer: Tracer, switch: switches.Switch) -> bool:
-    """Read a switch as the traced code sees it, and guard on it."""
-    return bool(tracer.constant(tracer.call(getattr, tracer.reach(switch), "on")))
-
-
 def _enter(tracer: Tracer, token: Variable) -> None:
     python_call, args, kwargs = tracer.unpack(token)
-    call = Call(tracer.real(python_call).site, token, _is_on(tracer, switches.checks))
+    call = Call(tracer.real(python_call).site, token, tracer.flag(switches.checks, "on"))
     if not (call.is_checked or call.site.tells_sizes):
         return
     call.resume(tracer)

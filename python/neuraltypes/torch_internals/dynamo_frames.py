@@ -128,7 +128,7 @@ def at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
 def _call(tracer: Any, function: Any, arguments: Any, results: Any) -> None:
     result = tracer.constant(function)(tracer, *tracer.unpack(arguments))
     if result is not None:
-        tracer.append(results, tracer.reach(result))
+        tracer.call_method(results, "append", tracer.reach(result))
 
 
 _CALL = on_locals(_call, "function", "arguments", "results")

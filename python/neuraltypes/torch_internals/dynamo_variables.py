@@ -177,6 +177,15 @@ class Tracer:
         setattr(_objects, name, value)
         return VariableTracker.build(self._translator, value, self._source("_objects", name))
 
+    def flag(self, owner: Any, name: str) -> bool:
+        """Read an attribute of one of our objects as the traced code sees it, and guard on it."""
+        effects, key = self._graph.side_effects, (id(owner), name)
+        if owner in effects and (assigned := self.assigned(effects[owner], name)) is not None:
+            return bool(self.constant(assigned))
+        if key not in self.memo:
+            self.memo[key] = bool(self.constant(self.call(getattr, self.reach(owner), name)))
+        return self.memo[key]  # type: ignore[no-any-return]
+
     def require(self, condition: Callable[[], bool]) -> None:
         """Have the compiled code run only while `condition()` is true, as it is now."""
         name = f"at_{id(condition)}"
@@ -231,8 +240,8 @@ class Tracer:
         """Return the inputs of the graph that have this fake."""
         return [each for each in self._graph.input_source_to_var.values() if self.fake_so_far(each) is fake]
 
-    def append(self, sequence: Variable, item: Variable) -> None:
-        sequence.call_method(self._translator, "append", [item], {})
+    def call_method(self, owner: Variable, name: str, *arguments: Any) -> None:
+        owner.call_method(self._translator, name, [*map(self._variable, arguments)], {})
 
     def unpack(self, variable: Variable) -> list[Variable]:
         """Return the items of an iterable, without touching them."""

@@ -8,6 +8,12 @@ import torch
 is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
 """Tells whether the call is inside `vmap`, `grad` or another transform of `torch.func`."""
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def dispatches_to_python(tensor: torch.Tensor) -> bool:
+    """Tell whether the tensor has a `__torch_dispatch__`, as a fake or a distributed one does."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def untraced_shape(tensor: torch.Tensor) -> Sequence[Any]:

@@ -120,7 +120,7 @@ def _fill(tracer: Tracer, found: Variable) -> bool:
         return int(size)
 
     for name, size in call.walk.sizes.known().items():
-        tracer.call(operator.setitem, found, name, variable_for(size))
+        tracer.call_method(found, "__setitem__", name, variable_for(size))
     return True
 
 
