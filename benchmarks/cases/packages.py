@@ -57,7 +57,7 @@ def slowdown(contender: Contender) -> Slowdown:
     optimizer, tokens = torch.optim.AdamW(bare.parameters()), torch.randint(SIZES["d_vocab"], (4, 32))
     wrong = partial(hooked.ln_final, torch.ones(64)), partial(bare.ln_final, torch.ones(64))
     steps = partial(step, hooked, optimizer, tokens), partial(step, bare, optimizer, tokens)
-    return Slowdown(*steps, None if contender == CONTROL else wrong, rounds=100)
+    return Slowdown(*steps, None if contender == CONTROL else wrong, rounds=60)
 
 
 CASES = [
