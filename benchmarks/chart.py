@@ -14,7 +14,7 @@ from benchmarks.results import Result
 # With fresh outputs, as a real layer returns: tagging a new tensor costs more than retagging an old one.
 PANELS = {
     "cold: after a transformer layer": "Between real layers, with cold caches: 1 input, 1 output",
-    "calls: positional, fresh outputs": "By position in a hot loop, in NeMo's spelling: 2 inputs, 2 outputs",
+    "calls: module(x, n), fresh outputs": "module(x, n) in a hot loop: 2 inputs, 2 outputs (NeMo by keyword)",
     "sizes: fresh output": "Named sizes and dtypes in a hot loop: 3 inputs, 1 output",
 }
 OURS, OTHERS, INK = "#1f6feb", "#afb8c1", "#1f2328"
@@ -26,7 +26,7 @@ def draw(results: Mapping[str, Mapping[Contender, Result]], path: Path) -> None:
     """Write one panel of bars for each of `PANELS`, each on a linear scale of its own."""
     with matplotlib.rc_context(STYLE):
         # The white margin makes it a card, which reads on a dark page too.
-        figure = Figure(figsize=(8.4, 6.8), layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.14))
+        figure = Figure(figsize=(8.4, 6.4), layout=ConstrainedLayoutEngine(w_pad=0.2, h_pad=0.14))
         figure.suptitle("Time added to each call (shorter is better)", x=0.024, ha="left", weight="bold")
         heights = [len(results[name]) for name in PANELS]
         panels = figure.subplots(len(PANELS), height_ratios=heights)

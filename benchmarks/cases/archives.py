@@ -26,7 +26,7 @@ from benchmarks.contenders import NATIVE, NEMO, Contender
 from benchmarks.measures import Duration, Reading
 from benchmarks.targets import AtMost, Cheaper, Cost
 
-WIDTH, BLOCKS, ROUNDS = 1024, 10, 7
+WIDTH, BLOCKS, ROUNDS = 1024, 10, 4
 CONNECTOR = Contender("NeMo with our connector")
 RAW = Contender("write and fsync")
 WEIGHTS = Contender("the weights")
@@ -93,9 +93,11 @@ def conformer() -> Any:
 
 
 def path_for(name: str, contender: Contender) -> str:
-    return str(scratch() / f"{name}.{'safetensors' if contender in (SAFETENSORS, LOAD_MODEL) else 'nemo'}")
+    suffix = "safetensors" if contender in (SAFETENSORS, LOAD_MODEL) else "nemo"
+    return str(scratch() / f"{name} by {contender.name}.{suffix}")
 
 
+@cache
 def saved(kind: str, contender: Contender) -> str:
     path = path_for(kind, contender)
     (conformer() if kind == "conformer" else stack(contender)).save_to(path)

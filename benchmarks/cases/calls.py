@@ -163,11 +163,16 @@ def cases(name: str, signature: Signature) -> list[Case]:
 
 
 def module_by_position(contender: Contender) -> Overhead:
-    return replace(call(REFERENCE, contender, fresh=True), statement="module(x, n)")
+    statement = "module(x=x, n=n)" if contender == NEMO else "module(x, n)"  # NeMo takes keywords only
+    return replace(call(REFERENCE, contender, fresh=True), statement=statement)
 
 
 CASES = [
-    Case("module(x, n), fresh outputs", module_by_position, [AtMost(NATIVE, 2, of=WRAPS)]),
+    Case(
+        "module(x, n), fresh outputs",
+        module_by_position,
+        [AtMost(NATIVE, 2, of=WRAPS), Cheaper(NATIVE, NEMO)],
+    ),
     *(case for name, signature in SIGNATURES.items() for case in cases(name, signature)),
     Case("types in the decorator", partial(call, REFERENCE, in_decorator=True), [Cheaper(NATIVE, NEMO, 20)]),
 ]
