@@ -528,6 +528,7 @@ def test_the_first_operation_that_spoils_the_loss_is_named(program, operation, w
 @table(
     mask=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, -math.inf)).sum(),
     log_of_a_mask=lambda: written_attention(lambda scores: scores + causal().log()).sum(),
+    pipeline_stage=lambda: out(B, V).masked_fill(bits(V) == 0, -math.inf).backward(torch.ones(B, V)),
     cleaned=lambda: project(with_a_hole().nan_to_num()).mean(),
     only_logged=lambda: (out(B, V).sum() / 0, out(B, V).mean())[1],
     large_in_sum=lambda: (out(B, 999).half() + 999).mean(),

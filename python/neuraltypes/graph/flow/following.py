@@ -1,6 +1,7 @@
 """The torch function mode that gives each result its flow, and shows each operation to the rules."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ class _Handling(NamedTuple):
     """How many of the arguments have values that reach the result. `None` is all."""
     is_probed: bool
     is_in_place: bool
+    is_loss: bool
     detectors: tuple[Detector, ...]
 
 
@@ -63,6 +65,7 @@ def _handling(function: Callable[..., Any]) -> _Handling:
         0 if name in families.FACTORIES else 1 if name in families.FIRST_ONLY else None,
         name not in not_finite.UNPROBED and name not in families.FACTORIES,
         name == "setitem" or (spelling.endswith("_") and not spelling.endswith("__")),
+        name in families.LOSSES,
         tuple(detector for names, detector in DETECTORS if name in names),
     )
 
@@ -83,10 +86,8 @@ class Following(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():  # `torch.cond` compiles its branches, and any mode with them.
-            return function(*args, **kwargs)
-        handling = _handling(function)
-        if handling.is_query:
+        # `torch.cond` compiles its branches, and any mode with them.
+        if is_dynamo_compiling() or (handling := _handling(function)).is_query:
             return function(*args, **kwargs)
         if self.is_active and self.on_operation:
             self.on_operation(function, args)
@@ -128,7 +129,8 @@ class Following(TorchFunctionMode):
         elif name == "backward":
             self._losses.clear()
             for flow in flows[: 1 if isinstance(args[0], Tensor) else len(args[0])]:
-                not_finite.at_loss(_unscaled(flow.probe), self.monitor)
+                if math.prod(flow.shape) == 1:  # A stage of a pipeline starts from its activations.
+                    not_finite.at_loss(_unscaled(flow.probe), self.monitor)
         return operation
 
     def _after(self, handling: _Handling, operation: Operation, result: Tensor) -> None:
@@ -149,13 +151,14 @@ class Following(TorchFunctionMode):
             flow.origin = (
                 before.origin if len(operands) == 1 else self.listener.joined(name, before, operands)
             )
-        if handling.is_probed:
+        is_unchanged = flow.before and result is operation.tensors[0] and name in families.CASTS
+        if handling.is_probed and not is_unchanged:
             flow.probe = not_finite.probe_of(result, operation, self.monitor)
         elif flow.before:
             flow.probe = operands[operation.position if name == "broadcast_tensors" else 0].probe
         if suspicions or handling.detectors:
             self._judge(handling, operation, flow, suspicions)
-        if name in families.LOSSES:
+        if handling.is_loss:
             flow.origin = self.listener.loss(operation, flow) or flow.origin
             if flow.probe and not shape:
                 self._losses.append(flow.probe)
@@ -182,15 +185,17 @@ class Following(TorchFunctionMode):
         self, handling: _Handling, operation: Operation, flow: Flow, earlier: Sequence[Suspicion]
     ) -> None:
         monitor = self.monitor
+        found: tuple[Suspicion, ...] = ()
         try:
-            found = [each.follow(operation, flow, monitor) for each in dict.fromkeys(earlier) if each.alarm]
-            if operation.operands or operation.name == "rand":
-                found += [detector(operation, flow, monitor) for detector in handling.detectors]
+            for each in earlier and dict.fromkeys(earlier):
+                if each.alarm and (suspicion := each.follow(operation, flow, monitor)):
+                    found += (suspicion,)
+            for detector in handling.detectors if operation.operands or operation.name == "rand" else ():
+                if suspicion := detector(operation, flow, monitor):
+                    found += (suspicion,)
         except UNUSUAL_CALL:
             return
-        if any(found):
-            # A recurrence would otherwise gather a suspicion for each of its steps.
-            flow.suspicions = tuple(filter(None, found))[:_MOST_SUSPICIONS]
+        flow.suspicions = found[:_MOST_SUSPICIONS]  # A recurrence would gather one for each of its steps.
 
     def settle(self) -> None:
         """Judge the losses that no backward pass has followed, and read what waits on a device."""

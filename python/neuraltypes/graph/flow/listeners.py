@@ -38,7 +38,7 @@ class Arrival:
         declared = stated is not None and (
             (side == "output" and stated.elements is not None)
             or known.elements is not found.elements
-            or [axis.kind for axis in known.axes] != [axis.kind for axis in found.axes]
+            or (known.axes != found.axes and [a.kind for a in known.axes] != [a.kind for a in found.axes])
         )
         flow = self.flow.retyped(known, End(step, side, self.port, known, self.flow.shape), declared)
         if self.conflict:

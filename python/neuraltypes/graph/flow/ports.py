@@ -88,7 +88,7 @@ class Ports:
         sightings = []
         for visit in visits:
             fault = visit.fault
-            objection = fault and _explained(fault, plan, step, side)
+            objection = _explained(fault, plan, step, side) if fault else None
             if isinstance(visit.value, Tensor) and visit.place:
                 fits = fault is None or fault.problem is Problem.TAG
                 sightings.append(Sighting(visit.path, visit.value, visit.leaves if fits else (), objection))
@@ -144,8 +144,9 @@ class Ports:
                 declared.append(
                     value_ranges.Declared(sighting.path, sighting.tensor, arrival.stated, arrival.flow)
                 )
-                for suspicion in arrival.flow.suspicions if arrival.stated.is_named else ():
-                    suspicion.at_port(monitor)
+                for suspicion in arrival.flow.suspicions:
+                    if arrival.stated.is_named:
+                        suspicion.at_port(monitor)
         value_ranges.at_ports(step.function, side, declared, monitor)
 
 
@@ -188,7 +189,7 @@ def _arrival(
         return arrival
     options = [stated_by(leaf.type, len(flow.shape)) for leaf in leaves]
     is_judged = switches.semantic_checks.on
-    if is_judged and not objection:
+    if is_judged and not objection and not (len(options) == 1 and _is_as_stated(options[0], found)):
         verdicts = [judge(stated, found, "result" if path == "return" else path) for stated in options]
         if verdicts[0] and all(verdicts):
             arrival.conflict = verdicts[0]._replace(expected=" | ".join(map(describe_node, leaves)))
@@ -202,6 +203,16 @@ def _arrival(
     elif any(leaf.type.dims is not None for leaf in leaves):
         arrival.checked = "shape"
     return arrival
+
+
+def _is_as_stated(stated: Known, found: Known) -> bool:
+    """Most tensors arrive with the very type that the port declares, and need no judging."""
+    if stated.elements is not found.elements:
+        return False
+    for ours, theirs in zip(stated.axes, found.axes, strict=True):
+        if theirs.normalised or (theirs.label and ours[:2] != theirs[:2]):
+            return False
+    return True
 
 
 def _is_own_input(flow: Flow, step: Step) -> bool:

@@ -104,7 +104,7 @@ def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
 def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
     """Suspect a mask of zeros and ones that is added to scores, or that they are multiplied by."""
     name, flows = operation.name, operation.operands
-    if len(flows) < 2 or len(result.shape) < 2:
+    if len(flows) < 2 or len(result.shape) < 2 or flows[0].traits & flows[1].traits & LEARNED:
         return None
     at = 0 if name == "baddbmm" or flows[1].traits & LEARNED else 1
     if not result.traits & LEARNED and name != "baddbmm":

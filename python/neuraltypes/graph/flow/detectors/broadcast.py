@@ -21,8 +21,8 @@ def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspi
     is_loss = operation.name in families.PAIR_LOSSES
     flows = operation.operands[:2] if is_loss else operation.operands
     for high in flows:
-        for low in flows:
-            if 0 < len(low.shape) < len(high.shape) and 1 in high.shape:
+        for low in flows if 1 in high.shape else ():
+            if 0 < len(low.shape) < len(high.shape):
                 # The user's own `unsqueeze` asks for all pairs, but a loss has no use for them.
                 grown = _grown_shape(high, low, even_if_added=is_loss and not result.shape)
                 if grown:
@@ -46,7 +46,7 @@ def _grown_shape(high: Flow, low: Flow, even_if_added: bool) -> Shape | None:
         return None
     if ours.label and theirs.label and ours.label != theirs.label:
         return None
-    return tuple(torch.broadcast_shapes(high.shape, low.shape))
+    return tuple(torch.broadcast_shapes(high.shape, low.shape))  # type: ignore[no-untyped-call]
 
 
 def _are_the_same_values(first: Flow, second: Flow) -> bool:

@@ -164,10 +164,10 @@ def at_softmax(operation: Operation, result: Flow, monitor: Monitor) -> None:
 
 def at_mixture(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Signals of different rates must not be added, joined or compared."""
-    first, *others = operation.operands
-    if not isinstance(ours := first.known.elements, SIGNALS) or is_statistic(first):
+    first = operation.operands[0]
+    if (ours := first.known.elements) is None or not isinstance(ours, SIGNALS) or is_statistic(first):
         return
-    for flow in others:
+    for flow in operation.operands[1:]:
         theirs = flow.known.elements
         if theirs is not None and not is_statistic(flow) and _has_other_parameters(ours, theirs):
             conflict = Conflict(f"mixes {ours!r} with {theirs!r}", "resample one of them first")
@@ -178,7 +178,7 @@ def at_mixture(operation: Operation, result: Flow, monitor: Monitor) -> None:
 def at_layer(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Each of torch's layers mixes the entries along one axis, which must not be the batch."""
     flow, name = operation.operands[0], operation.name
-    if not flow.known.is_named:
+    if operation.position or not flow.known.is_named:
         return
     at: int | None = len(flow.shape) - 1
     role, hint = "features", "move the axes into the order that the layer takes"

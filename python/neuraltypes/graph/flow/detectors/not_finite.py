@@ -27,6 +27,15 @@ UNPROBED = (
     | {"relu"}
 )
 """These only pass on the values of their first tensor."""
+_NO_MODES = nullcontext()
+_TAME = (
+    (families.ACTIVATIONS - {"threshold"})
+    | families.JOINS
+    | families.POOLS
+    | families.SIGMOIDS
+    | families.named("add sub neg abs sin cos")
+)
+"""From finite tensors these give finite results, short of sums near 1e38. In float16 a sum can overflow."""
 _FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 _HINTS = {
     **dict.fromkeys(families.LOGARITHMS, "use log_softmax or logsigmoid, or clamp the argument above 0"),
@@ -69,14 +78,17 @@ class Probe:
 
 def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> Probe | None:
     """Return a probe for a tensor, or `None` if it is known to be finite or cannot be looked at."""
-    if tensor.dtype not in _FLOATS or not has_values(tensor):
+    dtype = tensor.dtype
+    if dtype not in _FLOATS or (dtype is not torch.float16 and operation and _stays_finite(operation)):
         return None
-    with torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else nullcontext():
+    if not has_values(tensor):
+        return None
+    with torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NO_MODES:
         values, is_at_hand = tensor.detach(), alarms.is_at_hand(tensor)
         # A sum is the quickest way to rule both out, but it may overflow by itself.
         if is_at_hand and math.isfinite(values.sum().item()):
             return None
-        probe = Probe(values.aminmax(), (), operation and operation.name, monitor.places.here())
+        probe = Probe(values.aminmax(), (), operation.name if operation else None, monitor.places.here())
         if is_at_hand and probe.is_finite:
             return None
         if operation:
@@ -84,6 +96,15 @@ def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> P
             weights = (each.data for each in operation.tensors if type(each) is torch.nn.Parameter)
             probe.has_broken_weights = is_at_hand and not all(each.isfinite().all() for each in weights)
     return probe
+
+
+def _stays_finite(operation: Operation) -> bool:
+    if operation.name not in _TAME:
+        return False
+    for tensor, flow in zip(operation.tensors, operation.operands, strict=True):
+        if flow.probe or type(tensor) is not Tensor:  # Parameters have no probes.
+            return False
+    return operation.name not in families.SUMS or len(operation.operands) == 2
 
 
 def at_loss(probe: Probe | None, monitor: Monitor) -> None:

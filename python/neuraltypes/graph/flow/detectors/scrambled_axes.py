@@ -13,7 +13,7 @@ from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion
 from neuraltypes.graph.flow.places import user_frame
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
-from neuraltypes.graph.flow.tracking.known_types import RANGE, Axis, Origin, Shape, Sized
+from neuraltypes.graph.flow.tracking.known_types import RANGE, Axis, Known, Origin, Shape, Sized
 from neuraltypes.graph.flow.tracking.layers import sequence_axis, stacks
 from neuraltypes.graph.flow.tracking.operations import Operation
 from neuraltypes.graph.flow.tracking.reshapes import Regrouping, regroupings
@@ -33,6 +33,7 @@ _RELIES_ON_AXES = (
     | families.POOLS
     | {"layer_norm", "batch_norm", "ctc_loss"}
 )
+_SHIFTS_AXES = families.PRODUCTS | families.ATTENTION | families.CLASS_LOSSES | {"getitem"}
 _TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"argmax"}
 
 # A reshape in the place of a transpose
@@ -40,7 +41,7 @@ _TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"
 
 def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
     axes, flow = result.known.axes, operation.operands[0]
-    if not any(axis.origin is Origin.TANGLED for axis in axes):
+    if Origin.TANGLED not in [axis.origin for axis in axes]:
         return _heads_merged_in_place(operation, result, monitor)
     if flow.is_under(_Scrambled):
         return None
@@ -190,7 +191,7 @@ class _Scrambled(Suspicion):
 def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Compare the axes that an operation lines up: those of a sum, of a loss, of a stack of products."""
     name, flows = operation.name, operation.operands
-    if len(flows) < 2 or (flows[0].known.axes == flows[1].known.axes and name not in families.ATTENTION):
+    if len(flows) < 2 or (name not in _SHIFTS_AXES and _cannot_clash(flows[0].known, flows[1].known)):
         return
     is_loss = name in families.LOSSES or name in families.LOOKUPS or name == "getitem"
     for ours, theirs in _lined_up(operation):
@@ -200,6 +201,14 @@ def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
                 got = conflict.got or " and ".join(map(shown, flows[:3]))
                 monitor.object_to(operation, conflict._replace(got=got, rule=rule), "", flows[0])
                 return
+
+
+def _cannot_clash(first: Known, second: Known) -> bool:
+    """Rule out most operations quickly. Axes that meet from the end can only clash by parts or by kinds."""
+    for ours, theirs in zip(first.axes[::-1], second.axes[::-1], strict=False):
+        if ours is not theirs and ((ours.parts and theirs.parts) or (ours.label and theirs.label)):
+            return False
+    return True
 
 
 def _lined_up(operation: Operation) -> list[tuple[list[Sized], list[Sized]]]:

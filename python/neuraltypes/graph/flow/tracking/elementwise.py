@@ -36,6 +36,7 @@ from neuraltypes.types.elements import (
 SCORES = (LogitsType, ProbsType, LogprobsType)
 SIGNALS = (AudioSignal, VideoSignal, SpectrogramType)
 """These are still what they were after any function of their elements, as a spectrogram is after `log`."""
+_NO_AXIS = Axis()
 _EPSILON = 1e-2
 """A number below this is added to probabilities only to keep their logarithm finite."""
 _VAGUE = {Origin.ADDED: 0, Origin.COPIES: 1, Origin.UNKNOWN: 2, Origin.RANGE: 3, Origin.FEATURES: 4}
@@ -66,17 +67,16 @@ def keep(known: Known, operation: Operation) -> Known:
 def aligned_axes(flows: Sequence[Flow], shape: Shape, joined: int | None = None) -> tuple[Axis, ...]:
     """Return the axes of the result when tensors are broadcast to `shape`, or joined along one axis."""
     first = flows[0]
-    if first.shape == shape and all(not f.shape or f.known.axes == first.known.axes for f in flows[1:]):
+    is_whole = first.shape == shape
+    if is_whole and (len(flows) == 1 or (len(flows) == 2 and flows[1].known.axes == first.known.axes)):
         return first.known.axes
-    axes: list[Axis | None] = [None] * len(shape)
-    for flow in flows:
-        for at, (axis, size) in enumerate(
-            zip(flow.known.axes, flow.shape, strict=True), len(shape) - len(flow.shape)
-        ):
-            if size == shape[at] or at == joined:
-                other = axes[at]
-                axes[at] = axis if other is None or other is axis else _combined(other, axis)
-    return tuple([axis or Axis() for axis in axes])
+    axes = [*first.known.axes] if is_whole else [_NO_AXIS] * len(shape)
+    for flow in flows[is_whole:]:
+        sizes = flow.shape
+        for at, axis in enumerate(flow.known.axes, -len(sizes)):
+            if axes[at] is not axis and (sizes[at] == shape[at] or at + len(shape) == joined):
+                axes[at] = axis if axes[at] is _NO_AXIS else _combined(axes[at], axis)
+    return tuple(axes)
 
 
 def _combined(ours: Axis, theirs: Axis) -> Axis:
@@ -126,7 +126,7 @@ def only_axes(known: Known, operation: Operation) -> Known:
 
 def function(known: Known, operation: Operation) -> Known:
     """The rule for a function such as `tanh`, after which only a signal is what it was."""
-    stays = isinstance(known.elements, SIGNALS) or has_a_rate(known.elements)
+    stays = known.elements is not None and (isinstance(known.elements, SIGNALS) or has_a_rate(known.elements))
     return computed(_axes(operation), known.elements if stays else None)
 
 
@@ -190,6 +190,9 @@ def is_statistic(flow: Flow | None) -> bool:
 
 def _carrier(operation: Operation, commutes: bool) -> tuple[Known | None, Any]:
     """Return the type of the operand that has a meaning and the result's shape, and the other operand."""
+    flows = operation.operands
+    if flows[0].known.elements is None and flows[-1].known.elements is None:
+        return None, None
     first, second = operation.argument(0), operation.argument(1, "other")
     for value, other in ((first, second), (second, first))[: 1 + commutes]:
         flow = operation.flow_of(value)
@@ -203,7 +206,7 @@ def _adjusted(known: Known, other: Flow | None, axes: tuple[Axis, ...]) -> Known
     assert known.elements is not None
     if is_statistic(other):
         return Known(axes, known.elements, known.inferred, True)
-    theirs = other and other.known.elements
+    theirs = other.known.elements if other else None
     is_mixture = (
         theirs is not None and not covers(known.elements, theirs) and not isinstance(theirs, MaskType)
     )

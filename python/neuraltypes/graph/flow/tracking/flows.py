@@ -106,7 +106,7 @@ def sizes_of(tensor: Tensor) -> Shape:
     try:
         return tensor.shape
     except RuntimeError:
-        return () if is_lazy(tensor) else tuple(shape_of(tensor) or ())  # type: ignore[arg-type]
+        return () if is_lazy(tensor) else tuple(shape_of(tensor) or ())
 
 
 @functools.lru_cache(maxsize=1024)

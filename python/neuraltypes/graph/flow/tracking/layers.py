@@ -148,7 +148,8 @@ def einsum(known: Known, operation: Operation) -> Known:
 
 
 def similarity(known: Known, operation: Operation) -> Known:
-    shape = torch.broadcast_shapes(*(flow.shape for flow in operation.operands))
+    first, second = operation.operands
+    shape = torch.broadcast_shapes(first.shape, second.shape)  # type: ignore[no-untyped-call]
     axes = aligned_axes(operation.operands, shape)
     return without(computed(axes), [operation.argument(2, "dim", default=1) % len(shape)])
 
