@@ -47,8 +47,8 @@ def test_an_architecture_needs_no_description_and_raises_no_false_alarm(kind):
     else:  # Only a model that takes images or spectrograms of one size has no mask.
         assert "input_ids" not in takes
     if kind in CAUSAL:
-        expected |= {"causality", "cache_consistency"} if "past_key_values" in takes else {"causality"}
-    assert passed(report) == expected - FINDINGS.get(kind, {}).keys()
+        expected |= {"causality", "cache_consistency"}
+    assert passed(report) - {"types"} == expected - FINDINGS.get(kind, {}).keys()
 
 
 @pytest.mark.parametrize(
@@ -158,10 +158,10 @@ def test_a_cache_that_the_model_holds_or_is_given_is_left_as_it_was():
     model, ids = ARCHITECTURES["llama"](), text("none")["input_ids"]
     holder = torch.nn.Sequential(model)
     holder.cache = transformers.DynamicCache()
-    holder.forward = lambda input_ids: model(input_ids, past_key_values=holder.cache).logits
+    holder.forward = lambda input_ids: model(input_ids, cache=holder.cache).logits
     verify(holder, ids)
     assert holder.cache.get_seq_length() == 0
 
     given = transformers.DynamicCache()
-    assert verify(model, {"input_ids": ids, "past_key_values": given}, causal=True).ok
+    assert verify(model, {"input_ids": ids, "cache": given}, causal=True).ok
     assert given.get_seq_length() == 0

@@ -136,3 +136,13 @@ def test_a_hook_that_removes_itself_is_there_again():
         model(model(0))
     model(model(0))
     assert calls == [1, 1]
+
+
+@pytest.mark.parametrize("run", [trace, verify])
+def test_an_empty_cache_among_the_inputs_stays_empty(run):
+    def decode(x, cache):
+        cache.steps.append(x)
+        return torch.cat(cache.steps, 1)
+
+    run(decode, (torch.randn(3, 4), cache := Slotted([])))
+    assert cache.steps == []

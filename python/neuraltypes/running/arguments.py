@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from neuraltypes.checking.tags import live_type, set_tag
 from neuraltypes.running.nests import Path, map_tensors
@@ -18,6 +19,11 @@ class Arguments(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def objects(self) -> list[object]:
+        """What the arguments hold beside tensors. A call may change such an object, as it fills a cache."""
+        return [leaf for leaf in tree_leaves(tuple(self)) if not isinstance(leaf, Tensor)]
 
 
 def arguments_for(model: nn.Module, inputs: Any) -> Arguments:

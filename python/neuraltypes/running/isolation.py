@@ -1,7 +1,7 @@
 """Runs a model without leaving a mark on it or on the process."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,17 +13,23 @@ from neuraltypes.running.subject import root_of
 
 
 @contextmanager
-def isolated(model: Callable[..., Any], seed: int | None = None) -> Iterator[None]:
+def isolated(
+    model: Callable[..., Any], seed: int | None = None, beside: Iterable[object] = ()
+) -> Iterator[None]:
     """Run the block on a copy of the state of a module, method or function, and of the random state.
 
-    The modules are the same objects inside, but their parameters, buffers and hook tables are not: look
+    The modules are the same objects inside, but their parameters and buffers are not: look
     those up in the block. The model runs uncompiled, and starts without gradients, and with `seed` if given.
+    The objects in `beside` get their state back too.
     """
     randomness = RandomState()
     try:
         if seed is not None:
             seed_everything(seed)
-        with _uncompiled(), copied_state(root_of(model), getattr(model, "__self__", None), keep_weights=True):
+        with (
+            _uncompiled(),
+            copied_state(root_of(model), getattr(model, "__self__", None), *beside, keep_weights=True),
+        ):
             yield
     finally:
         randomness.restore()

@@ -83,8 +83,10 @@ type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "se
 
 type Medium = Literal["image", "sound"]
 
-CACHE = "past_key_values"
-"""The usual name of a decoder's cache, as an argument and as an output."""
+CACHES = ("past_key_values", "cache", "cache_params", "kv_cache", "presents", "mems")
+"""The usual names of a decoder's cache, as an argument and as an output."""
+CACHED_STEPS = ("start_pos", "offset", "past_length")
+"""The usual names of an argument that says how many steps the cache holds."""
 
 
 class UsualPort(NamedTuple):
@@ -170,7 +172,7 @@ def is_decoders(name: str) -> bool:
 
 def is_cache(name: str) -> bool:
     """Tell whether a path leads into a decoder's cache."""
-    return re.search(rf"\b({CACHE}|cache_params|kv_cache|presents|mems)\b", name) is not None
+    return any(word in CACHES for word in re.findall(r"\w+", name))
 
 
 def cache_in(result: Any, argument: str) -> Any:
@@ -178,7 +180,7 @@ def cache_in(result: Any, argument: str) -> Any:
     if isinstance(result, list | tuple) and not hasattr(result, argument):
         parts = [part for part in result[1:] if part is not None]
         return next(reversed([part for part in parts if not isinstance(part, Tensor)] or parts), None)
-    for name in argument, CACHE, "cache", "state":
+    for name in argument, *CACHES, "state":
         part = result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
         if part is not None:
             return part

@@ -35,6 +35,7 @@ _SMALL = 2**20
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _TABLES = frozenset({OrderedDict, dict, set})
+_MODULE_TABLES = frozenset(vars(nn.Module()))
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOT_STATE = (
     *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "pathlib", "queue", "socket"),
@@ -93,6 +94,15 @@ class _Copier:
         self._storages: dict[int | None, torch.UntypedStorage] = {}
         self._waiting: deque[Any] = deque()
         self._hooks: dict[int, FunctionType] = {}
+        self._empty_tables: list[Any] = []
+        self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
+        stack.callback(self._restore_modules)
+
+    def _restore_modules(self) -> None:
+        for module, state in self._modules:
+            object.__setattr__(module, "__dict__", state)
+        for table in filter(None, self._empty_tables):
+            table.clear()
 
     def swap_in(self, owners: tuple[object, ...]) -> None:
         self._copy(owners)
@@ -115,18 +125,16 @@ class _Copier:
             return known[1]
         return self._noted(value, _copier_for(type(value))(self, value))
 
-    def _dict(self, value: dict[Any, Any]) -> dict[Any, Any]:
-        """Most of the time goes here: each module has a dozen empty tables of hooks, and a few numbers."""
-        copies = self._copies
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        """Most of the time goes here, since each module has a dozen tables. It can keep the empty ones."""
+        if not _ATOMS.issuperset(map(type, value)):
+            return self._container(value, dict)
         copied = self._noted(value, value.copy())
-        if not all(map(_ATOMS.__contains__, map(type, copied))):
-            return self._container(value, dict)  # type: ignore[no-any-return]
         for key, item in copied.items():
-            if (cls := type(item)) in _ATOMS:
+            if type(item) in _ATOMS:
                 continue
-            if cls in _TABLES and not item and id(item) not in copies:
-                copied[key] = empty = cls()
-                copies[id(item)] = item, empty
+            if key in _MODULE_TABLES and type(item) in _TABLES and not item:
+                self._empty_tables.append(item)
             else:
                 copied[key] = self._copy(item)
         return copied
@@ -166,7 +174,10 @@ class _Copier:
         if issubclass(cls, torch.jit.ScriptModule):  # Its state is in C++.
             self._stack.callback(assign, state)
             assign(vars(copy.deepcopy(owner)))
-        elif issubclass(cls, nn.Module) or threading.Thread not in map(type, state.values()):
+        elif issubclass(cls, nn.Module):
+            self._modules.append((owner, state))
+            assign(self._copy(state))
+        elif threading.Thread not in map(type, state.values()):
             try:
                 assign(state)
             except AttributeError, TypeError:  # The dict of a `SimpleNamespace` cannot be replaced.

@@ -18,7 +18,7 @@ from neuraltypes.running.batches import with_samples
 from neuraltypes.running.isolation import isolated
 from neuraltypes.running.nests import map_tensors, tensors_in
 from neuraltypes.running.random_state import seed_everything
-from neuraltypes.running.roles import CACHE, cache_in, own_name, special_tokens
+from neuraltypes.running.roles import CACHES, cache_in, own_name, special_tokens
 from neuraltypes.running.state_copy import copied_state
 from neuraltypes.running.subject import Subject, root_of, subject_of
 from neuraltypes.running.tensor_layouts import Layout, Slot, find_batch, input_slots, lay_out, output_slots
@@ -92,7 +92,8 @@ class Runner:
         """The parameters that the model had before its first pass."""
         self.left_out: set[str] = set()
         """The outputs that the running check must not judge."""
-        with explaining_misfit(subject.function, arguments):
+        self._objects = arguments.objects
+        with explaining_misfit(subject.function, arguments), copied_state(*self._objects):
             self._warm_up()
         self.batch = find_batch(self._inputs)
         self.declared = self.inputs = lay_out(self._inputs, self.batch, "input")
@@ -186,7 +187,7 @@ class Runner:
         """Run the block as one pass: seeded, on a copy of the model's state, and with errors as `Refused`."""
         seed_everything(self.seed + attempt)
         try:
-            with copied_state(self.model, self.subject.instance):
+            with copied_state(self.model, self.subject.instance, *self._objects):
                 yield
         except Refused:
             raise
@@ -312,8 +313,10 @@ class Runner:
     @property
     def cache_argument(self) -> str | None:
         """The argument that takes a cache or a streaming state."""
-        name = self.options.cache if isinstance(self.options.cache, str) else CACHE
-        return name if name in self.subject.parameters else None
+        if isinstance(self.options.cache, str):
+            return self.options.cache
+        parts = (self.subject.parameters.get(name) for name in CACHES)
+        return next((part.name for part in parts if part and not isinstance(part.default, bool)), None)
 
     def _warm_up(self) -> None:
         """Make the first pass, which builds lazy modules, freezes batch norms, and finds missing types."""

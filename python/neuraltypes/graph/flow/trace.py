@@ -82,7 +82,7 @@ def _traced(subject: Subject, is_given: bool, module: nn.Module, inputs: Any) ->
     try:
         with (
             explaining_misfit(subject.function, arguments),
-            isolated(subject.call),
+            isolated(subject.call, beside=arguments.objects),
             observed_by(ports.checked_call),
             calls.inside(module),
             following,

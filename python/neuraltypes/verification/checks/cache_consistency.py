@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuraltypes.running.roles import CACHE, cache_in, usual_port
+from neuraltypes.running.roles import CACHED_STEPS, CACHES, cache_in, usual_port
 from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment
@@ -32,7 +32,9 @@ def has_cache(runner: Runner) -> bool:
 
 def cache_consistency(runner: Runner) -> Result:
     if not has_cache(runner):
-        return Result("skipped", f"{runner.subject.name} takes no {CACHE}: describe its state with cache=")
+        return Result(
+            "skipped", f"{runner.subject.name} takes no past_key_values: describe its state with cache="
+        )
 
     def prepare() -> None:
         runner.set_training(False)
@@ -45,6 +47,8 @@ def cache_consistency(runner: Runner) -> Result:
         timeline = next((each for each in alignment.decoded() if alignment.followers(each)), None)
         if timeline is None:
             return Result("skipped", "no output has a time axis that follows an input's")
+        if all(port.role == "labels" for port in timeline.ports):
+            return Result("skipped", "the decoder is fed its labels, shifted: pass decoder_input_ids instead")
         return _Decoding(runner, alignment, timeline, values, outputs).judge()
 
 
@@ -114,7 +118,7 @@ class _Decoding:
         """Run the steps from `start` to `end`, and return their outputs and the new state."""
         runner, argument = self.runner, self.runner.cache_argument
         chunk = self.alignment.with_steps(self.values, self.timeline, torch.arange(start, end, device="cpu"))
-        if argument == CACHE and not callable(runner.options.cache):  # Its mask covers the cached steps too.
+        if argument in CACHES and not callable(runner.options.cache):  # Its mask covers the cached steps too.
             so_far = self.alignment.with_steps(self.values, self.timeline, torch.arange(end, device="cpu"))
             chunk |= {mask.name: so_far[mask.name] for mask in self.timeline.carriers if mask.role == "mask"}
         arguments = runner.arguments(chunk)
@@ -129,6 +133,7 @@ class _Decoding:
         }
         if start or argument not in named:
             named[argument] = state
+        named |= {name: start for name in CACHED_STEPS if name in runner.subject.parameters}
         if "use_cache" in runner.subject.parameters:
             named["use_cache"] = True
         result = runner.subject.call(**named)

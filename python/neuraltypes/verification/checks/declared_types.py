@@ -2,6 +2,7 @@
 
 from neuraltypes.checking import switches
 from neuraltypes.checking.messages import Side, error_for
+from neuraltypes.checking.plan import leaves
 from neuraltypes.checking.site import SITE
 from neuraltypes.checking.walk import Walk
 from neuraltypes.graph.flow.trace import trace
@@ -18,7 +19,9 @@ def declared_types(subject: Subject, arguments: Arguments, *, given: bool) -> Re
     if not switches.checks.on:
         return Result("skipped", "type checks are switched off")
     # A decorator checks its own types during the trace. Any others need a pass of their own.
-    is_unenforced = subject.plan is not None and (given or not hasattr(subject.function, SITE))
+    ports = (*subject.plan.every_input, *(subject.plan.outputs or ())) if subject.plan else ()
+    declares_arrays = any(leaves(port.node) for port in ports)
+    is_unenforced = declares_arrays and (given or not hasattr(subject.function, SITE))
     walk = Walk(subject.plan, (*subject.bound, *arguments.args), arguments.kwargs) if subject.plan else None
     if walk and given and (failure := _failure(subject, walk, "input")):
         return failure
@@ -33,7 +36,7 @@ def declared_types(subject: Subject, arguments: Arguments, *, given: bool) -> Re
 
     if walk and is_unenforced:
         args, kwargs = arguments_for(root_of(subject.call), arguments)
-        with isolated(subject.call):
+        with isolated(subject.call, beside=arguments.objects):
             result = subject.call(*args, **kwargs)
         if given and walk.plan.unpack and isinstance(result, tuple) and not walk.plan.lone_container:
             result = result[: len(walk.plan.outputs or ())]
@@ -44,7 +47,7 @@ def declared_types(subject: Subject, arguments: Arguments, *, given: bool) -> Re
         return Result(
             "passed", "connections: {meaning} checked for meaning, {shape} for shape only".format(**coverage)
         )
-    if subject.plan is not None:
+    if declares_arrays:
         return Result("passed", "the model's own ports")
     return Result("skipped", "the model declares no types")
 

@@ -22,14 +22,11 @@ _REACH = 5
 def registered_parameters(runner: Runner) -> Result:
     if runner.subject.module is None:
         return Result("skipped", "a function has no state dict")
-    used, missing = _one_pass(runner)
-    if not runner.model.training:  # A head may be for training only.
-        try:
-            with runner.altered(partial(runner.set_training, True)):
-                more, more_missing = _one_pass(runner)
-            used, missing = max(used, more), more_missing | missing
-        except Refused:
-            pass
+    try:
+        with runner.altered(partial(runner.set_training, True)):  # A head may be for training only.
+            used, missing = _one_pass(runner)
+    except Refused:
+        used, missing = _one_pass(runner)
     missing = {
         n: call for n, call in missing.items() if not runner.options.accepts("registered_parameters", n)
     }
