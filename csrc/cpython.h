@@ -107,11 +107,18 @@ struct Arguments {
   // Borrows the argument at `position`, or else the one called `wanted`, or else returns null.
   PyObject* find(Py_ssize_t position, PyObject* wanted) const {
     if (position < positional) return values[position];
+    // Callers tend to give keywords in the order of the signature.
+    const Py_ssize_t guess = position - positional;
+    return guess < keywords() && name(guess) == wanted ? keyword(guess) : names ? search(wanted) : nullptr;
+  }
+
+  // `wanted` is interned, so no other interned string can equal it.
+  [[gnu::noinline]] PyObject* search(PyObject* wanted) const {
     for (Py_ssize_t index = 0; index < keywords(); ++index) {
-      if (name(index) == wanted) return keyword(index);
-    }
-    for (Py_ssize_t index = 0; index < keywords(); ++index) {
-      if (same_text(name(index), wanted)) return keyword(index);
+      PyObject* given = name(index);
+      if (given == wanted) return keyword(index);
+      const bool is_interned = PyUnicode_CheckExact(given) && PyUnicode_CHECK_INTERNED(given);
+      if (!is_interned && same_text(given, wanted)) return keyword(index);
     }
     return nullptr;
   }
@@ -138,7 +145,7 @@ struct Arguments {
 
 // Runs the body of a function that CPython calls directly, turning C++ exceptions into Python's.
 template <typename Body>
-PyObject* from_python(Body body) {
+[[gnu::always_inline]] inline PyObject* from_python(Body body) {
   try {
     return body();
   } catch (py::error_already_set& error) {

@@ -50,9 +50,9 @@ template <typename Otherwise, typename Finish>
 [[gnu::always_inline]] inline PyObject* checked_call(const Entry& entry, const Arguments& arguments,
                                                      Otherwise otherwise, Finish finish) {
   Call call(entry.site, entry.target->plans.find(arguments), arguments);
-  if (!call.walk().inputs_pass()) return otherwise();
+  if (rarely(!call.walk().inputs_pass())) return otherwise();
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(entry.target->function));
-  if (result && !call.result_passes(result.ptr())) finish(call, result);
+  if (rarely(result && !call.result_passes(result.ptr()))) finish(call, result);
   return result.release().ptr();
 }
 
@@ -123,15 +123,17 @@ bool is_entry_call(PyObject* object) {
 
 // Python has not bound these arguments. If they do not fit the signature, then either the walk refuses them
 // and the wrapper raises Python's own error, or it passes them and the function raises the same one.
-PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count, PyObject* names) {
+[[gnu::hot]] PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count,
+                                   PyObject* names) {
   const auto in_frame = [&] { return interpret(wrapper, values, count, names); };
   const py::object method = held(entry_call_in(wrapper));  // A reloader may put something else in the cell.
-  if (!is_entry_call(method.ptr()) || frames_are_intercepted()) return in_frame();
+  if (rarely(!is_entry_call(method.ptr()) || frames_are_intercepted())) return in_frame();
   const Entry& entry = as_entry(PyCFunction_GET_SELF(method.ptr()));
   const Arguments arguments{values, PyVectorcall_NARGS(count), names};
-  if (entry.target == nullptr || (entry.target->is_method && arguments.positional == 0)) return in_frame();
-  if (!runtime->is_on(runtime->checks)) return arguments.pass_to(entry.target->function);
-  if (!runtime->is_on(runtime->unobserved)) return in_frame();
+  if (rarely(entry.target == nullptr || (entry.target->is_method && arguments.positional == 0)))
+    return in_frame();
+  if (rarely(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
+  if (rarely(!runtime->is_on(runtime->unobserved))) return in_frame();
   return from_python([&] {
     return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
       finish_without_frame(wrapper, call, result);

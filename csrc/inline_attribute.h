@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "branches.h"
 #include "cpython.h"
 
 namespace neuraltypes {
@@ -29,13 +30,13 @@ class InlineAttribute {
 
   // Borrows the value, or returns null.
   [[gnu::always_inline]] PyObject* of(PyObject* object) const {
-    return is_inline(object) ? values_of(object).items()[index_] : get_generically(object);
+    return usually(is_inline(object)) ? values_of(object).items()[index_] : get_generically(object);
   }
 
   // Bypasses any `__setattr__`.
   [[gnu::always_inline]] void set(PyObject* object, PyObject* value) const {
     // A dict over the array keeps a count of its own, and may be watched.
-    if (!is_inline(object) || dict_of(object) != nullptr) return set_generically(object, value);
+    if (rarely(!is_inline(object) || dict_of(object) != nullptr)) return set_generically(object, value);
     Values& values = values_of(object);
     PyObject* old = std::exchange(values.items()[index_], Py_NewRef(value));
     if (old == nullptr) values.order()[values.size++] = index_;

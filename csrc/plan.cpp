@@ -98,9 +98,7 @@ class Copier {
     if (class_name(from) == "Recursion") return place_of(get(from, "target"));
     const Node::Kind kind = kNodeKinds.at(class_name(from));
     const auto place = static_cast<uint32_t>(plan_.nodes.size() + 1);
-    if (kind != Node::leaf) {
-      if (const auto [found, is_new] = places_.emplace(from.ptr(), place); !is_new) return found->second;
-    }
+    if (const auto [found, is_new] = places_.emplace(from.ptr(), place); !is_new) return found->second;
     Node& copy = *plan_.nodes.emplace_back(std::make_unique<Node>());
     copy.kind = kind;
     fill(copy, from);

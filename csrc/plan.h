@@ -153,6 +153,7 @@ struct alignas(64) Plan {
   int traverse(visitproc visit, void* arg) const;
 
   const Node* node_of(const Port& port) const { return port.node ? nodes[port.node - 1].get() : nullptr; }
+  bool may_need_checksums(bool versionless) const { return probing || (versionless && sums_outputs); }
 
   // All that an ordinary call reads is in this first line.
   Ports inputs, outputs;

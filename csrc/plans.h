@@ -26,7 +26,7 @@ class Plans {
     const unsigned version = instance ? class_version(Py_TYPE(instance)) : kNoInstance;
     const bool serves = version == latest_version_ && epoch == latest_epoch_ &&
                         (!latest_cells_ || latest_cells_->cells_hold());
-    return serves ? latest_ : recall(instance);
+    return usually(serves) ? latest_ : recall(instance);
   }
 
   int traverse(visitproc visit, void* arg) const;

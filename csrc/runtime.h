@@ -11,6 +11,15 @@ struct Runtime {
   explicit Runtime(py::kwargs objects) : given(std::move(objects)) {}
 
   const py::kwargs given;
+  const py::buffer_info clock_buffer = py::buffer(given["clock"]).request(true);
+
+  // An ordinary call reads only these, which lie together.
+  const py::object checks = given["checks"];
+  const py::object unobserved = given["unobserved"];
+  const Slot switch_on{py::type::of(checks), "on"};
+  const py::object tag = given["Tag"];
+  const InlineAttribute tag_attribute{interned(given["tag_key"].cast<std::string>().c_str()), given["probe"]};
+  uint64_t& clock = *static_cast<uint64_t*>(clock_buffer.ptr);
 
   const py::object typing = given["Typing"];
   const py::object absent = given["absent"];
@@ -21,18 +30,11 @@ struct Runtime {
   const py::object adopt = given["adopt"];
   const py::object type_error = given["NeuralTypeError"];
 
-  const py::object tag = given["Tag"];
-  const InlineAttribute tag_attribute{interned(given["tag_key"].cast<std::string>().c_str()), given["probe"]};
-  const py::buffer_info clock_buffer = py::buffer(given["clock"]).request(true);
-  uint64_t& clock = *static_cast<uint64_t*>(clock_buffer.ptr);
   const py::object accepts = given["accepts"];
   const py::object says_no_more = given["says_no_more"];
   const py::object is_live = given["is_live"];
 
-  const py::object checks = given["checks"];
   const py::object semantic_checks = given["semantic_checks"];
-  const py::object unobserved = given["unobserved"];
-  const Slot switch_on{py::type::of(checks), "on"};
 
   const py::object sym_int = given["SymInt"];
   const Classes mapping{given["Mapping"]};

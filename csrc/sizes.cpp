@@ -76,7 +76,7 @@ bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, PyObj
     bind_run(run.slot, sizes, length, port, run.broadcast);
     return true;
   }
-  const int64_t *old = runs_.begin() + slots_[run.slot].size, *old_sizes = old + kSizes;
+  const int64_t *old = run_entry(run.slot), *old_sizes = old + kSizes;
   const auto old_length = static_cast<size_t>(old[kLength]);
   const bool old_broadcast = old[kBroadcast];
   const bool equal = std::equal(sizes, sizes + length, old_sizes, old_sizes + old_length);
@@ -95,21 +95,22 @@ bool Sizes::match_run(const Run& run, const int64_t* sizes, size_t length, PyObj
 }
 
 void Sizes::bind_run(size_t slot, const int64_t* sizes, size_t length, PyObject* port, bool broadcast) {
+  Shape& runs = extras().runs;
   const int64_t earlier = is_bound(slot) ? slots_[slot].size : -1;
-  bind(slot, {static_cast<int64_t>(runs_.size()), port});
+  bind(slot, {static_cast<int64_t>(runs.size()), port});
   for (const int64_t number : {static_cast<int64_t>(length), int64_t{broadcast}, earlier})
-    runs_.push_back(number);
-  for (size_t axis = 0; axis < length; ++axis) runs_.push_back(sizes[axis]);
+    runs.push_back(number);
+  for (size_t axis = 0; axis < length; ++axis) runs.push_back(sizes[axis]);
 }
 
-void Sizes::undo_runs(const Mark& mark) {
+void Sizes::undo_extras(const Mark& mark) {
   for (size_t slot = 0; slot < plan_.size_names.size(); ++slot) {
     if (!(mark.bound & plan_.runs & slot_bit(slot))) continue;
-    int64_t& entry = slots_[slot].size;
-    while (entry >= static_cast<int64_t>(mark.runs))
-      entry = runs_[static_cast<size_t>(entry) + kEarlierEntry];
+    while (slots_[slot].size >= static_cast<int64_t>(mark.runs))
+      slots_[slot].size = run_entry(slot)[kEarlierEntry];
   }
-  runs_.truncate(mark.runs);
+  extras_->runs.truncate(mark.runs);
+  extras_->waiting.truncate(mark.waiting);
 }
 
 // Formulas
@@ -118,20 +119,20 @@ Verdict Sizes::match_formula(const Formula& formula, int64_t size) {
   double wanted = 0;
   const Outcome outcome = evaluate(formula, wanted);
   if (outcome == Outcome::unsure) return Verdict::unsure;
-  if (outcome == Outcome::unbound) waiting_.push_back({&formula, size});
+  if (outcome == Outcome::unbound) extras().waiting.push_back({&formula, size});
   return passes_if(outcome != Outcome::known || static_cast<double>(size) == wanted);
 }
 
 // A name that is unbound at the last chance belongs to an absent value. Before that, it may yet be bound.
 Verdict Sizes::check_waiting(size_t first, bool is_last_chance) {
-  const size_t last = waiting_.size();
+  const size_t last = waiting();
   for (size_t index = first; index < last; ++index) {
-    const Waiting axis = waiting_[index];
+    const Waiting axis = extras_->waiting[index];
     const Verdict verdict = match_formula(*axis.formula, axis.size);
     if (verdict != Verdict::passes) return verdict;
   }
-  const bool still_waiting = waiting_.size() > last;
-  waiting_.truncate(first);
+  const bool still_waiting = waiting() > last;
+  extras_->waiting.truncate(first);
   return still_waiting && !is_last_chance ? Verdict::unsure : Verdict::passes;
 }
 
@@ -198,7 +199,7 @@ py::object Sizes::looked_up(PyObject* name) const {
 
 PyObject* Sizes::name_of(size_t slot) const {
   const size_t planned = plan_.size_names.size();
-  return slot < planned ? plan_.size_names[slot] : more_names_[slot - planned].ptr();
+  return slot < planned ? plan_.size_names[slot] : extras_->names[slot - planned].ptr();
 }
 
 // Returns `count()` for a name that has no slot.
@@ -211,7 +212,7 @@ size_t Sizes::slot_of(PyObject* name) const {
 void Sizes::copy(const Sizes& from, size_t from_slot, size_t slot, bool is_a_run) {
   const Bound& bound = from.slots_[from_slot];
   if (!is_a_run) return bind(slot, bound);
-  const int64_t* entry = from.runs_.begin() + bound.size;
+  const int64_t* entry = from.run_entry(from_slot);
   bind_run(slot, entry + kSizes, static_cast<size_t>(entry[kLength]), bound.port, entry[kBroadcast]);
 }
 
@@ -227,11 +228,11 @@ bool Sizes::give_to(Sizes& call) const {
   for (size_t slot = 0; slot < plan_.size_names.size(); ++slot) {
     if (!is_bound(slot)) continue;
     const size_t theirs = call.slot_of(plan_.size_names[slot]);
-    if (theirs == call.count()) call.more_names_.push_back(held(plan_.size_names[slot]));
+    if (theirs == call.count()) call.extras().names.push_back(held(plan_.size_names[slot]));
     const bool is_a_run = plan_.runs & slot_bit(slot);
     if (!call.is_bound(theirs)) {
-      call.more_ports_.push_back(held(slots_[slot].port));
-    } else if (!is_a_run || !call.runs_[static_cast<size_t>(call.slots_[theirs].size) + kBroadcast]) {
+      call.extras().ports.push_back(held(slots_[slot].port));
+    } else if (!is_a_run || !call.run_entry(theirs)[kBroadcast]) {
       continue;  // Only a run that broadcasts can have changed.
     }
     call.copy(*this, slot, theirs, is_a_run);
@@ -248,7 +249,7 @@ py::dict Sizes::to_python() const {
       result[name_of(slot)] = py::make_tuple(size, held(port), false);
       continue;
     }
-    const int64_t* entry = runs_.begin() + size;
+    const int64_t* entry = run_entry(slot);
     py::tuple run(static_cast<size_t>(entry[kLength]));
     for (size_t axis = 0; axis < run.size(); ++axis) run[axis] = entry[kSizes + axis];
     result[name_of(slot)] = py::make_tuple(run, held(port), entry[kBroadcast] != 0);

@@ -4,6 +4,9 @@
 // that fits two.
 #pragma once
 
+#include <optional>
+
+#include "branches.h"
 #include "plan.h"
 #include "small_vector.h"
 #include "tensors.h"
@@ -18,20 +21,28 @@ class Sizes {
       : plan_(plan), caller_(caller), arguments_(arguments) {}
 
   // Each compares a shape of the right rank, and binds the names that are new. `port` is the port's name.
-  [[gnu::always_inline]] bool match(const Head& head, const int64_t* sizes, PyObject* port) {
-    for (size_t axis = 0; axis < static_cast<size_t>(head.rank); ++axis) {
-      const uint8_t slot = head.slots[axis];
-      if (slot != Head::kAnySize && !match_name(slot, sizes[axis], port)) return false;
+  // The first binds nothing if it fails.
+  [[gnu::always_inline]] bool match(const Head& head, const int64_t* size, PyObject* port) {
+    Slots bound = bound_;
+    for (const uint8_t *slot = head.slots.data(), *end = slot + head.rank; slot != end; ++slot, ++size) {
+      if (*slot == Head::kAnySize) continue;
+      if (!(bound >> *slot & 1)) {
+        bound |= slot_bit(*slot);
+        slots_[*slot] = {*size, port};
+      } else if (rarely(slots_[*slot].size != *size)) {
+        return false;
+      }
     }
+    bound_ = bound;
     return true;
   }
   Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank, PyObject* port);
 
   // Ends one side of a call, by checking the axes whose formulas had to wait for a name.
-  bool finish() { return waiting_.size() == 0 || check_waiting(0, true) == Verdict::passes; }
+  bool finish() { return usually(waiting() == 0) || check_waiting(0, true) == Verdict::passes; }
 
   // Likewise, but tells whether every such axis had its names in the end.
-  bool finish_all() { return waiting_.size() == 0 || check_waiting(0, false) == Verdict::passes; }
+  bool finish_all() { return waiting() == 0 || check_waiting(0, false) == Verdict::passes; }
 
   // `undo` takes back every binding that was made after `mark`.
   struct Mark {
@@ -42,11 +53,10 @@ class Sizes {
       return bound == other.bound && runs == other.runs && waiting == other.waiting;
     }
   };
-  Mark mark() const { return {bound_, runs_.size(), waiting_.size()}; }
+  Mark mark() const { return {bound_, extras_ ? extras_->runs.size() : 0, waiting()}; }
   void undo(const Mark& mark) {
-    if (runs_.size() != mark.runs) undo_runs(mark);
+    if (extras_) undo_extras(mark);
     bound_ = mark.bound;
-    waiting_.truncate(mark.waiting);
   }
 
   // Runs `check` in the scope of a record value, where the names in `own` start unbound.
@@ -63,7 +73,7 @@ class Sizes {
 
  private:
   struct Bound {
-    int64_t size;    // For a variadic name, the place of its `RunEntry` in `runs_`.
+    int64_t size;    // For a variadic name, the place of its `RunEntry` in `Extras::runs`.
     PyObject* port;  // The name of the port that bound it.
   };
   // The numbers in front of the sizes of a run. A run that grows by broadcasting gets a new entry.
@@ -73,6 +83,20 @@ class Sizes {
     int64_t size;
   };
   enum class Outcome { known, unbound, unreadable, unsure };
+  // What most calls never need, and so neither build nor destroy.
+  struct Extras {
+    [[gnu::noinline]] Extras() {}
+    [[gnu::noinline]] ~Extras() {}
+
+    Shape runs;
+    SmallVector<Waiting, 2> waiting;
+    // The names, and the ports, that further values have bound. Their plans may be gone.
+    SmallVector<py::object, 4> names, ports;
+  };
+
+  Extras& extras() { return extras_ ? *extras_ : extras_.emplace(); }
+  size_t waiting() const { return extras_ ? extras_->waiting.size() : 0; }
+  const int64_t* run_entry(size_t slot) const { return extras_->runs.begin() + slots_[slot].size; }
 
   bool is_bound(size_t slot) const { return bound_ & slot_bit(slot); }
   [[gnu::always_inline]] bool match_name(size_t slot, int64_t size, PyObject* port) {
@@ -86,28 +110,25 @@ class Sizes {
   }
   bool match_run(const Run& run, const int64_t* sizes, size_t length, PyObject* port);
   void bind_run(size_t slot, const int64_t* sizes, size_t length, PyObject* port, bool broadcast);
-  void undo_runs(const Mark& mark);
+  void undo_extras(const Mark& mark);
   Verdict match_formula(const Formula& formula, int64_t size);
   Verdict check_waiting(size_t first, bool is_last_chance);
   Outcome evaluate(const Formula& formula, double& result) const;
   Outcome look_up(const Formula& formula, double& result) const;
   py::object looked_up(PyObject* name) const;
 
-  size_t count() const { return plan_.size_names.size() + more_names_.size(); }
+  size_t count() const { return plan_.size_names.size() + (extras_ ? extras_->names.size() : 0); }
   PyObject* name_of(size_t slot) const;
   size_t slot_of(PyObject* name) const;
   bool is_run(size_t slot) const { return PyUnicode_READ_CHAR(name_of(slot), 0) == '*'; }
   void copy(const Sizes& from, size_t from_slot, size_t slot, bool is_a_run);
 
+  std::optional<Extras> extras_;
   Slots bound_ = 0;
   const Plan &plan_, &caller_;
   const Arguments& arguments_;
   PyObject* record_ = nullptr;  // The record whose scope is open.
-  SmallVector<Waiting, 2> waiting_;
-  // The names, and the ports, that further values have bound. Their plans may be gone.
-  SmallVector<py::object, 4> more_names_, more_ports_;
-  Shape runs_;
-  Bound slots_[kMaxSlots];  // Only those in `bound_` hold anything.
+  Bound slots_[kMaxSlots];      // Only those in `bound_` hold anything.
 };
 
 template <typename Check>
@@ -130,11 +151,11 @@ Verdict Sizes::in_scope(PyObject* record, Slots own, Check check) {
     ~Leaving() { run(); }
   } leaving{leave};
 
-  const size_t waiting = waiting_.size();
+  const size_t earlier = waiting();
   record_ = record;
   bound_ &= ~own;
   const Verdict verdict = check();
-  return verdict == Verdict::passes && waiting_.size() > waiting ? check_waiting(waiting, false) : verdict;
+  return verdict == Verdict::passes && waiting() > earlier ? check_waiting(earlier, false) : verdict;
 }
 
 }  // namespace neuraltypes

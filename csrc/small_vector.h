@@ -3,7 +3,10 @@
 
 #include <cstddef>
 #include <memory>
+#include <type_traits>
 #include <utility>
+
+#include "branches.h"
 
 namespace neuraltypes {
 
@@ -13,15 +16,17 @@ class SmallVector {
   SmallVector() {}
   SmallVector(const SmallVector&) = delete;
   SmallVector& operator=(const SmallVector&) = delete;
-  ~SmallVector() { release(); }
+  [[gnu::always_inline]] ~SmallVector() {
+    if (rarely(begin_ != first_) || (!std::is_trivially_destructible_v<T> && end_ != begin_)) release();
+  }
 
   size_t size() const { return static_cast<size_t>(end_ - begin_); }
   T* begin() const { return begin_; }
   T* end() const { return end_; }
   T& operator[](size_t index) const { return begin_[index]; }
 
-  void push_back(T item) {
-    if (end_ == limit_) grow();
+  [[gnu::always_inline]] void push_back(T item) {
+    if (rarely(end_ == limit_)) grow();
     new (end_++) T(std::move(item));
   }
 
@@ -40,7 +45,7 @@ class SmallVector {
     limit_ = larger + 4 * count;
   }
 
-  void release() {
+  [[gnu::noinline]] void release() {
     std::destroy(begin_, end_);
     if (begin_ != first_) std::allocator<T>().deallocate(begin_, static_cast<size_t>(limit_ - begin_));
   }

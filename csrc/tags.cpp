@@ -16,24 +16,26 @@ using Fields = std::array<PyObject*, Tag::kFields>;
 }
 
 // Changes a number in a tag that nobody else holds, as `zip` does with its tuple.
-void replace(PyObject* tag, Tag::Field field, PyObject* number) {
+[[gnu::always_inline]] inline void replace(PyObject* tag, Tag::Field field, PyObject* number) {
   PyObject* old = PyTuple_GET_ITEM(tag, field);
   if (old == number) return;
   PyTuple_SET_ITEM(tag, field, Py_NewRef(number));
   Py_DECREF(old);
 }
 
-void set_tag(PyObject* tensor, py::object tag) { runtime->tag_attribute.set(tensor, tag.ptr()); }
+[[gnu::always_inline]] inline void set_tag(PyObject* tensor, py::handle tag) {
+  runtime->tag_attribute.set(tensor, tag.ptr());
+}
 
-// Returns `threading.get_ident()`, as the same object for as long as the thread stays the same.
-py::object this_thread() {
+// Borrows `threading.get_ident()`, which is the same object for as long as the thread stays the same.
+[[gnu::always_inline]] inline PyObject* this_thread() {
   static unsigned long last = 0;
   static PyObject* number = nullptr;
-  if (const unsigned long thread = PyThread_get_thread_ident(); thread != last || number == nullptr) {
+  if (const unsigned long thread = PyThreadState_Get()->thread_id; rarely(thread != last || !number)) {
     Py_XSETREF(number, owned(PyLong_FromUnsignedLong(thread)).release().ptr());
     last = thread;
   }
-  return held(number);
+  return number;
 }
 
 // Asks `question(head.type, type)`, unless it has said yes before.
@@ -48,7 +50,8 @@ bool says_yes(const py::object& question, Passed& known, const Head& head, const
 
 Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
   Passed& accepted = head.leaf->array.accepted_types;
-  if (accepted.has(tag.type()) || !tag.counts()) return Verdict::passes;
+  if (accepted.has(tag.type()) || !tag.counts() || !runtime->is_on(runtime->semantic_checks))
+    return Verdict::passes;
   const py::object type = held(tag.type());
   const int64_t stamp = tag.stamp();
   const bool has_proofs = checked(PyObject_IsTrue(tag[Tag::kProofs]));
@@ -57,16 +60,16 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
   return py::bool_(runtime->is_live(py::handle(tensor))) ? Verdict::fails : Verdict::passes;
 }
 
-Tagger::Tagger(Seen& seen, uint64_t started)
+[[gnu::hot]] Tagger::Tagger(Seen& seen, uint64_t started)
     : seen_(seen),
       started_(started),
       time_(owned(PyLong_FromUnsignedLongLong(++runtime->clock))),
-      thread_(this_thread()) {}
+      thread_(held(this_thread())) {}
 
-void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
+[[gnu::hot]] void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
   const py::object stamp = owned(PyLong_FromLongLong(now));
   PyObject* last = head.last_tag.ptr();
-  if (last && Py_REFCNT(last) == 1) {
+  if (usually(last && Py_REFCNT(last) == 1)) {
     replace(last, Tag::kStamp, stamp.ptr());
     replace(last, Tag::kTime, time_.ptr());
     replace(last, Tag::kThread, thread_.ptr());
@@ -100,7 +103,7 @@ void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_
   const bool counts = tag.counts();
   py::object disarmed =
       new_tag({shown, tag[Tag::kStamp], Py_False, tag[Tag::kTime], tag[Tag::kThread], tag[Tag::kProofs]});
-  if (!counts || !says_yes(runtime->says_no_more, kept, head, type)) set_tag(tensor, std::move(disarmed));
+  if (!counts || !says_yes(runtime->says_no_more, kept, head, type)) set_tag(tensor, disarmed);
 }
 
 bool Tagger::is_from_this_call(const Tag& tag) const {
@@ -113,7 +116,7 @@ bool Seen::unchanged_among_many(PyObject* tensor, int64_t stamp) {
   if (!index_ || index_->buckets.size() < 2 * sightings_.size()) {
     size_t count = kFew;
     while (count < 4 * sightings_.size()) count *= 2;
-    index_ = std::make_unique<Index>(Index{std::vector<uint32_t>(count)});
+    index_ = std::make_unique<Index>(count);
   }
   for (size_t& hashed = index_->hashed; hashed < sightings_.size(); ++hashed) {
     bucket(sightings_[hashed].tensor) = static_cast<uint32_t>(hashed + 1);

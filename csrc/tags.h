@@ -39,11 +39,11 @@ class Tag {
 // alive for longer than the unchecked function does.
 class Seen {
  public:
-  void add(PyObject* tensor, int64_t stamp) { sightings_.push_back({tensor, stamp}); }
+  [[gnu::always_inline]] void add(PyObject* tensor, int64_t stamp) { sightings_.push_back({tensor, stamp}); }
 
   // Tells whether the tensor was last seen with this stamp.
   bool unchanged(PyObject* tensor, int64_t stamp) {
-    if (sightings_.size() > kFew) return unchanged_among_many(tensor, stamp);
+    if (rarely(sightings_.size() > kFew)) return unchanged_among_many(tensor, stamp);
     return unchanged_by_search(tensor, stamp);
   }
 
@@ -62,6 +62,9 @@ class Seen {
   };
   // Past a few searches among more than a few sightings, a hash table of their positions plus one.
   struct Index {
+    [[gnu::noinline]] explicit Index(size_t count) : buckets(count) {}
+    [[gnu::noinline]] ~Index() {}
+
     std::vector<uint32_t> buckets;
     size_t hashed = 0;
   };

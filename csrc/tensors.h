@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "branches.h"
 #include "cpython.h"
 #include "small_vector.h"
 
@@ -56,11 +57,11 @@ class DirectTensor {
  public:
   [[gnu::always_inline]] explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
     const Layout& layout = torch.layout;
-    if (layout.impl_offset == 0) return;
+    if (rarely(layout.impl_offset == 0)) return;
     const char* impl = field<const char*>(reinterpret_cast<const char*>(tensor) + layout.impl_offset);
-    if (impl == nullptr || field<uintptr_t>(impl) != layout.plain_vtable) return;
+    if (rarely(impl == nullptr || field<uintptr_t>(impl) != layout.plain_vtable)) return;
     counter_ = field<const char*>(impl + layout.counter_offset);
-    if (field<uint64_t>(impl + layout.dtype_offset) & layout.custom_sizes) return;
+    if (rarely(field<uint64_t>(impl + layout.dtype_offset) & layout.custom_sizes)) return;
     if (is_exact_tensor(tensor) || overrides_nothing(Py_TYPE(tensor))) impl_ = impl;
   }
 
@@ -74,14 +75,14 @@ class DirectTensor {
   // Borrows from the tensor, which any Python code that runs could resize.
   const int64_t* sizes() const {
     const char* after_rank = impl_ + torch.layout.rank_offset + sizeof(int64_t);
-    return rank() <= torch.layout.inline_rank ? reinterpret_cast<const int64_t*>(after_rank)
-                                              : field<const int64_t*>(after_rank);
+    return usually(rank() <= torch.layout.inline_rank) ? reinterpret_cast<const int64_t*>(after_rank)
+                                                       : field<const int64_t*>(after_rank);
   }
 
   // Returns a number that changes when the tensor is changed in place.
   int64_t stamp() const {
-    return counter_ ? field<uint32_t>(counter_ + torch.layout.version_offset)
-                    : stamp_without_counter(tensor_);
+    if (usually(counter_)) return field<uint32_t>(counter_ + torch.layout.version_offset);
+    return impl_ ? kUnknownStamp : stamp_without_counter(tensor_);
   }
 
  private:

@@ -19,7 +19,7 @@ bool is_boxed(PyObject* result) {
 template <typename Side>
 inline bool Walk::passes(Side side) {
   try {
-    return plan_.has_slots_for_all && side() && sizes_.finish();
+    return usually(plan_.has_slots_for_all) && side() && sizes_.finish();
   } catch (const py::error_already_set& error) {
     // The Python walk meets an ordinary exception again, and knows what to make of it.
     // At the recursion limit, though, a second try at every level would never end.
@@ -28,14 +28,19 @@ inline bool Walk::passes(Side side) {
   }
 }
 
-inline bool Walk::port(const Port& port, PyObject* value) {
+inline bool Walk::port(const Port& port, PyObject* value, bool is_output) {
   if (port.node == 0) {
-    if (!on_outputs_ && plan_.output_tags && is_tensor(value)) seen_.add(value, stamp_of(value));
+    // Every class of tensor has a metaclass.
+    if (!is_output && plan_.output_tags && rarely(!PyType_CheckExact(Py_TYPE(value)))) see(value);
     return true;
   }
   port_name_ = port.name;
   const auto otherwise = [&] { return passes_if(any_port(port, value)); };
-  return by_head(port.head, port.head.bare, value, otherwise) == Verdict::passes;
+  return by_head(port.head, port.head.bare, value, is_output, otherwise) == Verdict::passes;
+}
+
+void Walk::see(PyObject* value) {
+  if (is_tensor(value)) seen_.add(value, stamp_of(value));
 }
 
 bool Walk::any_port(const Port& port, PyObject* value) {
@@ -49,20 +54,22 @@ bool Walk::any_port(const Port& port, PyObject* value) {
 inline bool Walk::inputs() {
   for (const Port& input : plan_.inputs) {
     PyObject* value = input.argument(arguments_);
-    if (value == nullptr ? input.required : value != input.default_value && !port(input, value)) return false;
+    if (rarely(value == nullptr ? input.required
+                                : value != input.default_value && !port(input, value, false)))
+      return false;
   }
-  return (!plan_.more_positional && !plan_.more_keywords) || more_inputs();
+  return rarely(plan_.more_positional) || rarely(plan_.more_keywords) ? more_inputs() : true;
 }
 
 [[gnu::hot]] bool Walk::inputs_pass() {
   return passes([this] { return inputs(); }) &&
-         !(versionless_ && plan_.sums_arguments && arguments_need_checksums());
+         !(rarely(versionless_) && plan_.sums_arguments && arguments_need_checksums());
 }
 
 bool Walk::more_inputs() {
   if (const Port* more = plan_.more_positional) {
     for (Py_ssize_t index = more->position; index < arguments_.positional; ++index) {
-      if (!port(*more, arguments_.values[index])) return false;
+      if (!port(*more, arguments_.values[index], false)) return false;
     }
   }
   if (const Port* more = plan_.more_keywords) {
@@ -73,7 +80,7 @@ bool Walk::more_inputs() {
         return input.name == name || (!is_interned && same_text(input.name, name));
       };
       const bool named = std::any_of(plan_.inputs.begin(), plan_.inputs.end(), has_name);
-      if (!named && !port(*more, arguments_.keyword(index))) return false;
+      if (!named && !port(*more, arguments_.keyword(index), false)) return false;
     }
   }
   return true;
@@ -83,7 +90,7 @@ bool Walk::more_inputs() {
 
 inline bool Walk::tag_outputs(Seen& seen, uint64_t started) {
   if (passed_.size() == 0) return true;
-  if ((plan_.probing || (versionless_ && plan_.sums_outputs)) && outputs_need_checksums()) return false;
+  if (plan_.may_need_checksums(versionless_) && outputs_need_checksums()) return false;
   Tagger tagger(seen, started);
   for (const Output& output : passed_) {
     tagger.tag(*output.head, output.tensor.ptr(), output.stamp);
@@ -93,14 +100,32 @@ inline bool Walk::tag_outputs(Seen& seen, uint64_t started) {
   return true;
 }
 
+// The commonest result needs no list of what has passed, and leaves nothing to undo.
+inline bool Walk::lone_tensor_passes(const Port& port, PyObject* result) {
+  if (rarely(!port.head.bare || !is_exact_tensor(result))) return false;
+  const DirectTensor direct(result);
+  if (rarely(!direct)) return false;
+  const int64_t stamp = direct.stamp();
+  if (port.head.tags && rarely(plan_.may_need_checksums(stamp == kUnknownStamp))) return false;
+  port_name_ = port.name;
+  if (rarely(!fits(port.head, direct))) return false;
+  if (port.head.tags) Tagger(seen_, started_).tag(port.head, held(result).ptr(), stamp);
+  return true;
+}
+
 [[gnu::hot]] bool Walk::outputs_pass(PyObject* result) {
+  return usually(plan_.outputs.size() == 1 && lone_tensor_passes(*plan_.outputs.first, result)) ||
+         any_outputs_pass(result);
+}
+
+bool Walk::any_outputs_pass(PyObject* result) {
   on_outputs_ = true;
   versionless_ = false;
   values_ = plain_values_ = 0;
   const Sizes::Mark mark = sizes_.mark();
   const bool is_whole = plan_.outputs.size() == 1 && (!plan_.unpack || is_exact_tensor(result));
   const bool passed =
-      passes([&] { return is_whole ? port(*plan_.outputs.first, result) : shared_outputs(result); }) &&
+      passes([&] { return is_whole ? port(*plan_.outputs.first, result, true) : shared_outputs(result); }) &&
       tag_outputs(seen_, started_);
   if (!passed) sizes_.undo(mark);
   passed_.truncate(0);
@@ -140,7 +165,7 @@ bool Walk::outputs_by_name(PyObject* result) {
 bool Walk::outputs_in_order(PyObject* const* values, size_t count) {
   if (count < plan_.required_outputs || count > plan_.outputs.size()) return false;
   for (size_t index = 0; index < count; ++index) {
-    if (values[index] != nullptr && !port(plan_.outputs.first[index], values[index])) return false;
+    if (values[index] != nullptr && !port(plan_.outputs.first[index], values[index], true)) return false;
   }
   return true;
 }
@@ -171,7 +196,8 @@ bool Walk::value_passes(const Plan& extra, PyObject* value) {
   walk.sizes_.borrow_from(sizes_);
   const Port& only = *(extra.checks_outputs ? extra.outputs : extra.inputs).first;
   // Only Python can tell a name of an absent argument from a mistake.
-  if (!walk.passes([&] { return walk.port(only, value) && walk.sizes_.finish_all(); })) return false;
+  if (!walk.passes([&] { return walk.port(only, value, walk.on_outputs_) && walk.sizes_.finish_all(); }))
+    return false;
   if (!extra.checks_outputs) return walk.sizes_.give_to(sizes_);
   const size_t seen = seen_.size();
   const bool tagged = walk.tag_outputs(seen_, started_);

@@ -49,22 +49,27 @@ class Walk {
   // Ports: walk.cpp
   [[gnu::always_inline]] inline bool inputs();
   [[gnu::noinline]] bool more_inputs();
+  [[gnu::always_inline]] inline bool lone_tensor_passes(const Port& port, PyObject* result);
+  [[gnu::noinline]] bool any_outputs_pass(PyObject* result);
   [[gnu::noinline]] bool shared_outputs(PyObject* result);
   bool outputs_by_name(PyObject* result);
   bool outputs_in_order(PyObject* const* values, size_t count);
-  [[gnu::always_inline]] inline bool port(const Port& port, PyObject* value);
+  [[gnu::always_inline]] inline bool port(const Port& port, PyObject* value, bool is_output);
+  [[gnu::noinline]] void see(PyObject* value);
   [[gnu::noinline]] bool any_port(const Port& port, PyObject* value);
   [[gnu::always_inline]] inline bool tag_outputs(Seen& seen, uint64_t started);
   [[gnu::noinline, gnu::cold]] bool outputs_need_checksums() const;
   [[gnu::noinline, gnu::cold]] bool arguments_need_checksums() const;
 
   // Arrays: walk_arrays.cpp
-  // Checks a value for which `head` may be enough. If it is not, calls `otherwise`.
+  // Passes an ordinary tensor that fits `head`. For any other value, calls `otherwise`.
   template <typename Otherwise>
   [[gnu::always_inline]] inline Verdict by_head(const Head& head, bool serves, PyObject* value,
-                                                Otherwise otherwise);
-  [[gnu::always_inline]] inline Verdict tags(const Head& head, PyObject* tensor, int64_t stamp);
-  Verdict leaf(const Node& node, PyObject* value, int depth, int level);
+                                                bool is_output, Otherwise otherwise);
+  [[gnu::always_inline]] inline bool fits(const Head& head, const DirectTensor& direct);
+  [[gnu::always_inline]] inline Verdict input_tag(const Head& head, PyObject* tensor, int64_t stamp);
+  [[gnu::always_inline]] inline Verdict keep_output(const Head& head, PyObject* tensor, int64_t stamp);
+  [[gnu::noinline]] Verdict leaf(const Node& node, PyObject* value, int depth, int level);
   Verdict tensor(const Node& node, PyObject* value);
   [[gnu::noinline]] Verdict copied_shape(const Node& node, PyObject* value);
   Verdict public_shape(const Leaf& leaf, PyObject* value);
@@ -77,11 +82,11 @@ class Walk {
   template <typename Check>
   Verdict each(PyObject* collection, bool plain, int depth, Check check_item);
   Verdict lists(const Node& node, PyObject* value, int depth, int level);
-  Verdict repeated(const Node& node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict repeated(const Node& node, PyObject* value, int depth);
   Verdict mapping(const Node& node, PyObject* value, int depth);
-  Verdict positional(const Node& node, PyObject* value, int depth);
-  Verdict record(const Node& node, PyObject* value, int depth);
-  Verdict choice(const Node& node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict positional(const Node& node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict record(const Node& node, PyObject* value, int depth);
+  [[gnu::noinline]] Verdict choice(const Node& node, PyObject* value, int depth);
 
   const Plan& plan_;
   const Arguments& arguments_;
@@ -98,31 +103,41 @@ class Walk {
 // These are most of the work, and are inlined into each loop over values.
 
 template <typename Otherwise>
-inline Verdict Walk::by_head(const Head& head, bool serves, PyObject* value, Otherwise otherwise) {
-  if (!serves || !is_exact_tensor(value)) return otherwise();
-  const DirectTensor direct(value);
-  if (!direct || !head.knows_dtype(direct.dtype())) return otherwise();
-  if (direct.rank() != head.rank || !sizes_.match(head, direct.sizes(), port_name_)) return Verdict::fails;
-  return tags(head, value, plan_.output_tags ? direct.stamp() : 0);
+inline Verdict Walk::by_head(const Head& head, bool serves, PyObject* value, bool is_output,
+                             Otherwise otherwise) {
+  if (usually(serves) && usually(is_exact_tensor(value))) {
+    if (const DirectTensor direct(value); usually(fits(head, direct)))
+      return is_output ? keep_output(head, value, direct.stamp()) : input_tag(head, value, direct.stamp());
+  }
+  return otherwise();
 }
 
-inline Verdict Walk::tags(const Head& head, PyObject* tensor, int64_t stamp) {
-  if (on_outputs_) {
-    if (head.tags) passed_.push_back({held(tensor), &head, stamp});
-    versionless_ |= head.tags && stamp == kUnknownStamp;
-    return Verdict::passes;
+inline bool Walk::fits(const Head& head, const DirectTensor& direct) {
+  return direct && head.knows_dtype(direct.dtype()) && direct.rank() == head.rank &&
+         sizes_.match(head, direct.sizes(), port_name_);
+}
+
+inline Verdict Walk::input_tag(const Head& head, PyObject* tensor, int64_t stamp) {
+  if (plan_.output_tags) {
+    seen_.add(tensor, stamp);
+    if (rarely(stamp == kUnknownStamp)) versionless_ = true;
   }
-  if (plan_.output_tags) seen_.add(tensor, stamp);
-  versionless_ |= stamp == kUnknownStamp;
   if (!head.tags) return Verdict::passes;
   const Tag tag(tensor);
-  if (!tag || tag.type() == head.type || !runtime->is_on(runtime->semantic_checks)) return Verdict::passes;
-  return accepts(head, tensor, tag);
+  return !tag || usually(tag.type() == head.type) ? Verdict::passes : accepts(head, tensor, tag);
+}
+
+inline Verdict Walk::keep_output(const Head& head, PyObject* tensor, int64_t stamp) {
+  if (head.tags) {
+    passed_.push_back({held(tensor), &head, stamp});
+    if (rarely(stamp == kUnknownStamp)) versionless_ = true;
+  }
+  return Verdict::passes;
 }
 
 inline Verdict Walk::check(const Node* node, PyObject* value, int depth) {
   if (node == nullptr) return Verdict::passes;
-  return by_head(node->head, node->head.bare, value, [&] { return any(*node, value, depth); });
+  return by_head(node->head, node->head.bare, value, on_outputs_, [&] { return any(*node, value, depth); });
 }
 
 }  // namespace neuraltypes

@@ -52,7 +52,8 @@ Verdict Walk::tensor(const Node& node, PyObject* value) {
                 : copied_shape(node, value);
     if (verdict != Verdict::passes) return verdict;
   }
-  return tags(node.head, value, !plan_.output_tags ? 0 : borrows ? direct.stamp() : stamp_of(value));
+  const int64_t stamp = !plan_.output_tags ? 0 : borrows ? direct.stamp() : stamp_of(value);
+  return on_outputs_ ? keep_output(node.head, value, stamp) : input_tag(node.head, value, stamp);
 }
 
 Verdict Walk::copied_shape(const Node& node, PyObject* value) {

@@ -5,7 +5,7 @@
 namespace neuraltypes {
 namespace {
 
-Verdict instance(const Node& node, PyObject* value) {
+[[gnu::noinline]] Verdict instance(const Node& node, PyObject* value) {
   if (!node.classes.has(value)) return Verdict::fails;
   if (node.values) {
     PyObject* const* first = PySequence_Fast_ITEMS(node.values);
@@ -78,7 +78,8 @@ Verdict Walk::each(PyObject* collection, bool plain, int depth, Check check_item
 Verdict Walk::lists(const Node& node, PyObject* value, int depth, int level) {
   const bool head_serves = node.head.rank >= 0 && level == node.array.depth;
   return each(value, false, depth, [&](PyObject* item, size_t) {
-    return by_head(node.head, head_serves, item, [&] { return leaf(node, item, depth + 1, level); });
+    return by_head(node.head, head_serves, item, on_outputs_,
+                   [&] { return leaf(node, item, depth + 1, level); });
   });
 }
 
