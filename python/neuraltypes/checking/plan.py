@@ -29,8 +29,14 @@ KEYWORD_ONLY = sys.maxsize
 """The position of a port that has none."""
 
 
+class _Node:
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return ()
+
+
 @dataclass(frozen=True, eq=False)
-class Leaf:
+class Leaf(_Node):
     """A tensor or array, inside `depth` lists or tuples."""
 
     type: NeuralType
@@ -54,7 +60,7 @@ class Leaf:
         vars(self).update(vars(self.type.layout))
 
 
-class _Container:
+class _Container(_Node):
     @cached_property
     def plain(self) -> bool:
         """Whether it declares no array. Then whatever is costly to look at, or past a limit, passes."""
@@ -70,6 +76,10 @@ class Repeated(_Container):
     keyed: bool = False
     key: Node | None = None
     """What the keys of a mapping must be."""
+
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return (self.item,)
 
 
 class FieldName(str):
@@ -98,6 +108,10 @@ class Positional(_Container):
     shared: frozenset[str] = frozenset()
     """As in `Record`."""
 
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return tuple([part.node for part in self.fields])
+
 
 @dataclass(frozen=True, eq=False)
 class Record(_Container):
@@ -114,12 +128,20 @@ class Record(_Container):
     unpacked: bool = False
     """Whether it describes `**kwargs` as a whole. The plan then has a port for each field instead."""
 
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return tuple([part.node for part in self.fields])
+
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Choice(_Node):
     """A union. A call passes if any choice of arms fits all of it."""
 
     arms: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return self.arms
 
     @cached_property
     def overlaps(self) -> bool:
@@ -133,7 +155,7 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
-class Instance:
+class Instance(_Node):
     """A plain annotation, such as `None` or `int`."""
 
     classes: tuple[type, ...]
@@ -144,14 +166,18 @@ class Instance:
 
 
 @dataclass(eq=False)
-class Recursion:
+class Recursion(_Node):
     """The place where a record or alias contains itself. `target` is set as soon as that is complete."""
 
     target: Node | None = field(default=None, repr=False)
 
+    @property
+    def children(self) -> tuple[Node | None, ...]:
+        return (self.target,)
+
 
 @dataclass(frozen=True, eq=False)
-class Unresolved:
+class Unresolved(_Node):
     """An annotation that could not be evaluated. Every value passes."""
 
     text: str
@@ -159,7 +185,7 @@ class Unresolved:
 
 
 @dataclass(frozen=True, eq=False)
-class Undeclared:
+class Undeclared(_Node):
     """An argument that NeMo-spelled `input_types` do not list, and that therefore may not be passed."""
 
 
@@ -208,7 +234,7 @@ class Plan:
     @cached_property
     def output_tags(self) -> int:
         """How many different tags the outputs, and what is yielded, can get."""
-        results = (self.yields, *(port.node for port in self.outputs or ()))
+        results = [self.yields] + [port.node for port in self.outputs or ()]
         return len({id(leaf.type) for node in results for leaf in leaves(node) if leaf.tags})
 
     @cached_property
@@ -277,23 +303,18 @@ def is_record(node: Node | None) -> bool:
 
 
 def descendants(node: Node | None, *, into_records: bool = True) -> Iterator[Node]:
-    """Yield `node` and each node below it, once."""
-    waiting, seen = [node], set()
+    """Yield `node` and each node below it. A node that contains itself comes once."""
+    waiting: list[Any] = [node]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
             continue
-        seen.add(node)
         yield node
-        match node:
-            case Leaf():
-                pass
-            case Repeated(item=child) | Recursion(target=child):
-                waiting.append(child)
-            case Positional(fields=fields) | Record(fields=fields) if into_records or not is_record(node):
-                waiting.extend(part.node for part in reversed(fields))
-            case Choice(arms=arms):
-                waiting.extend(reversed(arms))
+        if type(node) is not Leaf:  # One leaf may serve several places, and counts for each.
+            seen.add(node)
+            if into_records or not is_record(node):
+                waiting += node.children[::-1]
 
 
 def leaves(node: Node | None, *, into_records: bool = True) -> list[Leaf]:

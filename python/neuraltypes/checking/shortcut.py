@@ -34,7 +34,7 @@ def pass_inputs(plan: Plan, args: Sequence[Any]) -> dict[int, int] | None:
         except RuntimeError:  # An inference tensor has none.
             return None
         if declared is not None:
-            tag = value.__dict__.get(KEY)
+            tag = getattr(value, KEY, None)
             tag_fits = type(tag) is not Tag or tag[0] is declared or not tag[2] or accepts(declared, tag[0])
             if value.ndim != rank or not tag_fits:
                 return None

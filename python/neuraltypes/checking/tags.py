@@ -62,7 +62,7 @@ def live_type(tensor: Tensor) -> NeuralType | None:
 
 def rejected_type(tensor: Tensor, port: NeuralType) -> NeuralType | None:
     """Return the tensor's type if `port` rejects it. Only a tensor that is about to fail is waited for."""
-    tag = tensor.__dict__.get(KEY)
+    tag = getattr(tensor, KEY, None) if type(tensor) is Tensor else tensor.__dict__.get(KEY)
     if type(tag) is not Tag or tag.neural_type is port or not tag.counts or accepts(port, tag.neural_type):
         return None
     return live_type(tensor)
@@ -105,15 +105,16 @@ def tag_outputs(
     clock[0] = time
     checksums = len(came_in) if came_in else 0
     for tensor, now, declared in outputs:
-        attributes, address = tensor.__dict__, id(tensor)
-        old: Any = attributes.get(KEY)
+        # To ask for `__dict__` builds it, which is slow. Only a subclass could intercept the attribute.
+        is_exact, address = type(tensor) is Tensor, id(tensor)
+        old: Any = getattr(tensor, KEY, None) if is_exact else tensor.__dict__.get(KEY)
         if type(old) is not Tag or old[1] != now:
             old = None
         # Others hold an argument, a parameter, and a tensor that was tagged outside this call.
         handed_on = (
             seen.get(address) == now
             or (old is not None and (old[3] <= started or old[4] != thread))
-            or (type(tensor) is not Tensor and isinstance(tensor, Parameter))
+            or (not is_exact and isinstance(tensor, Parameter))
         )
         proofs: tuple[Proof, ...] = ()
         if (now == UNKNOWN or allowance.probing) and allowance.wants(tensor, now):
@@ -122,18 +123,21 @@ def tag_outputs(
             if (before or not handed_on) and (after := checksum_of(tensor)):
                 proofs = (Proof(after, before),)
         seen[address] = now
-        if old is None and not handed_on:  # `tuple.__new__` spares the frame of `Tag.__new__`.
-            attributes[KEY] = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))
-        elif old is None or old[0] is not declared or not old[2] or proofs:
-            attributes[KEY] = _next_tag(old, Tag(declared, now, True, time, thread, proofs), handed_on)
+        if old is not None and old[0] is declared and old[2] and not proofs:
+            continue
+        tag = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))  # It spares a frame.
+        if handed_on:
+            tag = _handed_on(old, tag)
+        if is_exact:
+            setattr(tensor, KEY, tag)
+        else:
+            tensor.__dict__[KEY] = tag
     if checksums or allowance.probing:
         allowance.charge(checksums)
 
 
-def _next_tag(old: Tag | None, new: Tag, handed_on: bool) -> Tag:
-    """Return the tag for an output that has the tag `old` already, or that others hold."""
-    if not handed_on:
-        return new
+def _handed_on(old: Tag | None, new: Tag) -> Tag:
+    """Return the tag for an output that others hold."""
     if old is not None and old.counts:
         if old.neural_type is new.neural_type:
             return old._replace(proofs=(*old.proofs[:FIRST_CALLS], *new.proofs))

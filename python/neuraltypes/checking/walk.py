@@ -16,7 +16,7 @@ from neuraltypes.checking.checksums import Checksum, checksum_of
 from neuraltypes.checking.faults import Fault, Place, Problem, Visit
 from neuraltypes.checking.plan import ABSENT, Leaf, Node, Plan, Port
 from neuraltypes.checking.sizes import Sizes
-from neuraltypes.checking.tags import KEY, clock, rejected_type, tag_outputs
+from neuraltypes.checking.tags import clock, rejected_type, tag_outputs
 from neuraltypes.checking.walk_containers import ContainerWalk
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 
@@ -238,11 +238,7 @@ class Walk(ContainerWalk):
             return None
         if self.before_input is not None:
             self.before_input(tensor, leaf)
-        if (
-            KEY in tensor.__dict__
-            and self.semantic_checks.on
-            and (actual := rejected_type(tensor, leaf.type))
-        ):
+        if self.semantic_checks.on and (actual := rejected_type(tensor, leaf.type)):
             return Fault(Problem.TAG, leaf, tensor, place, actual)
         return None
 

@@ -28,6 +28,11 @@ _UNPACKS = (typing.Unpack, typing_extensions.Unpack)
 _STAND_FOR: dict[Any, type] = {typing.LiteralString: str, typing.TypeGuard: bool, typing.TypeIs: bool}
 _NONE = nodes.Instance((NoneType,))
 
+_LIBRARIES = frozenset({"builtins", "collections", "typing", "torch", "numpy", "jaxtyping"})
+_MAX_KNOWN = 4096
+
+_known: dict[tuple[Any, ...], Node | None] = {}
+"""A codebase repeats a few annotations thousands of times."""
 _without_arrays: weakref.WeakSet[type] = weakref.WeakSet()
 """Records that declare nothing. A config class with a hundred fields is read once, not for each function."""
 
@@ -75,6 +80,33 @@ class Context:
 
 def read_annotation(annotation: Any, context: Context) -> Node | None:
     """Return the node for an annotation, or `None` if it gives nothing to check."""
+    key = annotation, context.plain, context.in_union, context.declared, context.shared
+    try:
+        return _known[key]
+    except KeyError:
+        node = _read_whole(annotation, context)
+    except TypeError:  # Something in it has no hash.
+        return _read_whole(annotation, context)
+    if _is_closed(annotation):
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        _known[key] = node
+    return node
+
+
+def _is_closed(annotation: Any) -> bool:
+    """Tell whether an annotation means the same wherever it is written, and keeps no user's class alive."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _is_closed(annotation.__origin__)
+    if origin is not None:
+        return _is_closed(origin) and all(map(_is_closed, get_args(annotation)))
+    if isinstance(annotation, type):
+        return annotation.__module__.partition(".")[0] in _LIBRARIES and not records.is_record(annotation)
+    return annotation is None or annotation is ...
+
+
+def _read_whole(annotation: Any, context: Context) -> Node | None:
     node = _read(annotation, context)
     if node is None or context.plain or type(node) is nodes.Leaf:
         return node

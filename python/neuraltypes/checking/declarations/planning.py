@@ -1,5 +1,6 @@
 """Lays declared types over a function's signature to make a plan."""
 
+import functools
 import inspect
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
@@ -49,10 +50,12 @@ def build_plan(
     elif "return" in annotated:
         results = (Port("return", annotated["return"], required=True),)
     plan = Plan(tuple(ports), results, outputs is not None, positional, keywords, annotated.get("yield"))
-    if any(type(node) is not Leaf for node in annotated.values()):
+    everything = (*plan.every_input, *(results or ()))
+    distinct = {port.node for port in everything}
+    written = [node for each in distinct for node in nodes.descendants(each, into_records=False)]
+    if any(map(nodes.is_record, written)):
         plan = _sharing_names(plan)
-    everything = (*plan.every_input, *(plan.outputs or ()))
-    if any(leaf.formulas for port in everything for leaf in leaves(port.node, into_records=False)):
+    if any(type(node) is Leaf and node.formulas for node in written):
         if not binds_more:
             _check_formulas(plan, everything, "port")
         _check_formulas(plan, plan.every_input, "input")
@@ -105,6 +108,7 @@ def _annotated_inputs(signature: inspect.Signature, annotated: Mapping[str, Node
     return named, positional, keywords
 
 
+@functools.lru_cache(maxsize=4096)
 def _leaf(declared: NeuralType, depth: int, ignore_collections: bool) -> Leaf:
     return Leaf(declared, depth, any_depth=ignore_collections or (declared.is_void and depth == 0))
 
