@@ -6,11 +6,25 @@ from neuraltypes.types.interning import Interned
 
 
 class AxisKindAbstract(Enum):
-    """Subclass this to define kinds of axes of your own."""
+    """Subclass this to define kinds of axes of your own.
+
+    Examples:
+        >>> from neuraltypes import AxisKindAbstract, AxisType, NeuralType
+        >>> class Graph(AxisKindAbstract):
+        ...     Node = 0
+        >>> print(NeuralType(["B", AxisType(Graph.Node)]))
+        (B, Node)
+    """
 
 
 class AxisKind(AxisKindAbstract):
-    """The built-in kinds of axes."""
+    """The built-in kinds of axes.
+
+    Examples:
+        >>> from neuraltypes import AxisKind
+        >>> AxisKind.from_str("T") is AxisKind.Time
+        True
+    """
 
     Batch = 0
     Time = 1
@@ -59,7 +73,18 @@ _KINDS = {label.lower(): kind for kind in AxisKind for label in _LABELS[kind]}
 
 
 class AxisType(Interned):
-    """One axis: its kind, and its size if that is fixed."""
+    """One axis of a `NeuralType`.
+
+    Args:
+        kind: What the axis stands for.
+        size: Its size, if that is fixed.
+        is_list: NeMo's mark for an axis that is a Python list. It only takes part in comparing two types.
+
+    Examples:
+        >>> from neuraltypes import AxisKind, AxisType, NeuralType
+        >>> print(NeuralType(["B", AxisType(AxisKind.Dimension, 80)]))
+        (B, D=80)
+    """
 
     def __init__(
         self, kind: AxisKindAbstract = AxisKind.Any, size: int | None = None, is_list: bool = False

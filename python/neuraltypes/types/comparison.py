@@ -5,7 +5,13 @@ from typing import Any
 
 
 class NeuralTypeComparisonResult(Enum):
-    """How the type on the left of `compare` relates to the one on the right."""
+    """How the type on the left of `compare` relates to the one on the right.
+
+    Examples:
+        >>> from neuraltypes import NeuralType
+        >>> NeuralType(("B", "T")).compare(NeuralType(("T", "B")))
+        <NeuralTypeComparisonResult.TRANSPOSE_SAME: 4>
+    """
 
     SAME = 0
     LESS = 1  # The left one is the more specific.

@@ -11,6 +11,13 @@ class ElementType(Interned):
     """The meaning of a tensor's elements. A port accepts its own element type and any subclass of it.
 
     Subclass it for a meaning of your own. An instance is frozen when its `__init__` returns.
+
+    Examples:
+        >>> from neuraltypes import ElementType
+        >>> class Boxes(ElementType): ...
+        >>> class Corners(Boxes): ...
+        >>> Boxes().compare(Corners()).name
+        'GREATER'
     """
 
     @property

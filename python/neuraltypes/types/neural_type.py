@@ -18,8 +18,18 @@ from neuraltypes.types.shapes import Dim, Layout, layout_of
 class NeuralType(Interned):
     """The type of a tensor: the kinds of its axes and the meaning of its elements.
 
-    `axes` holds labels such as `"B"` or `AxisType` objects; `None` allows any rank. An `optional` port may
-    be left out. Types are immutable, and equal ones are the same object.
+    This is NeMo's spelling, which checks no sizes and no dtype; `spec` checks those too. Types are immutable,
+    and equal ones are the same object.
+
+    Args:
+        axes: Labels such as `"B"`, or `AxisType` objects. `None` allows any rank.
+        elements_type: What the values mean, such as `LogitsType()`.
+        optional: Whether the argument or output may be left out.
+
+    Examples:
+        >>> from neuraltypes import LogitsType, NeuralType
+        >>> print(NeuralType(("B", "T", "D"), LogitsType()))
+        (B, T, D) LogitsType
     """
 
     strict: ClassVar[bool] = False
