@@ -58,6 +58,13 @@ def patch_nemo() -> None:
     """Make NeMo's collections, and all code that imports NeMo's `typecheck` and types, run on ours.
 
     Call it before NeMo is imported, or it raises `RuntimeError`. A second call does nothing.
+
+    Examples:
+        >>> import neuraltypes
+        >>> neuraltypes.patch_nemo()  # doctest: +SKIP
+        >>> from nemo.core.neural_types import NeuralType  # doctest: +SKIP
+        >>> NeuralType is neuraltypes.NeuralType  # doctest: +SKIP
+        True
     """
     if not sys.modules.keys().isdisjoint(_HOOKS):
         raise RuntimeError(
