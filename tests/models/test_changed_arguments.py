@@ -100,3 +100,21 @@ def test_an_argument_that_could_not_be_stored_may_bring_another_layer(path):
         Tuned(activation=lambda: nn.ELU(0.5)).save_to(path)
     assert type(Tuned.restore_from(path, arguments={"activation": nn.Tanh}).activation) is nn.Tanh
     assert Tuned.restore_from(path, arguments={"activation": nn.ELU}).activation.alpha == 1
+
+
+class Adapting(NeuralModule):
+    def __init__(self, backbone, rate=0.1):
+        super().__init__()
+        backbone[1] = nn.Linear(3, 2)
+        self.backbone, self.drop = backbone, nn.Dropout(rate)
+
+
+def test_a_module_that_is_passed_in_is_changed_by_one_constructor_only(path):
+    def backbone():
+        return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+    model = Adapting(backbone()).double()
+    with pytest.warns(NeuralTypeWarning, match="backbone"):
+        model.save_to(path)
+    again = Adapting.restore_from(path, arguments={"backbone": backbone(), "rate": 0.5})
+    assert everything(again) == everything(model)

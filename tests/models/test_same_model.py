@@ -429,3 +429,28 @@ def test_a_tensor_of_the_users_own_class_comes_back(any_path):
     model = Marking()
     model.save_to(any_path)
     assert everything(Marking.restore_from(any_path)) == everything(model)
+
+
+class Masked(NeuralModule):
+    def __init__(self, layers):
+        super().__init__()
+        for layer in range(layers):
+            self.register_buffer(f"mask{layer}", torch.ones(200, 200).tril(), persistent=False)
+        self.linear = nn.Linear(2, 2)
+        self.freeze()
+
+
+def test_equal_non_persistent_buffers_are_stored_once(path):
+    model = Masked(20)
+    model.mask7 += 1
+    model.save_to(path)
+    assert path.stat().st_size < 3 * model.mask0.nbytes
+    assert everything(Masked.restore_from(path)) == everything(model)
+
+
+def test_a_freeze_by_the_constructor_that_was_undone_stays_undone(path):
+    model = Masked(0)
+    model.unfreeze()
+    model.save_to(path)
+    with pytest.raises(ValueError, match="has not been called"):
+        Masked.restore_from(path).unfreeze(partial=True)

@@ -40,7 +40,7 @@ def portable(state: State) -> Portable:
             if problem and is_dense(value) and key.rpartition(".")[2] != "_extra_state":
                 # Its values are loaded into the constructor's tensor, which has the class and the attributes.
                 with torch._C.DisableTorchFunctionSubclass():
-                    value = Tensor.detach(value)
+                    value = Tensor.detach(value)  # type: ignore[arg-type]
             elif problem:
                 unreadable[key] = problem
                 continue

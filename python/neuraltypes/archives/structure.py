@@ -4,6 +4,7 @@ A save records these by name. A restore imposes them on the model that the const
 """
 
 import copy
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -100,13 +101,14 @@ def record(model: nn.Module) -> tuple[Structure, bytes]:
     """The model's structure, and the bytes of its non-persistent buffers."""
     found = structure_of(model)
     tensors, data = dict(found.tensors), bytearray()
-    starts: dict[int, int] = {}
+    starts: dict[bytes, int] = {}  # by digest, since every layer may have a copy of one mask
     for name, slot in _slots(model).items():
         if not slot.is_persistent and tensors[name].storage is not None:
-            if tensors[name].tensor not in starts:
-                starts[tensors[name].tensor] = len(data)
-                data += memory_of(packed(slot.tensor))
-            tensors[name] = replace(tensors[name], saved_at=starts[tensors[name].tensor])
+            values = memory_of(packed(slot.tensor))
+            start = starts.setdefault(hashlib.sha256(values).digest(), len(data))
+            if start == len(data):
+                data += values
+            tensors[name] = replace(tensors[name], saved_at=start)
     return Structure(tensors, found.modules), bytes(data)
 
 
@@ -227,8 +229,10 @@ def set_flags(model: nn.Module, saved: Structure) -> None:
                 slot.tensor.dtype
             )
     for name, module in _modules(model):
-        if name in saved.modules and (before := saved.modules[name].trainable_before_freeze) is not None:
-            vars(module)["_frozen_grad_map"] = dict(before)
+        if name in saved.modules:
+            vars(module).pop("_frozen_grad_map", None)
+            if (before := saved.modules[name].trainable_before_freeze) is not None:
+                vars(module)["_frozen_grad_map"] = dict(before)
 
 
 def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:

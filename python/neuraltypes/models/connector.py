@@ -1,5 +1,6 @@
 """Saves and restores models. Subclass it to change how."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -143,10 +144,10 @@ def _as_saved(
     given = {name: value for name, value in choice.arguments.items() if name in _lacking(archive, model)}
     for device in torch.device("meta"), nullcontext():  # some constructors need the values of their tensors
         # A config may be overridden just because it no longer builds.
-        with suppress(Exception), torch.random.fork_rng(devices=[]), device:
-            stored = overrides.choose(archive, None, given)
+        with suppress(Exception), torch.random.fork_rng(devices=[]):
+            stored = overrides.choose(archive, None, copy.deepcopy(given))  # the constructor may change them
             unpacker = Unpacker(archive, stored.vouched)
-            with restoring.in_force(replace(trust, vouched=stored.vouched), unpacker):
+            with restoring.in_force(replace(trust, vouched=stored.vouched), unpacker), device:
                 config = unpacker.localized(stored.config)
                 return restoring.build_model(target, config, None, stored, **loader.sizes)
     return None
