@@ -43,7 +43,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("Entry") = make_entry_class();
   make_pending_class();
   module.def("route_wrapper", route_wrapper, "wrapper"_a);
-  module.def("route_check", route_check, "check"_a, "plan_for"_a, "state"_a);
+  module.def("route_checks", route_checks, "of_check"_a, "of_variable"_a, "state"_a);
 
   module.def("set_immutable_classes", set_immutable_classes, "classes"_a);
   module.def("memoize_constructor", memoize_constructor, "cls"_a, "on"_a);

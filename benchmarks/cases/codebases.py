@@ -1,4 +1,4 @@
-"""What a jaxtyping codebase adds to single calls: plain annotations, checks in a body, and the import hook."""
+"""What a jaxtyping codebase pays for: plain annotations, checks in a body, and the import hook."""
 
 import importlib
 import sys
@@ -48,6 +48,7 @@ def run{n}(x, mask):
         layer.move(x), layer.reset(), layer.size,
     )
 """
+IN_PLACE = 'Float[Tensor, "b d t"]'
 HEAD = "import torch\nfrom jaxtyping import Bool, Float\nfrom torch import Tensor\n"
 
 
@@ -82,12 +83,12 @@ def plain_parameters(contender: Contender) -> Overhead:
     )
 
 
-def in_a_body(count: int, contender: Contender) -> Overhead:
+def in_a_body(count: int, annotation: str, contender: Contender) -> Overhead:
     """What each of `count` checks adds to a checked call, with its share of keeping the call's sizes."""
-    line = 'assert isinstance(y, Float[Tensor, "b d t"])' if contender == JAXTYPING else 'check(y, "b d t")'
+    line = f"assert isinstance(y, {annotation})" if contender == JAXTYPING else 'check(y, "b d t")'
 
     def function_with(body: str) -> Callable[..., object]:
-        names = {"Float": Float, "Tensor": Tensor, "__name__": __name__}
+        names = {"Float": Float, "Tensor": Tensor, "Alias": Float[Tensor, "b d t"], "__name__": __name__}
         names |= {} if contender == JAXTYPING else {"check": ours().check}
         exec(f'def function(x: Float[Tensor, "b t d"], y): {body}', names)  # noqa: S102
         return checked(contender, names["function"])  # type: ignore[no-any-return]
@@ -144,8 +145,13 @@ def added_by_hook(contender: Contender) -> float:
 
 CASES = [
     Case("3 arrays and 3 plain parameters", plain_parameters, [Cheaper(OURS, JAXTYPING, 100)]),
-    Case("one check in a body", partial(in_a_body, 1), [Cheaper(OURS, JAXTYPING, 20)]),
-    Case("each of 4 checks in a body", partial(in_a_body, 4), [Cheaper(OURS, JAXTYPING, 20)]),
+    Case("one check in a body", partial(in_a_body, 1, IN_PLACE), [Cheaper(OURS, JAXTYPING, 20)]),
+    Case("each of 4 checks in a body", partial(in_a_body, 4, IN_PLACE), [Cheaper(OURS, JAXTYPING, 20)]),
+    Case(
+        "one check in a body, against an alias",
+        partial(in_a_body, 1, "Alias"),
+        [Cheaper(OURS, JAXTYPING)],
+    ),
     Case(
         "importing 3,000 definitions under the hook, and calling each once",
         lambda contender: Reading(partial(added_by_hook, contender), "s"),

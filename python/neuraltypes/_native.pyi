@@ -28,8 +28,11 @@ class Plan(metaclass=_Pybind11Type):
 def route_wrapper(wrapper: Callable[..., Any]) -> None:
     """Let the calls of a wrapper go straight to its entry, without a frame."""
 
-def route_check(check: Callable[..., Any], plan_for: Callable[[Any], Plan | None], state: str) -> None:
-    """Let `check` pass a value in C++, where the wrapper has its call in the variable called `state`."""
+def route_checks(of_check: tuple[Any, Any], of_variable: tuple[Any, Any], state: str) -> None:
+    """Let `check` and `check_variable` pass a value in C++. A wrapper has its call in the variable `state`.
+
+    Each comes with a function that takes its other arguments, and returns a `Plan` or `None`.
+    """
 
 def set_immutable_classes(classes: tuple[type, ...]) -> None:
     """Let remembered constructors compare arguments of these classes by identity."""

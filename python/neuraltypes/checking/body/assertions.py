@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -130,10 +131,14 @@ def _require(frame: FrameType, expected: ValuePlan, value: Any) -> None:
 
 
 @never_compiled
-def _native_plan(declared: Any) -> Any:
-    expected = expectations.plan_for_check(declared)
-    return None if expected.unresolved else expected.native
+def _native_plan(plan_for: Callable[..., ValuePlan | None], *declaration: Any) -> Any:
+    expected = plan_for(*declaration)
+    return None if expected is None or expected.unresolved else expected.native
 
 
 if extension.LOADED:
-    extension.native.route_check(check, _native_plan, STATE)
+    extension.native.route_checks(
+        (check, partial(_native_plan, expectations.plan_for_check)),
+        (check_variable, partial(_native_plan, expectations.plan_for_variable)),
+        STATE,
+    )

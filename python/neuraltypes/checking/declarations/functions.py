@@ -106,7 +106,7 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
         elif origin is Union:  # A generator is never `None`. An arm that is no stream may allow any item.
             arms = [_stream_parts(arm, context) for arm in arguments if arm is not NoneType]
             sides = [side for side in RESULTS if all(side in arm for arm in arms)]
-            return {side: Union[*(arm[side] for arm in arms)] for side in sides}  # noqa: UP007
+            return {side: Union[*(arm[side] for arm in arms)] for side in sides}
         elif isinstance(annotation, TypeAliasType):
             annotation = annotation.__value__
         elif isinstance(origin, TypeAliasType) and getattr(origin.__value__, "__parameters__", ()):
