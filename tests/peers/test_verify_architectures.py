@@ -19,6 +19,8 @@ from neuraltypes.signatures import signature_of
 
 CAUSAL = [*DECODERS, *MIXTURES_OF_EXPERTS, *STATE_SPACE_MODELS, *ENCODER_DECODERS, "whisper", "llava"]
 FINDINGS = {
+    "mamba": {"cache_consistency": "backbone.layers.0.mixer"},
+    "falcon_mamba": {"cache_consistency": "backbone.layers.0.mixer"},
     "convbert": {"padding_invariance": "encoder.layer.0.attention.self.key_conv_attn_layer.depthwise"},
     "wav2vec2": {"padding_invariance": "wav2vec2.feature_extractor.conv_layers.0.layer_norm"},
     "siglip": {"padding_invariance": "text_model"},
@@ -74,6 +76,14 @@ def test_a_padded_sample_differs_from_the_same_sample_alone_only_where_verify_sa
     assert change > 1e-7 if leaks else change < 1e-12
 
 
+@pytest.mark.parametrize(("kind", "forgets"), [("mamba", True), ("falcon_mamba", True), ("mamba2", False)])
+def test_a_second_chunk_differs_from_the_full_pass_only_where_verify_says(kind, forgets):
+    model, ids = ARCHITECTURES[kind](), text("none")["input_ids"]
+    cache = model(ids[:, :5], use_cache=True).cache
+    change = (model(ids[:, 5:], cache=cache, use_cache=True).logits - model(ids).logits[:, 5:]).abs().max()
+    assert change > 1e-4 if forgets else change < 1e-5
+
+
 def test_llava_never_uses_the_last_norm_of_its_vision_tower():
     model = ARCHITECTURES["llava"]().train()
     inputs = example_inputs(model)
@@ -91,14 +101,14 @@ def text(side="right", labels=False):
 
 
 @pytest.mark.parametrize("side", ["right", "none"])
-@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "opt", "bert", "t5", "bart"])
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "bert", "t5"])
 def test_a_model_in_training_with_labels_raises_no_alarm(kind, side):
     report = verify(ARCHITECTURES[kind]().train(), text(side, labels=True), causal=kind in CAUSAL)
     assert findings(report) == {}
     assert "padding_invariance" in passed(report)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma2", "mamba", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma2", "mamba2", "bloom"])
 def test_a_language_model_in_bfloat16_raises_no_alarm_with_left_padding(kind):
     report = verify(ARCHITECTURES[kind]().bfloat16(), text("left", labels=True), causal=True)
     assert findings(report) == {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuraltypes.running.roles import CACHED_STEPS, CACHES, cache_in, usual_port
+from neuraltypes.running.roles import CACHED_STEPS, cache_in, usual_port
 from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment
@@ -65,13 +65,14 @@ class _Decoding:
         names = [name for name, _ in followers]
         self.axes = {name: axis for name, axis in followers if names.count(name) == 1}
         """The time axis of each output that is compared. A map of attention has two, and is not."""
+        self._masks_the_cache = False
         self.steps = self.alignment.valid_steps(self.values, self.outputs, measure=False)
 
     def judge(self) -> Result:
         covered, notes = [], []
         for way, cuts in self._schedules().items():
             try:
-                found = first_mismatch(self.runner, partial(self._pairs, cuts))
+                found = self._mismatch(cuts)
             except Refused as refusal:
                 notes.append(f"decoding {way} could not be judged, because {refusal}")
                 continue
@@ -82,6 +83,24 @@ class _Decoding:
             return Result("skipped", notes[0] if notes else "the sequence is too short to be divided")
         ports = listing([port.name for port in self.timeline.ports])
         return Result("passed", f"{ports}, decoded {' and '.join(covered)}", notes=tuple(notes))
+
+    def _mismatch(self, cuts: list[int]) -> Mismatch | None:
+        """Attention takes a mask over the cached steps too, and a recurrence only over the new ones."""
+        has_mask = any(carrier.role == "mask" for carrier in self.timeline.carriers)
+        found: dict[bool, Mismatch] = {}
+        refusals = []
+        for whole in (True, False) if has_mask else (False,):
+            self._masks_the_cache = whole
+            try:
+                if (mismatch := first_mismatch(self.runner, partial(self._pairs, cuts))) is None:
+                    return None
+                found[whole] = mismatch
+            except Refused as refusal:
+                refusals.append(refusal)
+        if not found:
+            raise refusals[0]
+        self._masks_the_cache, mismatch = next(iter(found.items()))
+        return mismatch
 
     def _schedules(self) -> dict[str, list[int]]:
         """Return the steps at which the sequence is cut. A model with a stride gets whole frames."""
@@ -118,7 +137,7 @@ class _Decoding:
         """Run the steps from `start` to `end`, and return their outputs and the new state."""
         runner, argument = self.runner, self.runner.cache_argument
         chunk = self.alignment.with_steps(self.values, self.timeline, torch.arange(start, end, device="cpu"))
-        if argument in CACHES and not callable(runner.options.cache):  # Its mask covers the cached steps too.
+        if self._masks_the_cache:
             so_far = self.alignment.with_steps(self.values, self.timeline, torch.arange(end, device="cpu"))
             chunk |= {mask.name: so_far[mask.name] for mask in self.timeline.carriers if mask.role == "mask"}
         arguments = runner.arguments(chunk)
@@ -171,7 +190,9 @@ class _Decoding:
                     piece, whole = outputs[name].tensor, decoded[name]
                     # A decoder may return only the last step of a chunk. With a stride, frames follow on.
                     is_aligned = whole.shape[axis] == self.timeline.size
-                    at = max(end - piece.shape[axis], 0) if is_aligned else int(filled[name].sum())
+                    if is_aligned and piece.shape[axis] > end - start:
+                        raise Refused(f"{name} had {piece.shape[axis]} steps for a chunk of {end - start}")
+                    at = end - piece.shape[axis] if is_aligned else int(filled[name].sum())
                     count = min(piece.shape[axis], whole.shape[axis] - at)
                     whole.narrow(axis, at, count).copy_(piece.narrow(axis, 0, count))
                     filled[name][at : at + count] = True
