@@ -489,9 +489,10 @@ def optimizer_that_needs_no_gradients():
 
 
 @sound
-def empty_step_before_training():
+def empty_steps_before_training():
     optimizer = sgd(model := mlp())
-    optimizer.step()
+    for _ in range(4):
+        optimizer.step()
     train(model, optimizer)
 
 

@@ -293,6 +293,13 @@ def test_a_second_thread_cannot_watch_at_the_same_time():
     assert len(errors) == 1
 
 
+def test_a_models_other_attributes_are_not_touched():
+    model, trainer = mlp(), mlp()
+    vars(model).update(trainer=weakref.proxy(trainer), helpers=[weakref.proxy(trainer)])
+    del trainer
+    assert watched(lambda: train(model)).ok
+
+
 def test_a_tensor_whose_memory_is_freed_between_uses_is_not_read():
     def program():
         model, spare = mlp(), nn.Parameter(torch.ones(1000))

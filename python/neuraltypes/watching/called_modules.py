@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -112,13 +112,17 @@ def _owners_in(model: nn.Module, seen: set[int]) -> Iterator[Owner]:
                         yield Owner(item, _joined(path, key + step), model, module, type(container).__name__)
 
 
-def _held_in(container: object, depth: int = 2) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
-    """Yield the modules and parameters near the start of a plain container, which may be a vocabulary."""
-    if depth and isinstance(container, list | tuple | dict):
+def _held_in(container: Any, depth: int = 2) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+    """Yield the modules and parameters near the start of a plain container, which may be a vocabulary.
+
+    It goes by `type`, since `isinstance` would run a proxy's own code.
+    """
+    kind = type(container)
+    if depth and issubclass(kind, list | tuple | dict):
         for key, item in islice(
-            container.items() if isinstance(container, dict) else enumerate(container), 256
+            dict.items(container) if issubclass(kind, dict) else enumerate(container), 256
         ):
-            if isinstance(item, nn.Module) or type(item) is nn.Parameter:
+            if issubclass(type(item), nn.Module) or type(item) is nn.Parameter:
                 yield f".{key}", item
             else:
                 yield from ((f".{key}{step}", part) for step, part in _held_in(item, depth - 1))

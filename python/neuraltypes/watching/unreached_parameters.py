@@ -71,8 +71,8 @@ class UnreachedParameters:
     ) -> None:
         """Look at the gradients that `optimizer` is about to apply."""
         is_torchs = type(optimizer).__module__.startswith("torch.optim")
-        if not (step.backward_passes or sizes or is_torchs):
-            return  # It may need no gradients.
+        if not (step.backward_passes or sizes or (is_torchs and step.modules.calls)):
+            return  # It may need no gradients. Or the program skips a batch, or winds a scheduler forward.
         parameters = parameters_of(optimizer)
         is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
         cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
