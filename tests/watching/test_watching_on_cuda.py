@@ -103,3 +103,9 @@ def test_workers_can_be_forked_in_a_watched_step():
         return first + model(x.cuda()).mean()
 
     assert watched(lambda: train(mlp().cuda(), steps=2, loss=loss)).ok
+
+
+def test_a_checkpoint_repeats_compiled_code_as_it_first_ran():
+    block = torch.compile(mlp().cuda(), backend="aot_eager")
+    run = functools.partial(checkpoint, block, use_reentrant=False)
+    assert watched(lambda: train(block, steps=9, loss=lambda _: on_gpu(run))).ok
