@@ -44,7 +44,12 @@ def decorating_and_calling(contender: Contender) -> Call:
         (decorator_for(contender, forward), forward, {f"{stem}{index}": x for index in range(3)})
         for stem, forward in methods(contender, METHODS)
     ]
-    return lambda: [decorate(forward).__get__(module)(**arguments) for decorate, forward, arguments in calls]
+
+    def import_and_run() -> object:
+        bound = [(decorate(forward).__get__(module), arguments) for decorate, forward, arguments in calls]
+        return [method(**arguments) for method, arguments in bound]
+
+    return import_and_run
 
 
 STEPS = {

@@ -69,7 +69,7 @@ def classes():
             with suppress(ModuleNotFoundError):
                 for _, cls in inspect.getmembers(importlib.import_module(name), inspect.isclass):
                     if cls.__module__ == name:  # `@experimental` wraps a class in a proxy.
-                        found[f"{name}.{cls.__name__}"] = inspect.unwrap(cls)
+                        found[f"{name}.{cls.__name__}"] = getattr(cls, "__wrapped__", cls)
     return found
 
 

@@ -70,7 +70,7 @@ checks = Switch(on=not DISABLED_FOR_GOOD)
 semantic_checks = Switch()
 wrapping = Switch()
 unobserved = Switch()
-"""Off while any thread has an observer, which sends every call through `Site.call`."""
+"""Off while any thread has an observer, which sends every call through `calls.python_call`."""
 
 
 def is_typecheck_enabled() -> bool:
