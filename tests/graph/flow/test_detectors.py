@@ -431,6 +431,8 @@ def test_a_mask_that_masks_nothing_is_found(program):
     chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, -1e9)),
     blank_queries=lambda: written_attention(lambda scores: scores.masked_fill(~present()[..., None], 0)),
     masked_elsewhere=lambda: written_attention(lambda s: (s.masked_fill(causal() == 0, -1e9).max(), s)[1]),
+    cleaned=lambda: written_attention(lambda scores: scores.masked_fill(scores.isnan(), 0)),
+    rectified=lambda: written_attention(lambda scores: torch.where(scores > 0, scores, 0)),
     own_position=lambda: written_attention(lambda scores: scores + torch.eye(T)),
     dropped_keys=lambda: written_attention(lambda scores: scores * torch.full_like(scores, 0.9).bernoulli()),
     distances=lambda: written_attention(lambda scores: scores.masked_fill(causal() == 0, 1e9) / -2),

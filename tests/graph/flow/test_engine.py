@@ -149,6 +149,11 @@ def stretched(x: Annotated[Tensor, spec("B T")], target_lengths: Lengths):
     return x
 
 
+@typecheck
+def aligned(scores, targets: Annotated[Tensor, spec("B T")], input_lengths: Lengths, target_lengths: Lengths):
+    return scores
+
+
 def holding(meaning, values):
     return lambda: Sink(spec("B V", meaning))(values())
 
@@ -167,6 +172,7 @@ def holding(meaning, values):
         (holding(ProbsType, lambda: torch.rand(2, 5) + 1), "is declared to hold probabilities"),
         (holding(LogprobsType, lambda: torch.rand(2, 5) + 1), "is declared to hold log-probabilities"),
         (lambda: halved(torch.rand(2, 8), torch.tensor([8, 6]), 2), None),
+        (lambda: aligned(None, torch.rand(1, 3), torch.tensor([30]), torch.tensor([3])), None),
         (lambda: stretched(torch.rand(2, 8), torch.tensor([30, 20])), None),
         (holding(ProbsType, lambda: torch.ones(2, 5).bfloat16() + 2**-7), None),
         (holding(ProbsType, lambda: nn.functional.dropout(torch.ones(2, 5).sigmoid())), None),

@@ -45,8 +45,8 @@ _MASKS_AGAIN = families.SUMS | families.CHOICES
 _ADDS_NOTHING = "is a mask of zeros and ones, which is added to the scores and masks nothing"
 _INVERTED = "is inverted: it hides the tokens or the past, and leaves the padding or the future"
 _MASKED_FILL = "scores.masked_fill(mask == 0, -inf)"
-_NO_MASKS = families.named("eye bernoulli")
-"""These make a bias towards each position itself, and dropout."""
+_NO_MASKS = families.named("eye bernoulli isnan isinf isfinite")
+"""These make a bias towards each position itself, drop keys out, or clean the scores."""
 
 
 def _compact(mask: Tensor) -> Tensor:
@@ -110,9 +110,7 @@ def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspi
     if not result.traits & LEARNED and name != "baddbmm":
         at = int(_are_scores(flows[0]))
     mask = flows[at]
-    if mask.traits & LEARNED or not mask.shape or not (name == "baddbmm" or _are_scores(flows[1 - at])):
-        return None
-    if any(each.operation in _NO_MASKS for each in islice(mask.history(), 4)):
+    if not mask.shape or not (name == "baddbmm" or _are_scores(flows[1 - at])) or not _may_be_a_mask(mask):
         return None
     zeroes = "is a mask that sets scores to 0, and the softmax still gives them weight"
     conflict = Conflict(zeroes if name == "mul" else _ADDS_NOTHING, _MASKED_FILL, got=shown(mask), rule=RULE)
@@ -135,6 +133,10 @@ def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
     else:
         (scores, mask), value = flows, operation.argument(2, "value")
     if not isinstance(value, int | float) or len(result.shape) < 2 or not _are_scores(scores):
+        return None
+    if name != "tril" and not (
+        _may_be_a_mask(mask) and operation.tensors[flows.index(mask)].dtype is torch.bool
+    ):
         return None
     if value >= -1:
         problem = f"sets the masked scores to {value}, and the softmax still gives them weight"
@@ -179,6 +181,13 @@ class _Used(Suspicion):
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> None:
         self.cleared.alarm = None
+
+
+def _may_be_a_mask(flow: Flow) -> bool:
+    """What depends on the weights is a bias or a threshold, and not a mask of the data."""
+    return not flow.traits & LEARNED and _NO_MASKS.isdisjoint(
+        each.operation for each in islice(flow.history(), 4)
+    )
 
 
 def _are_scores(flow: Flow) -> bool:

@@ -83,11 +83,14 @@ def _needs_no_look(port: Declared) -> bool:
 
 
 def _lengths(lengths: Declared, ports: Sequence[Declared], side: str) -> Reading | None:
-    """Lengths belong to the port that they are named after, or else to the longest sequence of the call."""
+    """Lengths belong to the port that they are named after, or else to the longest that has none."""
+    others = [
+        each.port for each in ports if each is not lengths and isinstance(each.stated.elements, LENGTHS)
+    ]
     sequences = [
         (each.flow.shape[at], each.port)
         for each in ports
-        if each is not lengths
+        if each is not lengths and not any(is_named_for(other, each.port) for other in others)
         for at in each.stated.axes_of(AxisKind.Time) or each.flow.known.axes_of(AxisKind.Time)
     ]
     namesakes = [each for each in sequences if is_named_for(lengths.port, each[1])]
