@@ -42,9 +42,13 @@ _CARRIES = (
     | families.CLAMPS
 )
 _MASKS_AGAIN = families.SUMS | families.CHOICES
-_ADDS_NOTHING = "is a mask of zeros and ones, which is added to the scores and masks nothing"
+_ADDS_NOTHING = "holds zeros and ones, which are added to the scores and mask nothing"
 _INVERTED = "is inverted: it hides the tokens or the past, and leaves the padding or the future"
+_ZEROES = "sets scores to 0, and the softmax still gives them weight"
+_NEGATE = "negate the mask"
 _MASKED_FILL = "scores.masked_fill(mask == 0, -inf)"
+_HIDDEN = -1e3
+"""Adding less than this to a score hides it."""
 _NO_MASKS = families.named("eye bernoulli isnan isinf isfinite")
 """These make a bias towards each position itself, drop keys out, or clean the scores."""
 
@@ -85,6 +89,19 @@ def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
 
 
+def _added(mask: Tensor, hint: str, got: str | None = None) -> Reading | None:
+    """Return a reading of a mask that is added to scores: it may hide nothing, or the wrong positions."""
+    idle = _zeros_and_ones(mask, Conflict(_ADDS_NOTHING, hint, got=got, rule=RULE))
+    if not has_values(mask) or not mask.is_floating_point():
+        return idle
+    with unseen():
+        inverted = _inverted(_compact(mask) < _HIDDEN, True, Conflict(_INVERTED, _NEGATE, got=got, rule=RULE))
+        if idle is None or inverted is None:
+            return idle or inverted
+        numbers, cut = torch.cat([idle.numbers, inverted.numbers]), len(idle.numbers)
+    return Reading(numbers, lambda *signs: idle.verdict(*signs[:cut]) or inverted.verdict(*signs[cut:]))
+
+
 def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
     for port, (position, meaning) in _MASKS[operation.name].items():
         mask = operation.argument(position, port)
@@ -93,7 +110,7 @@ def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
             continue
         hint = f"pass a bool mask that is {meaning}, or a float mask of 0 and -inf"
         if mask.is_floating_point():
-            reading = _zeros_and_ones(mask, Conflict(_ADDS_NOTHING, hint, rule=RULE))
+            reading = _added(mask, hint)
         else:
             hides = operation.name == "multi_head_attention_forward"
             reading = _inverted(mask, hides, Conflict(_INVERTED, hint, rule=RULE))
@@ -112,9 +129,12 @@ def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspi
     mask = flows[at]
     if not mask.shape or not (name == "baddbmm" or _are_scores(flows[1 - at])) or not _may_be_a_mask(mask):
         return None
-    zeroes = "is a mask that sets scores to 0, and the softmax still gives them weight"
-    conflict = Conflict(zeroes if name == "mul" else _ADDS_NOTHING, _MASKED_FILL, got=shown(mask), rule=RULE)
-    reading = _zeros_and_ones(operation.tensors[at], conflict)
+    if name == "mul":
+        reading = _zeros_and_ones(
+            operation.tensors[at], Conflict(_ZEROES, _MASKED_FILL, got=shown(mask), rule=RULE)
+        )
+    else:
+        reading = _added(operation.tensors[at], _MASKED_FILL, shown(mask))
     return reading and _Unmasked(
         monitor.alarm(operation, NO_CONFLICT, "mask", mask), name != "mul", mask.shape, reading=reading
     )
@@ -142,7 +162,7 @@ def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
         problem = f"sets the masked scores to {value}, and the softmax still gives them weight"
         conflict = Conflict(problem, "fill them with -inf, or with torch.finfo(scores.dtype).min", rule=RULE)
         return _Unmasked(monitor.alarm(operation, conflict), False, mask.shape)
-    conflict = Conflict(_INVERTED, "negate the mask", got=shown(mask), rule=RULE)
+    conflict = Conflict(_INVERTED, _NEGATE, got=shown(mask), rule=RULE)
     reading = _inverted(operation.tensors[flows.index(mask)], hides, conflict)
     return reading and _Unmasked(
         monitor.alarm(operation, NO_CONFLICT, "mask", mask), False, mask.shape, reading=reading

@@ -53,7 +53,8 @@ class _NormalisedTwice(Suspicion):
             return None
         for tensor, flow in zip(operation.tensors, flows, strict=True):
             is_other = self not in flow.suspicions and not isinstance(flow.known.elements, ProbsType)
-            if is_other and tensor.requires_grad and flow.shape:
+            is_weighed = name == "mul" and len(flow.shape) > 2 and flows[0].shape != flows[-1].shape
+            if is_other and flow.shape and (tensor.requires_grad or is_weighed):
                 return None
         is_likelihood = result.traits & LOGARITHM
         if name in families.LOSSES or not result.shape or (name == "gather" and is_likelihood):
