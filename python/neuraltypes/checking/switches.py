@@ -74,5 +74,18 @@ unobserved = Switch()
 
 
 def is_typecheck_enabled() -> bool:
-    """Tell whether calls are being checked."""
+    """Tell whether calls are being checked.
+
+    Returns:
+        `False` inside `typecheck.disable_checks()`, after `typecheck.set_typecheck_enabled(False)`, or if
+        `NEURALTYPES_DISABLE` is set.
+
+    Examples:
+        >>> from neuraltypes import is_typecheck_enabled, typecheck
+        >>> with typecheck.disable_checks():
+        ...     is_typecheck_enabled()
+        False
+        >>> is_typecheck_enabled()
+        True
+    """
     return checks.on
