@@ -46,6 +46,8 @@ class Leaf(_Node):
     """The class that the array must have, if any."""
     tags: bool = True
     """Whether tags are read and set."""
+    dtype_verdicts: dict[torch.dtype, bool] = field(default_factory=dict, init=False, repr=False)
+    """Whether it takes each dtype that the Python walk has met."""
 
     # These are the fields of its type's `Layout`.
     rank: int | None = field(init=False, repr=False)
@@ -142,6 +144,13 @@ class Choice(_Node):
     @property
     def children(self) -> tuple[Node | None, ...]:
         return self.arms
+
+    @cached_property
+    def unless_none(self) -> Node | None:
+        """The `X` of an `X | None`."""
+        first, *others = self.arms
+        is_none = type(first) is Instance and first.classes == (type(None),)
+        return others[0] if is_none and len(others) == 1 else None
 
     @cached_property
     def overlaps(self) -> bool:

@@ -36,6 +36,9 @@ class Scope:
         return self.outer.key(name) if name in self.shared else (self, name)
 
 
+_CALL = Scope()
+
+
 @dataclass(eq=False, slots=True)
 class _Waiting:
     """An axis whose formula needs a name that is not bound yet."""
@@ -62,7 +65,7 @@ class Sizes:
     def __init__(self, argument: Callable[[str], Any], *, guard: bool = False) -> None:
         self.options: list[Bindings] = [{}]
         """Each way of binding the names that fits the call so far. Only unions lead to more than one."""
-        self.scope = Scope()
+        self.scope = _CALL
         self._waits = False
         self._argument = argument
         self._guard = guard
@@ -169,8 +172,8 @@ class Sizes:
                 continue
             key = dim.name if scope.outer is None else scope.key(dim.name)
             if (bound := bindings.get(key)) is None:
-                bindings[key] = Bound(size, place)
-            elif self._differ(size, bound.size):
+                bindings[key] = tuple.__new__(Bound, (size, place, False))  # It spares a frame.
+            elif size is not bound.size and self._differ(size, bound.size):
                 detail = dim, size, bound.size
                 return Fault(Problem.SIZE, leaf, value, place, detail, _visible(bindings, scope))
         if leaf.variadic and leaf.variadic[0].name:

@@ -16,7 +16,7 @@ from neuraltypes.checking.checksums import Checksum, checksum_of
 from neuraltypes.checking.faults import Fault, Place, Problem, Visit
 from neuraltypes.checking.plan import ABSENT, Leaf, Node, Plan, Port
 from neuraltypes.checking.sizes import Sizes
-from neuraltypes.checking.tags import clock, rejected_type, tag_outputs
+from neuraltypes.checking.tags import KEY, Tag, clock, rejected_type, tag_outputs
 from neuraltypes.checking.walk_containers import ContainerWalk
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 
@@ -40,7 +40,6 @@ class Walk(ContainerWalk):
 
     semantic_checks = switches.semantic_checks
     """The switch for comparing tags. Traced code has its own, as it sets the real one only when it runs."""
-    _uses_tags = True
 
     def __init__(
         self,
@@ -52,6 +51,7 @@ class Walk(ContainerWalk):
         before_input: Callable[[Tensor, Leaf], None] | None = None,
         after_output: Callable[[Tensor, Leaf], None] | None = None,
     ) -> None:
+        super().__init__()
         self.plan = plan
         self.args = args
         self.kwargs = kwargs
@@ -61,6 +61,7 @@ class Walk(ContainerWalk):
         self.seen: dict[int, int] = {}
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
         self.started = clock[0]
+        self._uses_tags = True
         self._watched: list[Any] = []
         self._came_in: dict[int, Checksum | None] = {}
 
@@ -163,6 +164,9 @@ class Walk(ContainerWalk):
         return None
 
     def _port(self, port: Port, value: Any, *steps: int) -> Fault | None:
+        if type(port.node) is Leaf:
+            fault = self._leaf(port.node, value, (port, *steps) if steps else (port,), 0)
+            return fault and self._past(fault)
         if port.node is not None:
             return self._check(port.node, value, (port, *steps), 0)
         if self._passed is None and isinstance(value, Tensor):
@@ -182,8 +186,8 @@ class Walk(ContainerWalk):
 
     def _leaf(self, leaf: Leaf, value: Any, place: Place, depth: int, level: int = 0) -> Fault | None:
         """`depth` counts all the containers around `value`, and `level` those that belong to `leaf`."""
-        declared = leaf.type
-        if type(value) is not Tensor:
+        declared, is_exact = leaf.type, type(value) is Tensor
+        if not is_exact:
             if value is None and declared.optional and (level == 0 or declared.strict):
                 return None
             if isinstance(value, (list, tuple)) and (
@@ -199,21 +203,27 @@ class Walk(ContainerWalk):
 
         if declared.dims is None:
             pass
-        elif type(value) is Tensor and not (declared.strict or leaf.sized):
+        elif is_exact and not (declared.strict or leaf.sized):
             if leaf.rank is not None and value.ndim != leaf.rank:
                 return Fault(Problem.RANK, leaf, value, place)
-        elif is_lazy(value):
+        elif not is_exact and is_lazy(value):
             return None
         elif fault := self._shape_and_dtype(leaf, value, place):
             return fault
         self._progress += 1
-        if not (isinstance(value, Tensor) and self._uses_tags):
+        if not (self._uses_tags and (is_exact or isinstance(value, Tensor))):
             return None
-        if self._passed is None:
-            return self._input_tag(leaf, value, place, depth)
-        if leaf.tags:
-            self._passed.append((value, leaf))
-        return None
+        if self._passed is not None:
+            if leaf.tags:
+                self._passed.append((value, leaf))
+            return None
+        if self.plan.output_tags:
+            self._remember(value, depth)
+        if is_exact and self.before_input is None:  # The commonest cases need no further call.
+            tag = getattr(value, KEY, None)
+            if type(tag) is not Tag or tag[0] is declared:
+                return None
+        return self._input_tag(leaf, value, place) if leaf.tags else None
 
     def _shape_and_dtype(self, leaf: Leaf, value: Any, place: Place) -> Fault | None:
         declared, shape = leaf.type, shape_of(value)
@@ -221,26 +231,34 @@ class Walk(ContainerWalk):
             return Fault(Problem.CLASS, leaf, value, place) if declared.strict else None
         if len(shape) < len(leaf.axes) or (leaf.rank is not None and len(shape) != leaf.rank):
             return Fault(Problem.RANK, leaf, value, place)
-        if declared.dtypes is not None and value.dtype not in declared.dtypes:
+        if declared.dtypes is not None and not _has_dtype(leaf, value.dtype):
             return Fault(Problem.DTYPE, leaf, value, place)
         if leaf.sized or leaf.variadic:
             return self.sizes.match(leaf, value, shape, place)
         return None
 
-    def _input_tag(self, leaf: Leaf, tensor: Tensor, place: Place, depth: int) -> Fault | None:
-        if self.plan.output_tags:
-            now = self.seen[id(tensor)] = stamp(tensor)
-            if depth:  # The function may drop it from its container, and an output then get its address.
-                self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
-            if now == UNKNOWN and self.plan.outputs is not None and self.plan.allowance.calls > 0:
-                self._came_in[id(tensor)] = checksum_of(tensor)
-        if not leaf.tags:
-            return None
+    def _remember(self, tensor: Tensor, depth: int) -> None:
+        """Note the state of an argument, to know later whether it is returned unchanged."""
+        now = self.seen[id(tensor)] = stamp(tensor)
+        if depth:  # The function may drop it from its container, and an output then get its address.
+            self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
+        if now == UNKNOWN and self.plan.outputs is not None and self.plan.allowance.calls > 0:
+            self._came_in[id(tensor)] = checksum_of(tensor)
+
+    def _input_tag(self, leaf: Leaf, tensor: Tensor, place: Place) -> Fault | None:
         if self.before_input is not None:
             self.before_input(tensor, leaf)
         if self.semantic_checks.on and (actual := rejected_type(tensor, leaf.type)):
             return Fault(Problem.TAG, leaf, tensor, place, actual)
         return None
+
+
+def _has_dtype(leaf: Leaf, dtype: Any) -> bool:
+    if type(dtype) is not torch.dtype:
+        return dtype in leaf.type.dtypes  # type: ignore[operator]
+    if dtype not in leaf.dtype_verdicts:
+        leaf.dtype_verdicts[dtype] = dtype in leaf.type.dtypes  # type: ignore[operator]
+    return leaf.dtype_verdicts[dtype]
 
 
 def visit_value(node: Node | None, value: Any) -> list[Visit]:

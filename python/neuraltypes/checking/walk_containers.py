@@ -30,15 +30,16 @@ type _Outputs = list[tuple[Tensor, Leaf]]
 class ContainerWalk:
     """Takes each value to its leaf. In every method, `depth` counts the containers around the value."""
 
-    _sizes: Sizes | None = None
-    _passed: _Outputs | None = None
-    """The outputs that have passed and wait for their tags. `None` while inputs are checked."""
-    _visits: dict[Place, Visit] | None = None
-    """What the walk has met, if it is to carry on past a fault."""
-    _unions = 0
-    """How many unions are around the value."""
-    _progress = 0
-    """How many arrays have fitted. The arm of a union that gets furthest is the nearest."""
+    def __init__(self) -> None:
+        self._sizes: Sizes | None = None
+        self._passed: _Outputs | None = None
+        """The outputs that have passed and wait for their tags. `None` while inputs are checked."""
+        self._visits: dict[Place, Visit] | None = None
+        """What the walk has met, if it is to carry on past a fault."""
+        self._unions = 0
+        """How many unions are around the value."""
+        self._progress = 0
+        """How many arrays have fitted. The arm of a union that gets furthest is the nearest."""
 
     @property
     @abstractmethod
@@ -109,16 +110,17 @@ class ContainerWalk:
         return None
 
     def _items(self, node: Any, value: Any, place: Place, depth: int, level: int = 0) -> Fault | None:
-        keyed = not level and node.keyed
+        if level:
+            for index, item in enumerate(tuple(value)):
+                fault = self._leaf(node, item, place + (index,), depth + 1, level)  # noqa: RUF005 - Faster.
+                if fault and self._past(fault):
+                    return fault
+            return None
+        keyed = node.keyed
         for key, item in [(key, value[key]) for key in tuple(value)] if keyed else enumerate(tuple(value)):
             if keyed and node.key and not self._fits(node.key, key, place, depth + 1):
                 return Fault(Problem.KEY, node, value, place, key)
-            if level:
-                fault = self._leaf(node, item, (*place, key), depth + 1, level)
-                fault = fault and self._past(fault)
-            else:
-                fault = self._check(node.item, item, (*place, key), depth + 1)
-            if fault:
+            if fault := self._check(node.item, item, (*place, key), depth + 1):
                 return fault
         return None
 
@@ -182,6 +184,8 @@ class ContainerWalk:
     # Unions
 
     def _choice(self, node: nodes.Choice, value: Any, place: Place, depth: int) -> Fault | None:
+        if node.unless_none and self._visits is None:
+            return None if value is None else self._check(node.unless_none, value, place, depth)
         spent = 2 * MAX_VALUES - self._budget - self._plain_budget
         if spent <= _LARGE or isinstance(value, Tensor):
             return self._try_arms(node, value, place, depth)
