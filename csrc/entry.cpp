@@ -121,6 +121,16 @@ bool is_entry_call(PyObject* object) {
   return object && PyCFunction_CheckExact(object) && PyCFunction_GET_FUNCTION(object) == as_method(call);
 }
 
+// It is no lambda, so that it can lie on one page with the rest of an ordinary call's code.
+[[gnu::hot]] PyObject* check_on_route(PyObject* wrapper, const Entry& entry, const Arguments& arguments) {
+  const auto in_frame = [&] {
+    return interpret(wrapper, arguments.values, static_cast<size_t>(arguments.positional), arguments.names);
+  };
+  return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
+    finish_without_frame(wrapper, call, result);
+  });
+}
+
 // Python has not bound these arguments. If they do not fit the signature, then either the walk refuses them
 // and the wrapper raises Python's own error, or it passes them and the function raises the same one.
 [[gnu::hot]] PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count,
@@ -134,11 +144,7 @@ bool is_entry_call(PyObject* object) {
     return in_frame();
   if (rarely(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
   if (rarely(!runtime->is_on(runtime->unobserved))) return in_frame();
-  return from_python([&] {
-    return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
-      finish_without_frame(wrapper, call, result);
-    });
-  });
+  return from_python([&] { return check_on_route(wrapper, entry, arguments); });
 }
 
 PyObject* reduce(PyObject* self, PyObject*) {
