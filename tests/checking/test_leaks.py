@@ -32,6 +32,7 @@ def growth(run):
 
     def usage():
         gc.collect()
+        sys._clear_internal_caches()  # The cache of attributes holds thousands of names, by chance.
         statm = Path("/proc/self/statm")
         # A sanitizer keeps freed memory aside, and catches by itself what this reading is for.
         readable = statm.exists() and "ASAN_OPTIONS" not in os.environ
