@@ -45,5 +45,14 @@ __all__ = ["LOADED", "backend", "native"]
 
 
 def backend() -> Literal["native", "python"]:
-    """Return which implementation checks calls in this process."""
+    """Return which implementation checks calls in this process.
+
+    Returns:
+        `"native"` for the C++ extension, or `"python"` for the slower fallback. Both give the same verdicts.
+
+    Examples:
+        >>> from neuraltypes import backend
+        >>> backend() in ("native", "python")
+        True
+    """
     return "native" if LOADED else "python"

@@ -26,7 +26,7 @@ class Options(NamedTuple):
 def compile_checked(source: str | bytes, path: str, options: Options) -> CodeType:
     """Return the code of a module, with its definitions checked."""
     tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-    return compile(Rewriter(options).visit(tree), path, "exec", dont_inherit=True)  # type: ignore[no-any-return]
+    return compile(Rewriter(options).visit(tree), path, "exec", dont_inherit=True)
 
 
 class Rewriter:
@@ -66,7 +66,7 @@ class Rewriter:
         if isinstance(node, ast.ClassDef):
             self._block(node, in_function=False)
             # Outermost, as it is other decorators that make a record. It stays on the first line.
-            first = (node.decorator_list or [node])[0]
+            first = node.decorator_list[0] if node.decorator_list else node
             node.decorator_list.insert(0, self._call("record", arguments, first))
         elif self._block(node, in_function=True) or not nested or _has_annotations(node):
             # Innermost, as other decorators may change what the function takes and returns.
