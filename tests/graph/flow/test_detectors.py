@@ -431,6 +431,7 @@ def test_a_mask_that_masks_nothing_is_found(program):
     padding=lambda: fused_attention(present()[:, None, None]),
     padding_at_the_start=lambda: fused_attention(present().flip(1)[:, None, None] & causal().bool()),
     chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, -1e9)),
+    padded_queries_at_the_start=lambda: fused_attention(~present()[1:2, None] & ~present()[1:2, :, None]),
     blank_queries=lambda: written_attention(lambda scores: scores.masked_fill(~present()[..., None], 0)),
     masked_elsewhere=lambda: written_attention(lambda s: (s.masked_fill(causal() == 0, -1e9).max(), s)[1]),
     cleaned=lambda: written_attention(lambda scores: scores.masked_fill(scores.isnan(), 0)),

@@ -17,7 +17,7 @@ from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.listeners import Arrival, Listener, evidence, headline, subject_at
 from neuraltypes.graph.flow.places import Place, user_location
 from neuraltypes.graph.flow.ports import Ports
-from neuraltypes.graph.flow.steps import Step
+from neuraltypes.graph.flow.tracking.steps import Step
 from neuraltypes.torch_internals import mode_stack
 from neuraltypes.torch_internals.call_events import on_calls
 from neuraltypes.types.exceptions import NeuralTypeError

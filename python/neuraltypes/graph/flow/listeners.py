@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from neuraltypes.checking.messages import Side
 from neuraltypes.graph.flow.detectors.alarms import Alarm, Conflict
 from neuraltypes.graph.flow.findings import Checked
-from neuraltypes.graph.flow.steps import End, Join, Step
 from neuraltypes.graph.flow.tracking.flows import REPORTED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Known, describe, refined, renamed
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.graph.flow.tracking.steps import End, Join, Step
 from neuraltypes.running.text import abridged
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from neuraltypes.checking.site import SITE
 from neuraltypes.graph.flow.places import Places
 from neuraltypes.graph.flow.ports import Lent, Ports, Sighting, undeclared, unfollowed
-from neuraltypes.graph.flow.steps import Step
+from neuraltypes.graph.flow.tracking.steps import Step
 from neuraltypes.signatures import signature_of
 
 

@@ -18,9 +18,9 @@ from neuraltypes.graph.flow.detectors.alarms import Conflict
 from neuraltypes.graph.flow.following import Following
 from neuraltypes.graph.flow.listeners import Arrival
 from neuraltypes.graph.flow.places import is_built
-from neuraltypes.graph.flow.steps import End, Step
 from neuraltypes.graph.flow.tracking.flows import Flow
 from neuraltypes.graph.flow.tracking.known_types import Known, LogWeights, agreed, covers, stated_by
+from neuraltypes.graph.flow.tracking.steps import End, Step
 from neuraltypes.running.nests import tensors_in
 
 type Lent = dict[int, tuple[Tensor, Flow, int]]

@@ -10,10 +10,10 @@ from neuraltypes.graph.flow.detectors.registry import PAIRINGS
 from neuraltypes.graph.flow.findings import Checked, Connection, Violation, laid_out
 from neuraltypes.graph.flow.listeners import Arrival, Listener, evidence, headline, subject_at
 from neuraltypes.graph.flow.places import Place, user_location
-from neuraltypes.graph.flow.steps import Edge, End, Join, Step
 from neuraltypes.graph.flow.tracking.flows import Flow
 from neuraltypes.graph.flow.tracking.known_types import covers, describe
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.graph.flow.tracking.steps import Edge, End, Join, Step
 
 
 class Recording(Listener):

@@ -11,7 +11,7 @@ from typing import Any
 from neuraltypes.graph.flow.drawing.folding import Folded, fold
 from neuraltypes.graph.flow.drawing.picture import draw
 from neuraltypes.graph.flow.findings import Connection, Violation
-from neuraltypes.graph.flow.steps import End, Step
+from neuraltypes.graph.flow.tracking.steps import End, Step
 from neuraltypes.running.text import aligned, counted
 
 

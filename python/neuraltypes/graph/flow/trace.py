@@ -16,7 +16,7 @@ from neuraltypes.graph.flow.module_calls import UntypedCalls
 from neuraltypes.graph.flow.ports import Ports
 from neuraltypes.graph.flow.recording import Recording
 from neuraltypes.graph.flow.result import Trace
-from neuraltypes.graph.flow.steps import Step
+from neuraltypes.graph.flow.tracking.steps import Step
 from neuraltypes.inputs import GuessError, example_inputs
 from neuraltypes.running.arguments import Arguments, arguments_for, device_of, explaining_misfit
 from neuraltypes.running.isolation import isolated

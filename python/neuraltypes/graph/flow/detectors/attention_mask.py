@@ -74,7 +74,7 @@ def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
 def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
     """Return a reading that gives `conflict` if each row hides a run of keys from the first, and some all.
 
-    A causal mask and padding at the end do the opposite. Padding at the start leaves no row empty.
+    A causal mask and padding at the end do the opposite. Padding at the start leaves the last query a key.
     """
     if not has_values(mask) or mask.dtype is not torch.bool or mask.ndim < 2 or mask.shape[-1] < 3:
         return None
@@ -85,7 +85,8 @@ def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
             return None
         hidden, last = mask if hides else ~mask, mask[..., -1] == hides
         are_runs = (hidden[..., 1:] <= hidden[..., :-1]).all()
-        numbers = torch.stack([hides_first, are_runs, last.any(), ~last.all()])
+        is_blind = (last if mask.ndim == 2 else last[..., -1]).any()
+        numbers = torch.stack([hides_first, are_runs, is_blind, ~last.all()])
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
 
 
@@ -154,16 +155,15 @@ def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
         (scores, mask), value = flows, operation.argument(2, "value")
     if not isinstance(value, int | float) or len(result.shape) < 2 or not _are_scores(scores):
         return None
-    if name != "tril" and not (
-        _may_be_a_mask(mask) and operation.tensors[flows.index(mask)].dtype is torch.bool
-    ):
+    condition = None if name == "tril" else operation.tensors[flows.index(mask)]
+    if condition is not None and (condition.dtype is not torch.bool or not _may_be_a_mask(mask)):
         return None
-    if value >= -1:
+    if condition is None or value >= -1:
         problem = f"sets the masked scores to {value}, and the softmax still gives them weight"
         conflict = Conflict(problem, "fill them with -inf, or with torch.finfo(scores.dtype).min", rule=RULE)
         return _Unmasked(monitor.alarm(operation, conflict), False, mask.shape)
     conflict = Conflict(_INVERTED, _NEGATE, got=shown(mask), rule=RULE)
-    reading = _inverted(operation.tensors[flows.index(mask)], hides, conflict)
+    reading = _inverted(condition, hides, conflict)
     return reading and _Unmasked(
         monitor.alarm(operation, NO_CONFLICT, "mask", mask), False, mask.shape, reading=reading
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from neuraltypes.graph.flow.steps import Edge, End, Step
+from neuraltypes.graph.flow.tracking.steps import Edge, End, Step
 
 _MIN_REPEATS = 3
 _MAX_PERIOD = 512

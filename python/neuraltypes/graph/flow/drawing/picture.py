@@ -6,7 +6,7 @@ from typing import Any
 
 from neuraltypes.extras import from_extra
 from neuraltypes.graph.flow.drawing.folding import Box, Folded, Part, Run
-from neuraltypes.graph.flow.steps import Edge, End
+from neuraltypes.graph.flow.tracking.steps import Edge, End
 from neuraltypes.running.text import abridged, printable
 
 _INK, _GREY, _BLUE, _GREEN, _RED = "#1f2328", "#6e7781", "#0550ae", "#1a7f37", "#cf222e"

@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 
 from neuraltypes.checking.arrays import shape_of
 from neuraltypes.checking.tags import KEY, live_type
-from neuraltypes.graph.flow.steps import End, Join
 from neuraltypes.graph.flow.tracking.known_types import (
     FEATURES,
     Known,
@@ -24,6 +23,7 @@ from neuraltypes.graph.flow.tracking.known_types import (
     stated_by,
     unknown,
 )
+from neuraltypes.graph.flow.tracking.steps import End, Join
 from neuraltypes.running.writes import storage_of
 from neuraltypes.torch_internals.version_counters import stamp
 
