@@ -60,7 +60,7 @@ def install_import_hook(
 
 
 def _names(packages: str | Iterable[str]) -> tuple[str, ...]:
-    names = []
+    names: list[str] = []
     for item in [packages] if isinstance(packages, str) else packages:
         if not isinstance(item, str):
             raise TypeError(f"packages are given by name, not as {item!r}")
