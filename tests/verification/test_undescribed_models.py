@@ -162,6 +162,31 @@ def test_only_the_decoder_of_an_encoder_decoder_has_to_be_causal(looks_ahead, st
     assert result.witness is None or result.witness.input == "decoder_input_ids"
 
 
+def test_the_two_sides_may_have_been_given_one_type():
+    types = dict.fromkeys(["input_ids", "decoder_input_ids"], spec("B T"))
+    assert verify(Translator(False), (tokens(), tokens()), causal=True, input_types=types).ok
+
+
+@pytest.mark.parametrize("steps", [T, T - 3])
+@pytest.mark.parametrize("diagonal", [1, 2])
+def test_the_target_of_a_transformer_is_its_decoders(diagonal, steps):
+    inputs = {"src": sequences(), "tgt": sequences(steps=steps).flip(0), "tgt_is_causal": False}
+    inputs["tgt_mask"] = torch.ones(steps, steps, dtype=torch.bool).triu(diagonal)
+    inputs |= dict.fromkeys(["src_key_padding_mask", "memory_key_padding_mask"], RIGHT == 0)
+    report = verify(nn.Transformer(D, 2, 1, 1, 16, batch_first=True), inputs, causal=True)
+    assert [result.witness.input for result in report.problems.values()] == ["tgt"] * (diagonal - 1)
+
+
+@pytest.mark.parametrize(("bidirectional", "problems"), [(False, []), (True, ["padding_invariance"])])
+def test_lengths_show_that_time_comes_first(bidirectional, problems):
+    class Recurrent(nn.GRU):
+        def forward(self, x, lengths):
+            return super().forward(x)[0]
+
+    report = verify(Recurrent(D, D, bidirectional=bidirectional), (sequences().transpose(0, 1), lengths()))
+    assert list(report.problems) == problems
+
+
 def test_a_report_says_which_inputs_it_made_up_and_what_it_guessed():
     report = verify(Text(lambda m, x, *_: x))
     assert str(report).splitlines()[-3:] == [

@@ -2,19 +2,17 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-_T = TypeVar("_T")
 
-
-def without_weights[T](module: nn.Module, action: Callable[[], _T]) -> _T:
+def without_weights[T](module: nn.Module, action: Callable[[], T]) -> T:
     """Return `action()`, during which meta tensors stand in for the module's parameters and buffers."""
     state = itertools.chain(module.named_parameters(), module.named_buffers())
     stand_ins = {f"inner.{name}": _on_meta(tensor) for name, tensor in state}
-    result: _T = torch.func.functional_call(_Holder(module), stand_ins, (action,))
+    result: T = torch.func.functional_call(_Holder(module), stand_ins, (action,))
     return result
 
 

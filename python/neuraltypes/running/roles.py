@@ -165,9 +165,11 @@ def sign_of_mask(name: str) -> bool | None:
     return True if name.endswith("attention_mask") else False if name.endswith("key_padding_mask") else None
 
 
-def is_decoders(name: str) -> bool:
-    """Tell whether a port belongs to the decoder of an encoder-decoder."""
-    return not {"decoder", "dec", "tgt", "trg", "target", "targets"}.isdisjoint(words(own_name(name)))
+def is_decoders(name: str, *, surely: bool = False) -> bool:
+    """Tell whether a port belongs to the decoder of an encoder-decoder. A `target` may only be scored."""
+    return not {"decoder", "dec", "tgt", "trg", *(() if surely else ("target", "targets"))}.isdisjoint(
+        words(own_name(name))
+    )
 
 
 def is_cache(name: str) -> bool:

@@ -123,7 +123,8 @@ class _Copier:
             return value
         if known := self._copies.get(id(value)):
             return known[1]
-        return self._noted(value, _copier_for(type(value))(self, value))
+        cls: type = type(value)
+        return self._noted(value, _copier_for(cls)(self, value))
 
     def _dict(self, value: dict[Any, Any]) -> Any:
         """Most of the time goes here, since each module has a dozen tables. It can keep the empty ones."""
@@ -156,7 +157,7 @@ class _Copier:
         return function
 
     def _swap(self, owner: Any) -> None:
-        cls = type(owner)
+        cls: Any = type(owner)
         if cls is CellType:
             with suppress(ValueError):
                 self._replace(partial(setattr, owner, "cell_contents"), owner.cell_contents)
@@ -221,7 +222,8 @@ class _Copier:
         return copied
 
     def _copy_attributes(self, value: Any, copied: Any) -> None:
-        for slot in _slots_of(type(value)):
+        cls: type = type(value)
+        for slot in _slots_of(cls):
             with suppress(AttributeError):
                 slot.__set__(copied, self._copy(slot.__get__(value)))
         if type(value).__dictoffset__:
@@ -259,7 +261,8 @@ class _Copier:
         if is_weight and not self._keep_weights:
             return tensor
         if is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
+            lazy: Callable[..., Tensor] = type(tensor)
+            return lazy(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
         with torch.inference_mode(tensor.is_inference()):
             if tensor.grad_fn is not None and isinstance(tensor._base, nn.Parameter):
                 base: Tensor = self._copy(tensor._base)

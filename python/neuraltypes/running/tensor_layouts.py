@@ -128,12 +128,16 @@ def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
         for dim, size in zip(_dims(slot), slot.tensor.shape, strict=True):
             if dim in declared and not (dim.broadcast and size == 1):
                 return Batch(size, dim.name, assumed=False)
-    slot = next(iter(slots.values()), None)
-    if slot is None or not could_be_batch(first := _dims(slot)[0]):
+    if not slots or not could_be_batch(first := _dims(slot := next(iter(slots.values())))[0]):
         return None
-    # The layers of `torch.nn` take time first, and yet their padding masks have the batch first.
-    masks = [other.tensor.shape for name, other in slots.items() if name.endswith("key_padding_mask")]
-    is_time_first = slot.type is None and slot.tensor.shape[:2][::-1] in masks
+    # The layers of `torch.nn` take time first, and yet their lengths and padding masks have the batch first.
+    sizes = {
+        len(other.tensor)
+        for name, other in slots.items()
+        if name.endswith("key_padding_mask") or role_of_port(name, other.type, other.tensor) == "lengths"
+    }
+    shape = slot.tensor.shape
+    is_time_first = slot.type is None and len(shape) > 1 and shape[0] not in sizes and shape[1] in sizes
     return Batch(slot.tensor.shape[is_time_first], first.name, assumed=True)
 
 
@@ -150,7 +154,7 @@ def lay_out(
         is_first = not any(layout.batch for layout in layouts.values())
         if batch and batch.assumed and is_first and side == "input":
             is_time_first = slot.tensor.ndim > 1 and len(slot.tensor) != batch.size == slot.tensor.shape[1]
-        is_second = is_time_first and role == "data"
+        is_second = is_time_first and role in ("data", "ids", "labels") and slot.tensor.ndim > 1
         layouts[name] = Layout(
             name,
             slot.tensor.shape,

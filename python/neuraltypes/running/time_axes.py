@@ -48,8 +48,10 @@ class TimeAxes:
             ):
                 self._by_lengths(layout)
         self._by_sizes()
-        if insist and not any(layout.time and _is_main(layout) for layout in self.layouts.values()):
-            self._by_position()
+        mains = [layout for layout in self.layouts.values() if insist and _is_main(layout)]
+        decoded = [layout for layout in mains if is_decoders(layout.name) and not layout.time]
+        for port in ([] if any(layout.time for layout in mains) else mains[:1]) + decoded[:1]:
+            self._by_position(self.layouts[port.name])
             self._by_sizes()
         return self.layouts
 
@@ -96,12 +98,12 @@ class TimeAxes:
     def _by_sizes(self) -> None:
         """An axis as long as a time axis is time too, unless the model lets that be cut without it."""
         timed = [layout for layout in self.layouts.values() if layout.time]
-        for size in dict.fromkeys(layout.shape[layout.time[0]] for layout in timed):
-            known = [layout for layout in timed if layout.shape[layout.time[0]] == size]
+        for size, side in dict.fromkeys((layout.shape[layout.time[0]], _side(layout)) for layout in timed):
+            known = [each for each in timed if (each.shape[each.time[0]], _side(each)) == (size, side)]
             options = {
                 layout.name: axes
                 for layout in self._open()
-                if layout.batch and layout.role != "mask"
+                if layout.batch and layout.role != "mask" and _side(layout) == side
                 if (axes := [axis for axis in _candidates(layout) if layout.shape[axis] == size])
             }
             if not options:
@@ -122,10 +124,9 @@ class TimeAxes:
             for name, axis in next(taken, default).items():
                 self._set(name, axis, known[0].dims[known[0].time[0]])
 
-    def _by_position(self) -> None:
+    def _by_position(self, port: Layout) -> None:
         """Take the only axis beside the batch, the `n` of `b n d`, or the only one that may be shorter."""
-        port = next((layout for layout in self.layouts.values() if _is_main(layout)), None)
-        if port is None or not port.batch:
+        if port.time or not port.batch:
             return
         axes = _candidates(port)
         axes = [axis for axis in axes if port.dims[axis].name == "n"] or axes
@@ -136,6 +137,7 @@ class TimeAxes:
 
     def _can_cut(self, axes: Axes) -> bool:
         size = next(self.layouts[name].shape[axis] for name, axis in axes.items())
+        sides = {_side(self.layouts[name]) for name in axes}
         steps = max(size * 3 // 4, 1)
         values = dict(self._values)
         for name, layout in self.layouts.items():
@@ -144,7 +146,7 @@ class TimeAxes:
                 values[name] = values[name].narrow(axis, 0, steps)
             elif layout.role == "lengths" and (values[name] <= size).all():
                 values[name] = values[name].clamp(max=steps)
-            elif layout.role == "mask":
+            elif layout.role == "mask" and _side(layout) in sides:
                 values[name] = values[name][*_up_to(steps, size, layout)]
         return self._takes(values)
 
@@ -153,6 +155,10 @@ def _up_to(steps: int, size: int, mask: Layout) -> list[slice]:
     return [
         slice(steps if n == size and at not in mask.batch[:1] else None) for at, n in enumerate(mask.shape)
     ]
+
+
+def _side(layout: Layout) -> bool:
+    return is_decoders(layout.name, surely=True)
 
 
 def _is_main(layout: Layout) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from neuraltypes.running.roles import is_decoders
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.runner import Refused, Runner, Shapes, Values
@@ -84,6 +85,8 @@ class Alignment:
         foreign = {port.name for other in others for port in (*other.ports, *other.carriers)}
         for name, layout in self._inputs.items():
             is_mask = layout.role == "mask" and name not in foreign
+            if is_mask and is_decoders(name, surely=True):
+                is_mask = timeline.is_decoders
             if is_mask or layout in timeline.ports or layout in timeline.companions:
                 for axis in layout.time or layout.open_axes:
                     if layout.shape[axis] == timeline.size:

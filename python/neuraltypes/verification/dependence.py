@@ -46,7 +46,7 @@ def find_leak(
         return result
     with runner.afresh():
         forward = partial(runner.forward, runner.values)
-        names = last_submodules(runner.model, forward, runner.batch and runner.batch.size)
+        names = last_submodules(runner.model, forward, runner.batch.size if runner.batch else None)
     floats = [
         p
         for p in runner.inputs.values()

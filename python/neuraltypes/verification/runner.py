@@ -122,7 +122,7 @@ class Runner:
     def filler(self, port: Layout, tensor: Tensor, valid: Tensor) -> int | None:
         """Return the padding token of a port or, for labels, the value that a loss ignores, if it shows."""
         steps = port.by_step(tensor)
-        if len(used := steps[~valid].unique()) == 1 and (
+        if len(used := torch.unique(steps[~valid])) == 1 and (
             port.role == "ids" or (~valid).sum() > 1 or used < 0
         ):
             return int(used)

@@ -48,9 +48,9 @@ class Timeline:
             if carrier.role == "lengths":
                 changed[carrier.name] = valid.sum(1).to(old)
             else:
-                changed[carrier.name] = carrier.at_steps(carrier.time[0], valid == _sign(carrier, old)).to(
-                    old
-                )
+                changed[carrier.name] = carrier.at_steps(
+                    carrier.time[0], valid if _sign(carrier, old) else ~valid
+                ).to(old)
         return changed
 
 
@@ -81,7 +81,8 @@ def find_timelines(
         if key is None and sizes.count(size) > 1:
             key = next((stem_of(carrier.name) for carrier in carriers if _is_named_for(carrier, port)), None)
             key = key or (stands_alone(port) and port.name)
-        groups.setdefault((key or None, size), []).append(port)
+        # A type such as "B T" is often given to both sides of an encoder-decoder.
+        groups.setdefault((key or None, size, is_decoders(port.name, surely=True)), []).append(port)
     timelines = [Timeline(tuple(group)) for group in groups.values()]
 
     for port in (port for port in timed if port not in ports):

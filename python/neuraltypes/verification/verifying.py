@@ -155,7 +155,7 @@ def chosen_checks(checks: Check | Iterable[Check] | None, causal: bool) -> dict[
     return chosen
 
 
-def _valid_cache(cache: Any, subject: Subject) -> str | Callable[..., Any] | None:
+def _valid_cache(cache: object, subject: Subject) -> str | Callable[..., Any] | None:
     if isinstance(cache, str):
         if cache not in subject.parameters:
             raise ValueError(f"cache is {cache!r}, but {subject.name} takes {', '.join(subject.parameters)}")

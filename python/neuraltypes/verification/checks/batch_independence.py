@@ -51,7 +51,8 @@ def _trials(
     inputs = {name: layout for name, layout in runner.inputs.items() if layout.batch}
     batched = {name: layout for name, layout in layouts.items() if layout.batch}
     if runner.batch and runner.batch.assumed:
-        notes.append("no input declares a batch axis, so it was taken to be axis 0")
+        axis = next((layout.batch[0] for layout in inputs.values()), 0)
+        notes.append(f"no input declares a batch axis, so it was taken to be axis {axis}")
     if not batched:
         raise Blind(f"no output has a batch axis of size {len(groups[0])}")
     if left_out := [name for name, layout in layouts.items() if layout.shape and not layout.batch]:

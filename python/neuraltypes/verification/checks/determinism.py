@@ -1,5 +1,6 @@
 """Two passes in evaluation mode must give the same outputs."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -61,7 +62,7 @@ def _in_evaluation(runner: Runner, values: Values) -> Result:
     )
 
 
-def _repeat(forward: partial[object], times: int) -> None:
+def _repeat(forward: Callable[[], object], times: int) -> None:
     for _ in range(times):
         forward()
 

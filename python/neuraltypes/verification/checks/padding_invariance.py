@@ -158,8 +158,8 @@ class _Padding:
         if port.role != "ids" or len(self.valid) < 2:
             return []
         last = self.valid.shape[1] - 1 - self.valid.flip(1).byte().argmax(1)
-        ends = port.by_step(self.values[port.name])[torch.arange(len(last), device="cpu"), last].unique()
-        return ends.tolist() if len(ends) == 1 else []
+        ends = port.by_step(self.values[port.name])[torch.arange(len(last), device="cpu"), last]
+        return [int(ends.min())] if ends.min() == ends.max() else []
 
     def _spreads(self, source: str, changed: Tensor, differs: Tensor) -> bool:
         port = self.ports[source]
@@ -170,7 +170,7 @@ class _Padding:
     def _goes_by_the_token(self) -> bool:
         """A model may know its padding by the padding token. It is sound if any amount of that will do."""
         for name, port in self.ports.items():
-            if port.role != "ids" or port.by_step(self.values[name])[~self.valid].unique().numel() != 1:
+            if port.role != "ids" or len(torch.unique(port.by_step(self.values[name])[~self.valid])) != 1:
                 return False
         try:
             if first_mismatch(self.runner, partial(self._pairs, self._sample), exact=True):
@@ -235,7 +235,7 @@ class _Padding:
         except Refused as refusal:
             self.notes.append(f"the amount of padding was not varied, because {refusal}")
             return None
-        return found and self._failure(found, sample)
+        return None if found is None else self._failure(found, sample)
 
     def _failure(self, found: Mismatch, sample: int) -> Result:
         steps = self.valid[sample].nonzero()[:, 0]

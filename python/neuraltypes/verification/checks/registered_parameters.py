@@ -56,7 +56,7 @@ def _one_pass(runner: Runner) -> tuple[int, dict[str, Call]]:
 
     with torch.enable_grad(), runner.afresh():
         named = model.named_parameters(remove_duplicate=False)
-        own = {id(tensor): tensor for name, tensor in named if name in runner.registered}
+        own: dict[int, Tensor] = {id(tensor): tensor for name, tensor in named if name in runner.registered}
         with calls_in_progress(model) as stack, EachOperation(note):
             runner.forward(runner.values)
         strays = {key: use for key, use in uses.items() if key not in own}

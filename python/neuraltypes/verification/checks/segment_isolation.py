@@ -53,7 +53,7 @@ def _documents(timeline: Timeline, values: Values) -> tuple[str, Tensor] | None:
             valid = (marks > 0) | (marks == marks.cummax(1).values)
         numbers = torch.full_like(marks, -1, dtype=torch.long)
         for row, steps in enumerate(valid):
-            numbers[row, steps] = marks[row, steps].unique(return_inverse=True)[1]
+            numbers[row, steps] = torch.unique(marks[row, steps], return_inverse=True)[1]
         if numbers.max() > 0:
             return port.name, numbers
     return None
