@@ -95,7 +95,7 @@ def checksum_of(tensor: Tensor) -> Checksum | None:
         word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
         words = flat.as_strided((flat.numel(),), (1,)).view(word)
         weights = _weights(min(words.numel(), _CHUNK), tensor.device)
-        sums = [(chunk * weights[: chunk.numel()]).sum() for chunk in words.split(_CHUNK)]
+        sums = [(chunk * weights[: chunk.numel()]).sum() for chunk in torch.split(words, _CHUNK)]
         return Checksum((tensor.shape, tensor.stride(), tensor.dtype, tensor.device), torch.stack(sums))
 
 

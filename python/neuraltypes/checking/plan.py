@@ -301,7 +301,7 @@ def _overlap(first: Node, second: Node, *, tags: bool) -> bool:
         case (Leaf() as leaf, _Container()) | (_Container(), Leaf() as leaf):
             return not leaf.type.strict
         case _Container(), _Container():
-            one, other = (Mapping if getattr(each, "keyed", False) else each.cls for each in (first, second))  # type: ignore[union-attr]
+            one, other = (Mapping if getattr(each, "keyed", False) else each.cls for each in (first, second))
             return issubclass(one, other) or issubclass(other, one)
     return bool(leaves(first) or leaves(second))
 

@@ -255,7 +255,7 @@ class ContainerWalk:
             return None if traced and int in node.classes else Fault(Problem.CLASS, node, value, place)
         if node.values is not None and value not in node.values:
             return Fault(Problem.VALUE, node, value, place)
-        if node.bases is not None and type in type(value).__mro__ and not issubclass(value, node.bases):
+        if node.bases is not None and type in type(value).__mro__ and not issubclass(value, node.bases):  # type: ignore[arg-type]
             return Fault(Problem.VALUE, node, value, place)
         return None
 

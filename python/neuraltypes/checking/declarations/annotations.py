@@ -118,7 +118,7 @@ def _read_whole(annotation: Any, context: Context) -> Node | None:
 
 def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]]:
     """Return the annotations of a class and its bases, each with the context that it was written in."""
-    found = {}
+    found: dict[str, tuple[Any, Context]] = {}
     for base in reversed(cls.__mro__[:-1]):
         if written := records.assigned_types(base) | get_annotations(base, format=Format.FORWARDREF):
             inside = context.in_module_of(base)

@@ -96,7 +96,7 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
         if origin in _STREAMS and arguments:
             return dict(zip(("yield", "return"), arguments[::2], strict=False))
         if isinstance(annotation, str | ForwardRef):
-            text = getattr(annotation, "__forward_arg__", annotation)
+            text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
             try:
                 annotation = eval(text, context.globals, context.locals)
             except Exception:  # noqa: BLE001 - It fails again when it is read, and is reported then.
@@ -109,7 +109,7 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
             return {side: Union[*(arm[side] for arm in arms)] for side in sides}
         elif isinstance(annotation, TypeAliasType):
             annotation = annotation.__value__
-        elif isinstance(origin, TypeAliasType) and getattr(origin.__value__, "__parameters__", ()):
+        elif isinstance(origin, TypeAliasType) and getattr(origin.__value__, "__parameters__", None):
             given = dict(zip(origin.__type_params__, arguments, strict=False))
             annotation = origin.__value__[*(given.get(each, Any) for each in origin.__value__.__parameters__)]
         else:
