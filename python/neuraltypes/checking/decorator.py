@@ -59,7 +59,7 @@ class Typecheck:
         *,
         plain: bool = ...,
     ) -> Callable[[F], F]: ...
-    def __call__(  # type: ignore[misc]
+    def __call__(
         self,
         input_types: Any = UNSET,
         output_types: Any = UNSET,

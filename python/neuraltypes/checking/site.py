@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self, cast
+from types import NoneType
+from typing import Any, NamedTuple, Self
 
 from neuraltypes import extension
 from neuraltypes.checking.declarations.annotations import Context, read_annotation
@@ -82,13 +83,13 @@ class Site:
     tells_sizes: bool = False
     """Whether the body calls `sizes`, which must answer even while checks are off."""
 
-    wrapper = cast("Callable[[], Any]", staticmethod(lambda: None))
+    wrapper: Callable[[], Any] = field(default=NoneType, init=False)
     """A weak reference to the function that stands in for `function`."""
-    owner = cast("Callable[[], Any]", staticmethod(lambda: None))
+    owner: Callable[[], Any] = field(default=NoneType, init=False)
     """A weak reference to the class whose `@typecheck` made it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {part.name: getattr(self, part.name) for part in fields(self)}
+        return {part.name: getattr(self, part.name) for part in fields(self) if part.init}
 
     # What the function itself says
 
@@ -223,7 +224,7 @@ class Site:
     def yields(self) -> ValuePlan | None:
         """The plan for each item of a generator, if it declares them."""
         node = None if self.exempt else self.annotated.get("yield")
-        return node and ValuePlan.of(node, "yield", output=True, within=self.plan(None))
+        return ValuePlan.of(node, "yield", output=True, within=self.plan(None)) if node else None
 
     def _named(self, error: NeuralTypeError) -> NeuralTypeError:
         """Return an error about a declaration, with the function's name in front."""
@@ -281,7 +282,8 @@ class Site:
         warnings.warn_explicit(
             f"{self.name()} {problem}",
             NeuralTypeWarning,
-            *((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 1)),
+            code.co_filename if code else "<unknown>",
+            code.co_firstlineno if code else 1,
             module=scope.get("__name__"),
             registry=scope.setdefault("__warningregistry__", {}),  # Inner functions are decorated again.
         )

@@ -1,5 +1,6 @@
 """Finds out whether a function's body uses the sizes of its call, so that no other pays for keeping them."""
 
+import builtins
 import contextlib
 import dis
 import functools
@@ -140,7 +141,7 @@ def _is_ordinary(path: list[str], function: FunctionType) -> bool:
     """Tell whether a dotted name stands for something already, and that is not jaxtyping's."""
     value: Any = None
     for at, name in enumerate(path):
-        places = [getattr(value, "__dict__", {})] if at else [function.__globals__, function.__builtins__]
+        places = [getattr(value, "__dict__", {})] if at else [function.__globals__, vars(builtins)]
         value = next((place[name] for place in places if name in place), None)
     return value is not None and not jaxtyping_parts(value)
 

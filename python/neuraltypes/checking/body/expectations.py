@@ -80,7 +80,7 @@ def plan_for_annotation(
         node = read_annotation(annotation, Context(scope, {}, plain=plain, like_jaxtyping=True))
     except Exception as error:  # noqa: BLE001 - Python itself never evaluates it.
         node = Unresolved(text, f"{type(error).__name__}: {error}")
-    return node and ValuePlan.of(node, name)
+    return ValuePlan.of(node, name) if node else None
 
 
 def lone_walk(*, guard: bool = False) -> Walk:

@@ -14,7 +14,7 @@ STATE = "_nt_state"
 def call_around(frame: FrameType | None, code: CodeType) -> Any:
     """Return the nearest `Pending` call above `frame` of the function in which `code` is written, if any."""
     if frame and frame.f_code is code and (caller := frame.f_back) and STATE in caller.f_code.co_varnames:
-        pending = caller.f_locals.get(STATE)
+        pending: Any = caller.f_locals.get(STATE)
         return pending if hasattr(pending, "site") else None
     while frame is not None:
         if STATE in frame.f_code.co_varnames:

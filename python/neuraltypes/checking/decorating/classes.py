@@ -110,7 +110,7 @@ def check_constructor(cls: Any, **options: Any) -> Any:
     if not isinstance(cls, type) or vars(cls).get("__no_type_check__"):
         return cls
     converts = _has_validators(cls)
-    constructor = cls.__init__ if converts else vars(cls).get("__init__")  # type: ignore[misc]
+    constructor: Any = cls.__init__ if converts else vars(cls).get("__init__")  # type: ignore[misc]
     if not (converts or (dataclasses.is_dataclass(cls) and type(constructor) is FunctionType)):
         return cls
     if hasattr(constructor, _FIELDS) or (hasattr(constructor, SITE) and not converts):
