@@ -5,7 +5,8 @@ from typing import Annotated
 
 import pytest
 import torch
-from probes import assert_verdict
+from probes import assert_verdict, returning, taking
+from sigmoids import LOGITS, PROBS
 from torch import Tensor, nn, zeros
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -68,6 +69,15 @@ def test_a_subclass_that_gets_a_hook_later_is_no_longer_read_directly():
     assert extension.native.direct_sizes(cls()) == [2, 3]
     cls.shape = property(lambda self: (4, 5))
     assert extension.native.direct_sizes(cls()) is None
+
+
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_subclass_that_is_marked_as_a_parameter_gets_no_tag_that_rejects(is_parameter):
+    tensor = Wrapper()
+    tensor._is_param = is_parameter
+    assert isinstance(tensor, nn.Parameter) == is_parameter
+    returning(tensor, {"y": PROBS})()
+    assert_verdict(is_parameter, taking(LOGITS), tensor)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

@@ -1,6 +1,8 @@
 """Every declaration in NeMo's collections, and every pair of the types in them, under both libraries."""
 
+import itertools
 from collections import ChainMap
+from contextlib import suppress
 
 import pytest
 import torch
@@ -62,6 +64,27 @@ def test_pairs_of_types_differ_only_where_the_tag_says_nothing(stock, patched, t
             assert stock(run_on, "nemo", verdicts, [port, trusted])[port, trusted][1], (port, tag)
             reasons.add("void elements" if void else "no axes")
     assert reasons == {"void elements", "no axes"}
+
+
+def properties_that_run_at_every_call():
+    from neuraltypes.checking.declarations.properties import Attribute, learn
+    from neuraltypes.checking.plan import ABSENT
+
+    always_run = {}
+    for (name, cls), side, setting in itertools.product(classes().items(), Attribute, (0, 1)):
+        if side.value in vars(cls) and ".asr." in name:
+            instance = stand_in(cls, setting)
+            type(instance).__getattr__ = lambda *_, setting=setting: setting  # A literal, as real flags are.
+            with suppress(AttributeError, TypeError, ValueError):  # NeMo cannot read every one either.
+                declared = getattr(instance, side.value)
+                always_run[name, side.value, setting] = learn(instance, [side], [declared]).sides[0] is ABSENT
+    return always_run
+
+
+def test_the_properties_of_the_asr_collection_are_learnt(patched):
+    always_run = patched(properties_that_run_at_every_call)
+    assert len({key[:2] for key in always_run}) > 150
+    assert [key for key, runs in always_run.items() if runs] == []
 
 
 def planning_errors():

@@ -184,7 +184,7 @@ class Site:
     @never_compiled
     def require_typing(self, instance: Any) -> None:
         """Raise if the only types are on the instance, and nothing would read them."""
-        if not self._relies_on_instance or isinstance(instance, Typing | type):
+        if not self._relies_on_instance or isinstance(instance, (Typing, type)):
             return
         owners = (instance, *instance.__class__.__mro__)
         if any(side in getattr(owner, "__dict__", ()) for owner in owners for side in _SIDES):

@@ -8,6 +8,22 @@ class Typing:
 
     Each may be a property, a class attribute or an instance attribute, and maps port names to a
     `NeuralType`, or to `[NeuralType]` for a list of tensors. `None` leaves that side unchecked.
+
+    Examples:
+        >>> import torch
+        >>> from neuraltypes import AudioSignal, NeuralType, Typing, typecheck
+        >>> class Microphone(Typing):
+        ...     rate = 16000
+        ...
+        ...     @property
+        ...     def output_types(self):
+        ...         return {"audio": NeuralType(("B", "T"), AudioSignal(self.rate))}
+        ...
+        ...     @typecheck()
+        ...     def record(self):
+        ...         return torch.zeros(1, self.rate)
+        >>> print(Microphone().record().neural_type)
+        (B, T) AudioSignal(freq=16000)
     """
 
     input_types: Any = None
