@@ -25,6 +25,7 @@ class Use(Enum):
     """It names a `check` that is not imported yet, or gives `isinstance` a class that is not known yet."""
 
 
+_NO_CLASS = ("BUILD_TUPLE", "LOAD_CONST", "LOAD_COMMON_CONSTANT")  # Python 3.15 loads `None` with the last.
 _FUNCTIONS = ("check", "sizes")
 _ATTRIBUTES = frozenset((*_FUNCTIONS, "variable"))
 _USES = {
@@ -120,7 +121,7 @@ def _tested(code: CodeType) -> list[list[str]]:
                     paths.append([each.argval])
                 elif each.opname == "LOAD_ATTR" and paths:
                     paths[-1].append(each.argval)
-                elif each.opname not in ("BUILD_TUPLE", "LOAD_CONST") and each.argrepr != "|":
+                elif each.opname not in _NO_CLASS and each.argrepr != "|":
                     return [[]]
     return paths
 
