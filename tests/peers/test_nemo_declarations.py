@@ -67,7 +67,7 @@ def test_pairs_of_types_differ_only_where_the_tag_says_nothing(stock, patched, t
 
 
 def properties_that_run_at_every_call():
-    from neuraltypes.checking.declarations.properties import Attribute, learn
+    from neuraltypes.checking.declarations.properties import Attribute, freeze, learn
     from neuraltypes.checking.plan import ABSENT
 
     always_run = {}
@@ -75,8 +75,8 @@ def properties_that_run_at_every_call():
         if side.value in vars(cls) and ".asr." in name:
             instance = stand_in(cls, setting)
             type(instance).__getattr__ = lambda *_, setting=setting: setting  # A literal, as real flags are.
-            with suppress(AttributeError, TypeError, ValueError):  # NeMo cannot read every one either.
-                declared = getattr(instance, side.value)
+            with suppress(AttributeError, TypeError, ValueError):  # Some need more than a flag.
+                freeze(declared := getattr(instance, side.value))
                 always_run[name, side.value, setting] = learn(instance, [side], [declared]).sides[0] is ABSENT
     return always_run
 
