@@ -64,7 +64,7 @@ from neuraltypes.types.exceptions import (
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.strict import shares, spec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _LAZY = {
     "ModelError": "models.errors",
