@@ -187,6 +187,12 @@ def test_lengths_show_that_time_comes_first(bidirectional, problems):
     assert list(report.problems) == problems
 
 
+def test_a_bag_of_two_tokens_responds_to_its_inputs():
+    model, ids = Text(lambda m, x, *_: x.sum(1)), (torch.arange(T) % 2).expand(B, T)
+    model.table.weight.data.round_()  # Its sums are exact in any order.
+    assert verify(model, text(FULL, ids)).results["batch_independence"].status == "passed"
+
+
 def test_a_report_says_which_inputs_it_made_up_and_what_it_guessed():
     report = verify(Text(lambda m, x, *_: x))
     assert str(report).splitlines()[-3:] == [

@@ -1,9 +1,10 @@
 """Other values for inputs and weights, which a model that takes the given ones should take too."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from neuraltypes.running.roles import usual_port
 from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.verification.runner import Runner, Values
 
@@ -49,6 +50,12 @@ def varied(
     if layout.role in ("positions", "segments"):
         return borrowed(tensor, axes)
     drawn = _other_codes(tensor, axes, generator)
+    usual = usual_port(layout.name)
+    has_two_tokens = usual is not None and usual.role == "ids" and (tensor.min(), tensor.max()) == (0, 1)
+    if has_two_tokens and _vocabulary(runner) > 2:
+        drawn = (
+            tensor + 1
+        )  # Swapping two tokens may leave their counts, and so a pooled output, as they were.
     if layout.role == "labels":
         return _sparing(tensor, drawn, tensor < 0, drawn < 0, tensor >= 0)
     if layout.role == "ids" and (special := reserved.union(*runner.special_tokens.values())):
@@ -56,6 +63,12 @@ def varied(
         is_fixed, is_special = _among(tensor, special - pad), _among(tensor, special)
         return _sparing(tensor, drawn, is_fixed, _among(drawn, special), ~is_special)
     return drawn
+
+
+def _vocabulary(runner: Runner) -> int:
+    """Return how many ids every table of the model has."""
+    tables = (module for module in runner.model.modules() if isinstance(module, nn.Embedding))
+    return min((table.num_embeddings for table in tables), default=0)
 
 
 def _among(tensor: Tensor, tokens: frozenset[int]) -> Tensor:

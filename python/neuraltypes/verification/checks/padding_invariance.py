@@ -73,7 +73,9 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
             is_made_up = runner.options.generated or padded is not values
             padding = _Padding(runner, alignment, timeline, padded, padded_outputs, is_made_up, notes)
             if trial := padding.trial():
-                trials.append(trial)
+                # Without a stride, one amount of padding says as much as two.
+                is_repeat = padded is not values and not given.all() and not padding.has_stride
+                trials.append(replace(trial, follow_up=lambda: None) if is_repeat else trial)
     if not trials:
         raise Blind("no output has steps that are known to be valid for a sample with padding")
     return trials
@@ -115,6 +117,11 @@ class _Padding:
             self._goes_by_the_token,
             self._dependence_on_the_amount,
         )
+
+    @property
+    def has_stride(self) -> bool:
+        sizes = (self.alignment.outputs[n].shape[axis] for n, axis in self.alignment.followers(self.timeline))
+        return set(sizes) != {self.timeline.size}
 
     @cached_property
     def _kept(self) -> dict[str, Tensor]:
