@@ -51,7 +51,7 @@ def varied(
         return borrowed(tensor, axes)
     drawn = _other_codes(tensor, axes, generator)
     usual = usual_port(layout.name)
-    has_two_tokens = usual is not None and usual.role == "ids" and (tensor.min(), tensor.max()) == (0, 1)
+    has_two_tokens = usual is not None and usual.role == "ids" and [*map(int, tensor.aminmax())] == [0, 1]
     if has_two_tokens and _vocabulary(runner) > 2:
         drawn = (
             tensor + 1
