@@ -4,6 +4,7 @@ PYTHON ?= $(file < .python-version)
 TORCH ?= 2.16.0
 VENV ?= .venv
 DEMO := .venv-demo
+OLDEST := .venv-oldest
 PEERS := .venv-peers
 SANITIZED := .venv-sanitized
 UV := .venv-uv/bin/uv
@@ -13,7 +14,7 @@ WALK_TESTS := $(CHECKER_TESTS) tests/runtime/test_modes.py tests/runtime/test_fu
 CORE := CMakeLists.txt $(wildcard csrc/*)
 EXTRAS := --all-extras
 
-.PHONY: demo test test-peers test-install test-sanitized test-version lint format docs bench zoo clean
+.PHONY: demo test test-peers test-install test-sanitized test-version test-oldest lint format docs bench zoo clean
 .SECONDARY:
 
 demo: $(DEMO)/.built
@@ -41,6 +42,13 @@ test-sanitized: $(SANITIZED)/.built
 # For example: make test-version PYTHON=3.14 TORCH=2.11.0
 test-version:
 	$(MAKE) test VENV=.venv-$(PYTHON)-torch-$(TORCH)
+
+# The oldest release of each dependency that pyproject.toml allows.
+test-oldest:
+	$(MAKE) $(OLDEST)/.built VENV=$(OLDEST)
+	$(UV) pip install --quiet --python $(OLDEST) --compile-bytecode --upgrade --resolution lowest-direct \
+		--requirements pyproject.toml --all-extras
+	$(MAKE) test VENV=$(OLDEST)
 
 lint: $(VENV)/.built
 	$(VENV)/bin/ruff check

@@ -1,8 +1,8 @@
 """No tool objects to a sound program of the zoo, and each finds the kinds of bug that it is for."""
 
 import pytest
-
 from benchmarks.zoo.scoring import ENTRIES, TOOLS, reports
+
 from neuraltypes.graph.flow.findings import RULE_NAMES
 
 CHECKS = {

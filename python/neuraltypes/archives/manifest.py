@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from neuraltypes.archives.layers import is_setting
+from neuraltypes.archives.layer_settings import is_setting
 from neuraltypes.archives.layout import FORMAT_VERSION, MANIFEST
 from neuraltypes.archives.portable_state import NumpyLeaves
 from neuraltypes.archives.structure import ModuleEntry, Structure, TensorEntry

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives.layers import apply_settings, kind_of, settings_of
+from neuraltypes.archives.layer_settings import apply_settings, kind_of, settings_of
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed
 
 COMPILED = "_orig_mod"

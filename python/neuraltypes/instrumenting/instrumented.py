@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, no_type_check
 
 from neuraltypes.checking.body.assertions import check_variable as variable
+from neuraltypes.checking.decorating.callables import check_function
 from neuraltypes.checking.decorating.classes import check_constructor
-from neuraltypes.checking.decorating.functions import check_function
 from neuraltypes.checking.decorator import Typecheck, decorate
 
 __all__ = ["function", "record", "variable"]

@@ -92,11 +92,11 @@ def _custom_sizes_mask(dtype_offset: int) -> int:
 
     class Wrapper(torch.Tensor):
         @classmethod
-        def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(cls, *_: Any) -> Any:
             return NotImplemented
 
     def words(policy: str | None) -> list[int]:
-        make = functools.partial(Wrapper._make_wrapper_subclass, Wrapper, (2,), device="cpu")
+        make = functools.partial(Wrapper._make_wrapper_subclass, Wrapper, (2,), device=torch.device("cpu"))
         probes = [make(dispatch_sizes_strides_policy=policy) for _ in range(8)]  # Padding bits may vary.
         return [_read(probe._cdata + dtype_offset, 8) for probe in probes]
 

@@ -111,7 +111,7 @@ def cell_contents(cell: CellType) -> Any:
 
 def key_of(value: Any) -> Hashable:
     """Return a key that is equal for equal literals and containers, and otherwise for the same object."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in LITERALS:
         return cls, value.hex() if cls is float else value
     if cls in SEQUENCES or cls in DICTS:

@@ -16,7 +16,7 @@ from neuraltypes.checking import switches
 from neuraltypes.checking.declarations.functions import may_declare
 from neuraltypes.checking.declarations.records import assigned_types, field_defaults, is_named_tuple
 from neuraltypes.checking.declarations.scopes import annotations_so_far, local_names
-from neuraltypes.checking.decorating.functions import check_function
+from neuraltypes.checking.decorating.callables import check_function
 from neuraltypes.checking.site import SITE, UNSET, Site
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.wrapper import make_wrapper

@@ -57,7 +57,7 @@ def tie_sizes(subject: Subject, example: Arguments, traced: Arguments) -> None:
         _equations(subject, example), _equations(subject, traced), strict=True
     ):
         if size == wanted and isinstance(wanted, int):
-            torch._check(symbol == wanted_symbol)  # type: ignore[no-untyped-call]
+            torch._check(symbol == wanted_symbol)
 
 
 def _equations(subject: Subject, arguments: Arguments) -> Iterator[tuple[Any, Any]]:
@@ -102,7 +102,7 @@ class IntricacyLimit(TorchFunctionMode):
         super().__init__()
         nodes = {axis: size.node for axis, size in sizes.items() if not is_fixed(size)}
         self._symbols = {axis: node.expr for axis, node in nodes.items()}
-        self._guards = next((node.shape_env.guards for node in nodes.values()), [])
+        self._guards: list[Any] = next((node.shape_env.guards for node in nodes.values()), [])
         self._seen = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
