@@ -141,7 +141,7 @@ def test_the_verdicts_are_those_of_beartype(annotation):
         (Json, {"a": [1, {"b": "c"}]}),
         (3, "an annotation that is no type"),
     ],
-    ids=str,
+    ids=lambda value: re.sub(" at 0x.*", "", str(value)),
 )
 def test_a_correct_value_passes(annotation, value):
     assert_verdict(PASS, plainly(annotation), value)
