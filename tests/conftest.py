@@ -28,6 +28,15 @@ def _checks_on():
     typecheck.set_semantic_check_enabled(True)
 
 
+@pytest.fixture(autouse=True)
+def _gradients_stay_on():
+    """A test that leaves them off would fail later ones, far from the cause."""
+    yield
+    was_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert was_on
+
+
 @pytest.fixture(scope="session")
 def run_python():
     """Runs source in a new interpreter, with extra environment variables, and gives what it printed."""

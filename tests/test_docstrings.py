@@ -42,7 +42,9 @@ def test_editors_and_other_libraries_can_read_a_public_signature(name):
     ours = [
         each
         for each in (thing, *members)
-        if inspect.isroutine(each) and "neuraltypes" in str(getattr(each, "__module__", ""))
+        if inspect.isroutine(each)
+        and callable(each)
+        and "neuraltypes" in str(getattr(each, "__module__", ""))
     ]
     assert all(inspect.signature(function) is not None for function in ours)
 

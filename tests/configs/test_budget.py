@@ -66,6 +66,7 @@ def small_limits(monkeypatch):
 def test_a_config_that_builds_without_end_is_refused(kind, path, small_limits):
     with pytest.raises(UntrustedError, match=r"asks to build more than .*trusted=\['.*Growing'\]"):
         Growing.restore_from(path, saved(path, kind, 10**8))
+    assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("kind", ["activations", "width"])

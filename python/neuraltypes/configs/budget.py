@@ -81,7 +81,9 @@ class Budget(TorchFunctionMode):
         else:
             more = _may_allocate(name, args, kwargs, tensors)
         if self._bytes + more > self._max_bytes and not _is_for_meta(kwargs):
-            self._check(more if name in _FACTORIES else _rehearsed_bytes(func, args, kwargs))
+            more = more if name in _FACTORIES else _rehearsed_bytes(func, args, kwargs)
+            if more:  # After a refusal, the exit of a `no_grad` block comes here too, and it must run.
+                self._check(more)
 
     def _add_part(self, frame: FrameType) -> None:
         if threading.get_ident() == self._thread:
