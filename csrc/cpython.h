@@ -86,8 +86,9 @@ class Slot {
   }
 
   // Borrows the value, which is null if the slot is empty. `object` must be an instance of the class.
-  PyObject* of(py::handle object) const {
-    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  PyObject* of(py::handle object) const { return *address_in(object); }
+  PyObject** address_in(py::handle object) const {
+    return reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
   }
 
  private:

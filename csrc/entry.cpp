@@ -5,12 +5,13 @@
 #include "call.h"
 #include "pending.h"
 #include "routes.h"
+#include "trails.h"
 
 namespace neuraltypes {
 namespace {
 
 // What the first call reads from the site. An entry that is being unpickled has no whole site yet.
-struct Target {
+struct alignas(64) Target {
   explicit Target(py::handle site)
       : function(site.attr("function")),
         is_method(site.attr("is_method").cast<bool>()),
@@ -112,9 +113,9 @@ PyObject* begin(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObj
   }
 }
 
-PyObject* entry_call_in(PyObject* wrapper) {
+PyObject* entry_cell_of(PyObject* wrapper) {
   PyObject* cells = PyFunction_GET_CLOSURE(wrapper);
-  return PyCell_GET(PyTuple_GET_ITEM(cells, PyTuple_GET_SIZE(cells) - 2));
+  return PyTuple_GET_ITEM(cells, PyTuple_GET_SIZE(cells) - 2);
 }
 
 bool is_entry_call(PyObject* object) {
@@ -136,7 +137,11 @@ bool is_entry_call(PyObject* object) {
 [[gnu::hot]] PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count,
                                    PyObject* names) {
   const auto in_frame = [&] { return interpret(wrapper, values, count, names); };
-  const py::object method = held(entry_call_in(wrapper));  // A reloader may put something else in the cell.
+  Trail& trail = trail_of(wrapper);
+  trail.follow();
+  runtime->prefetch_shared();
+  PyObject* cell = entry_cell_of(wrapper);
+  const py::object method = held(PyCell_GET(cell));  // A reloader may put something else in the cell.
   if (rarely(!is_entry_call(method.ptr()) || frames_are_intercepted())) return in_frame();
   const Entry& entry = as_entry(PyCFunction_GET_SELF(method.ptr()));
   const Arguments arguments{values, PyVectorcall_NARGS(count), names};
@@ -144,6 +149,10 @@ bool is_entry_call(PyObject* object) {
     return in_frame();
   if (rarely(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
   if (rarely(!runtime->is_on(runtime->unobserved))) return in_frame();
+  const Target& target = *entry.target;
+  const auto& [owner, plan] = target.plans.latest();
+  const Port* ports = plan ? plan->inputs.first : nullptr;
+  trail = {{cell, method.ptr(), &entry.target, &target, target.function.ptr(), owner.ptr(), plan, ports}};
   return from_python([&] { return check_on_route(wrapper, entry, arguments); });
 }
 

@@ -53,7 +53,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("use_layout", use_layout, "found"_a);
   module.def("direct_sizes", direct_sizes, "tensor"_a);
   module.def("stamp", [](py::handle tensor) { return stamp_of(require_tensor(tensor)); }, "tensor"_a);
-  module.def("configure", [](py::kwargs objects) { runtime = new Runtime(std::move(objects)); });
+  module.def("configure", &configure);
 }
 
 }  // namespace neuraltypes

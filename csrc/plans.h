@@ -29,6 +29,9 @@ class Plans {
     return usually(serves) ? latest_ : recall(instance);
   }
 
+  // The plan that most calls get, if there is one. It may be stale.
+  const HeldPlan& latest() const { return latest_; }
+
   int traverse(visitproc visit, void* arg) const;
 
  private:

@@ -19,7 +19,7 @@ inline void set_route(py::handle function, vectorcallfunc route) {
 
 // Tells whether a tool is waiting for frames to start (PEP 523), as Dynamo is inside `torch.compile`.
 inline bool frames_are_intercepted() {
-  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+  return _PyInterpreterState_GetEvalFrameFunc(PyThreadState_Get()->interp) != _PyEval_EvalFrameDefault;
 }
 
 }  // namespace neuraltypes

@@ -4,6 +4,7 @@
 #include "classes.h"
 #include "cpython.h"
 #include "inline_attribute.h"
+#include "trails.h"
 
 namespace neuraltypes {
 
@@ -50,9 +51,21 @@ struct Runtime {
   const py::object pydantic_fields = interned("__pydantic_fields__");
 
   bool is_on(const py::object& which) const { return switch_on.of(which) == Py_True; }
+
+  // Asks for what every call reads behind a pointer.
+  [[gnu::always_inline]] void prefetch_shared() const {
+    prefetch(switch_on.address_in(checks));
+    prefetch(switch_on.address_in(unobserved));
+    prefetch(&clock);
+  }
 };
 
 // Never destroyed: static destructors run after the interpreter has gone.
 inline const Runtime* runtime = nullptr;
+
+inline void configure(py::kwargs objects) {
+  alignas(Runtime) static std::byte storage[sizeof(Runtime)];  // On the heap it would be one more cold page.
+  runtime = new (storage) Runtime(std::move(objects));
+}
 
 }  // namespace neuraltypes

@@ -5,6 +5,12 @@ namespace {
 
 using Fields = std::array<PyObject*, Tag::kFields>;
 
+// The interpreter calls this constructor all the time, so its code is in the caches when the others' is not.
+[[gnu::always_inline]] inline py::object as_int(int64_t number) {
+  static_assert(sizeof(Py_ssize_t) == sizeof number);
+  return owned(PyLong_FromSsize_t(number));
+}
+
 // What `tuple.__new__(Tag, fields)` does. Calling the class would run Python code.
 [[gnu::noinline]] py::object new_tag(const Fields& fields) {
   PyTypeObject* cls = as_type(runtime->tag);
@@ -27,7 +33,7 @@ using Fields = std::array<PyObject*, Tag::kFields>;
   runtime->tag_attribute.set(tensor, tag.ptr());
 }
 
-// Borrows `threading.get_ident()`, which is the same object for as long as the thread stays the same.
+// Borrows `threading.get_ident()` until Python code runs. It is one object while the thread stays the same.
 [[gnu::always_inline]] inline PyObject* this_thread() {
   static unsigned long last = 0;
   static PyObject* number = nullptr;
@@ -61,21 +67,18 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
 }
 
 [[gnu::hot]] Tagger::Tagger(Seen& seen, uint64_t started)
-    : seen_(seen),
-      started_(started),
-      time_(owned(PyLong_FromUnsignedLongLong(++runtime->clock))),
-      thread_(held(this_thread())) {}
+    : seen_(seen), started_(started), time_(as_int(static_cast<int64_t>(++runtime->clock))) {}
 
 [[gnu::hot]] void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
-  const py::object stamp = owned(PyLong_FromLongLong(now));
+  const py::object stamp = as_int(now);
   PyObject* last = head.last_tag.ptr();
   if (usually(last && Py_REFCNT(last) == 1)) {
     replace(last, Tag::kStamp, stamp.ptr());
     replace(last, Tag::kTime, time_.ptr());
-    replace(last, Tag::kThread, thread_.ptr());
+    replace(last, Tag::kThread, this_thread());
   } else if (!last || PyTuple_GET_ITEM(last, Tag::kTime) != time_.ptr() ||
              PyTuple_GET_ITEM(last, Tag::kStamp) != stamp.ptr()) {
-    head.last_tag = new_tag({head.type, stamp.ptr(), Py_True, time_.ptr(), thread_.ptr(), py::tuple().ptr()});
+    head.last_tag = new_tag({head.type, stamp.ptr(), Py_True, time_.ptr(), this_thread(), py::tuple().ptr()});
   }
   set_tag(tensor, head.last_tag);
 }
@@ -91,9 +94,9 @@ void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_
 
   // Its holders know it by its old type, so now either type is right, unless the new one says no more.
   if (!live) {
-    const py::object stamp = owned(PyLong_FromLongLong(now));
+    const py::object stamp = as_int(now);
     return set_tag(
-        tensor, new_tag({head.type, stamp.ptr(), Py_False, time_.ptr(), thread_.ptr(), py::tuple().ptr()}));
+        tensor, new_tag({head.type, stamp.ptr(), Py_False, time_.ptr(), this_thread(), py::tuple().ptr()}));
   }
   PyObject* shown = now == kUnknownStamp ? head.type : tag.type();
   if (!tag.counts() && shown == tag.type()) return;
@@ -108,7 +111,7 @@ void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_
 
 bool Tagger::is_from_this_call(const Tag& tag) const {
   return py::handle(tag[Tag::kTime]).cast<uint64_t>() > started_ &&
-         thread_.equal(py::handle(tag[Tag::kThread]));
+         held(this_thread()).equal(py::handle(tag[Tag::kThread]));
 }
 
 bool Seen::unchanged_among_many(PyObject* tensor, int64_t stamp) {

@@ -105,7 +105,7 @@ class Tagger {
 
   Seen& seen_;
   const uint64_t started_;
-  const py::object time_, thread_;
+  const py::object time_;
 };
 
 }  // namespace neuraltypes
