@@ -75,13 +75,17 @@ class ColdOverhead:
 
     The layers push the checker's code and data out of the CPU's caches, as they do in a model. Each call is
     timed by itself, and the result is the median of checked minus bare. `wrong` is an `x` to reject.
+
+    `checked` and `bare` take turns as the `forward` of one module. Two modules would not do: Python's inline
+    caches in `nn.Module.__call__` favour one class or the other, by as much as a whole check costs.
     """
 
+    module: Any
     checked: Callable[..., object]
     bare: Callable[..., object]
     layers: Call
     wrong: object | None
-    rounds: int = 400
+    rounds: int = 600
 
     def take(self, benchmark: Any) -> Result:
         if self.wrong is not None:
@@ -94,7 +98,9 @@ class ColdOverhead:
         before, first, second, after = map(self._time, (self.bare, self.checked, self.checked, self.bare))
         return (first + second - before - after) / 2
 
-    def _time(self, module: Callable[..., object]) -> float:
+    def _time(self, forward: Callable[..., object]) -> float:
+        module = self.module
+        module.forward = forward
         x, clock = self.layers(), time.perf_counter_ns
         start = clock()
         result = module(x=x)

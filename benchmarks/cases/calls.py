@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -164,7 +165,13 @@ def cases(name: str, signature: Signature) -> list[Case]:
 
 def module_by_position(contender: Contender) -> Overhead:
     statement = "module(x=x, n=n)" if contender == NEMO else "module(x, n)"  # NeMo takes keywords only
-    return replace(call(REFERENCE, contender, fresh=True), statement=statement)
+    overhead = call(REFERENCE, contender, fresh=True)
+    checked: Any = overhead.names["module"]
+    # One class for both, or Python's inline caches in `nn.Module.__call__` would favour one of them.
+    bare = type(checked)()
+    bare.forward = MethodType(inspect.unwrap(type(checked).forward), bare)
+    checked.forward = checked.forward
+    return replace(overhead, statement=statement, bare={"module": bare})
 
 
 CASES = [

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -46,11 +47,12 @@ def typed_module(contender: Contender) -> Any:
 
 
 def between_layers(contender: Contender) -> ColdOverhead:
-    typed = typed_module(contender)
-    bare = type("Bare", (type(typed),), {"forward": inspect.unwrap(type(typed).forward)})()
+    module = typed_module(contender)
+    bare = MethodType(inspect.unwrap(type(module).forward), module)
     layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
     batch = torch.randn(BATCH, TIME, WIDTH)
-    return ColdOverhead(typed, bare, partial(layer, batch), None if contender == WRAPS else batch[0])
+    wrong = None if contender == WRAPS else batch[0]
+    return ColdOverhead(module, module.forward, bare, partial(layer, batch), wrong)
 
 
 TARGETS = [
