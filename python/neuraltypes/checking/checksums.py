@@ -6,7 +6,6 @@ device, and is read only when a tag is about to reject the tensor.
 """
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,9 +78,11 @@ def is_exposed(tensor: Tensor) -> bool:
 
     `numpy()` marks the storage as not resizable for good, and so does building a tensor on foreign memory.
     """
-    with without_torch_function(), suppress(RuntimeError):  # Not every layout has a storage.
-        return tensor.is_cpu and not tensor.untyped_storage().resizable()
-    return False
+    try:
+        with without_torch_function():
+            return tensor.is_cpu and not tensor.untyped_storage().resizable()
+    except RuntimeError:  # Not every layout has a storage.
+        return False
 
 
 @never_compiled

@@ -45,6 +45,8 @@ class Bound(NamedTuple):
 
 @dataclass
 class Fault:
+    """A value that does not fit its node."""
+
     problem: Problem
     node: Node | None
     value: Any

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
-from typing import Any
+from typing import Any, dataclass_transform
 
 import torch
 
@@ -29,13 +29,19 @@ KEYWORD_ONLY = sys.maxsize
 """The position of a port that has none."""
 
 
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+def immutable[T](cls: type[T]) -> type[T]:
+    """Make a dataclass that mypy holds to be frozen. A really frozen one is slow to define and to build."""
+    return dataclass(eq=False)(cls)
+
+
 class _Node:
     @property
     def children(self) -> tuple[Node | None, ...]:
         return ()
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Leaf(_Node):
     """A tensor or array, inside `depth` lists or tuples."""
 
@@ -69,7 +75,7 @@ class _Container(_Node):
         return not leaves(self)  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Repeated(_Container):
     """A collection, or with `keyed` a mapping, whose items are all alike."""
 
@@ -90,8 +96,10 @@ class FieldName(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Field:
+    """One part of a tuple or a record."""
+
     name: str
     node: Node | None
     required: bool = True
@@ -101,7 +109,7 @@ class Field:
         return FieldName(self.name)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Positional(_Container):
     """A tuple of a fixed length. A `NamedTuple` has names for its fields, and is a record."""
 
@@ -115,7 +123,7 @@ class Positional(_Container):
         return tuple([part.node for part in self.fields])
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Record(_Container):
     """A dataclass or the like, or with `keyed` a `TypedDict`. It lists the fields that declare something.
 
@@ -135,7 +143,7 @@ class Record(_Container):
         return tuple([part.node for part in self.fields])
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Choice(_Node):
     """A union. A call passes if any choice of arms fits all of it."""
 
@@ -163,7 +171,7 @@ class Choice(_Node):
         return self.overlaps and any(_overlap(*pair, tags=False) for pair in combinations(self.arms, 2))
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Instance(_Node):
     """A plain annotation, such as `None` or `int`."""
 
@@ -185,7 +193,7 @@ class Recursion(_Node):
         return (self.target,)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Unresolved(_Node):
     """An annotation that could not be evaluated. Every value passes."""
 
@@ -193,7 +201,7 @@ class Unresolved(_Node):
     reason: str
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Undeclared(_Node):
     """An argument that NeMo-spelled `input_types` do not list, and that therefore may not be passed."""
 
@@ -201,7 +209,7 @@ class Undeclared(_Node):
 type Node = Leaf | Repeated | Positional | Record | Choice | Instance | Recursion | Unresolved | Undeclared
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Port:
     """One argument or output."""
 
@@ -213,7 +221,7 @@ class Port:
     default: Any = ABSENT
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class Plan:
     """All that is declared about one call."""
 

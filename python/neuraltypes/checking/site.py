@@ -22,7 +22,7 @@ from neuraltypes.checking.plan import Leaf, Node, Plan, Unresolved, descendants,
 from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
-from neuraltypes.signatures import signature_of
+from neuraltypes.signatures import Parameters, annotations_in, parameters_of
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.types.exceptions import NeuralTypeError, NeuralTypeWarning
 
@@ -94,18 +94,24 @@ class Site:
     # What the function itself says
 
     @cached_property
-    def signature(self) -> inspect.Signature:
-        return signature_of(self.function)
+    def parameters(self) -> Parameters:
+        return parameters_of(self.function)
 
     @cached_property
     def is_method(self) -> bool:
         """Whether the first argument is the instance or class."""
-        first = next(iter(self.signature.parameters.values()), None)
-        if first is None or first.kind > first.POSITIONAL_OR_KEYWORD or self.static:
+        first = next(iter(self.parameters), None)
+        if (
+            first is None
+            or self.parameters[first][0] > inspect.Parameter.POSITIONAL_OR_KEYWORD
+            or self.static
+        ):
             return False
+        if first in ("self", "cls"):
+            return True
         owner = getattr(self.function, "__qualname__", "").split(".")[-2:-1]
         in_class = owner not in ([], ["<locals>"]) and not inspect.ismethod(self.function)
-        return first.name in ("self", "cls") or (in_class and first.annotation is first.empty)
+        return in_class and first not in annotations_in(self.function)
 
     @property
     def suspends(self) -> bool:
@@ -129,7 +135,7 @@ class Site:
         overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
         if overridden[True] and overridden[False]:
             return {}
-        written = written_on(self.function, self.signature, self.local_names, self.record, plain=self.plain)
+        written = written_on(self.function, self.parameters, self.local_names, self.record, plain=self.plain)
         return {
             name: node
             for name, annotation in written.items()
@@ -240,7 +246,7 @@ class Site:
         annotated = {} if self.exempt or in_dicts else self.annotated
         build = partial(
             build_plan,
-            self.signature,
+            self.parameters,
             is_method=self.is_method,
             inputs=inputs,
             outputs=outputs,

@@ -152,7 +152,7 @@ def _declares(attribute: Any, is_typing: bool) -> bool:
 
 def _misfit(site: Site, plan: Plan) -> str | None:
     """Return what keeps the ports from fitting the signature."""
-    extra = [port for port in plan.inputs if port.name not in site.signature.parameters]
+    extra = [port for port in plan.inputs if port.name not in site.parameters]
     lacking = [port.name for port in extra if port.position == KEYWORD_ONLY and not plan.more_keywords]
     untyped = [port for port in plan.inputs if isinstance(port.node, Undeclared)]
     if lacking:

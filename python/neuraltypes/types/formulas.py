@@ -27,6 +27,8 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Operation:
+    """One of the `OPERATORS`, with its operands."""
+
     symbol: str
     left: Formula
     right: Formula

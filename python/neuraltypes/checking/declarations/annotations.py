@@ -37,7 +37,7 @@ _without_arrays: weakref.WeakSet[type] = weakref.WeakSet()
 """Records that declare nothing. A config class with a hundred fields is read once, not for each function."""
 
 
-@dataclasses.dataclass(frozen=True)
+@nodes.immutable
 class Context:
     """What surrounds an annotation."""
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, NoneType
 from typing import Annotated, Any, ForwardRef, TypeAliasType, Union, get_args, get_origin
 
@@ -10,6 +10,7 @@ from neuraltypes.checking.declarations.annotations import Context, annotations_o
 from neuraltypes.checking.declarations.jaxtyping_annotations import is_from_jaxtyping
 from neuraltypes.checking.declarations.scopes import defining_function, local_owner
 from neuraltypes.checking.plan import MAX_DEPTH
+from neuraltypes.signatures import annotations_in
 
 type Written = dict[str, tuple[Any, Context]]
 """Annotations by name, each with the context that it was written in."""
@@ -60,7 +61,7 @@ def may_declare(function: Any, annotations: Mapping[str, Any], local_names: Mapp
 
 def written_on(
     function: Any,
-    signature: inspect.Signature,
+    parameters: Iterable[str],
     local_names: Mapping[str, Any],
     record: type | None,
     *,
@@ -69,12 +70,13 @@ def written_on(
     """Return the annotation of each parameter, of `return` and, for a generator, of `yield`."""
     original = defining_function(function)
     context = context_of(original, {**local_names, **local_owner(original)}, plain=plain)
-    written = {name: part.annotation for name, part in signature.parameters.items()}
+    annotations, empty = annotations_in(function), inspect.Parameter.empty
+    written = {name: annotations.get(name, empty) for name in parameters}
     if _generates(function):
-        written |= _stream_parts(signature.return_annotation, context)
+        written |= _stream_parts(annotations.get("return", empty), context)
     elif not _generates(original):  # Else another decorator, such as `contextmanager`, makes the result.
-        written["return"] = signature.return_annotation
-    found = {name: (each, context) for name, each in written.items() if each is not signature.empty}
+        written["return"] = annotations.get("return", empty)
+    found = {name: (each, context) for name, each in written.items() if each is not empty}
     return found if record is None else found | _fields_of(record, written, context)
 
 

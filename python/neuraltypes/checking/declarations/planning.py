@@ -1,7 +1,6 @@
 """Lays declared types over a function's signature to make a plan."""
 
 import functools
-import inspect
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from inspect import Parameter
@@ -9,6 +8,7 @@ from inspect import Parameter
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.declarations.properties import Declared
 from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port, Undeclared, leaves
+from neuraltypes.signatures import Parameters
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.formulas import Lookup, operands
 from neuraltypes.types.neural_type import NeuralType
@@ -17,7 +17,7 @@ _UNDECLARED = Undeclared()
 
 
 def build_plan(
-    signature: inspect.Signature,
+    parameters: Parameters,
     *,
     is_method: bool,
     annotated: Mapping[str, Node],
@@ -29,7 +29,7 @@ def build_plan(
     """Return the plan.
 
     Args:
-        signature: The function's.
+        parameters: The function's.
         is_method: Whether the first argument is the instance.
         annotated: The node of each parameter, and of `return`. They serve each side that has no dict.
         inputs: The dict of input types, if there is one.
@@ -38,9 +38,9 @@ def build_plan(
         binds_more: Whether the function's body binds names too, which its outputs may then use.
     """
     if inputs is None:
-        ports, positional, keywords = _annotated_inputs(signature, annotated)
+        ports, positional, keywords = _annotated_inputs(parameters, annotated)
     else:
-        ports, positional, keywords = _declared_inputs(signature, inputs, ignore_collections, is_method)
+        ports, positional, keywords = _declared_inputs(parameters, inputs, ignore_collections, is_method)
     results: tuple[Port, ...] | None = None
     if outputs is not None:
         results = tuple(
@@ -52,7 +52,7 @@ def build_plan(
     plan = Plan(tuple(ports), results, outputs is not None, positional, keywords, annotated.get("yield"))
     everything = (*plan.every_input, *(results or ()))
     distinct = {port.node for port in everything}
-    written = [node for each in distinct for node in nodes.descendants(each, into_records=False)]
+    written = [node for each in distinct if each for node in nodes.descendants(each, into_records=False)]
     if any(map(nodes.is_record, written)):
         plan = _sharing_names(plan)
     if any(type(node) is Leaf and node.formulas for node in written):
@@ -79,12 +79,9 @@ type _Inputs = tuple[list[Port], Port | None, Port | None]
 """The named ports, and those for `*args` and `**kwargs`."""
 
 
-def _bind(
-    signature: inspect.Signature, node_of: Mapping[str, Node], required: Container[str] = ()
-) -> _Inputs:
+def _bind(parameters: Parameters, node_of: Mapping[str, Node], required: Container[str] = ()) -> _Inputs:
     named, positional, keywords = [], None, None
-    for position, (name, parameter) in enumerate(signature.parameters.items()):
-        kind, default = parameter.kind, parameter.default
+    for position, (name, (kind, default)) in enumerate(parameters.items()):
         at = KEYWORD_ONLY if kind >= Parameter.KEYWORD_ONLY else position
         if default is Parameter.empty:
             port = Port(name, node_of.get(name), at, name in required)
@@ -99,11 +96,11 @@ def _bind(
     return named, positional, keywords
 
 
-def _annotated_inputs(signature: inspect.Signature, annotated: Mapping[str, Node]) -> _Inputs:
-    named, positional, keywords = _bind(signature, annotated)
+def _annotated_inputs(parameters: Parameters, annotated: Mapping[str, Node]) -> _Inputs:
+    named, positional, keywords = _bind(parameters, annotated)
     if keywords and isinstance(keywords.node, nodes.Record) and keywords.node.unpacked:
         fields = keywords.node.fields
-        named += [Port(field.name, field.node) for field in fields if field.name not in signature.parameters]
+        named += [Port(field.name, field.node) for field in fields if field.name not in parameters]
         keywords = replace(keywords, node=None)
     return named, positional, keywords
 
@@ -114,14 +111,14 @@ def _leaf(declared: NeuralType, depth: int, ignore_collections: bool) -> Leaf:
 
 
 def _declared_inputs(
-    signature: inspect.Signature, inputs: Declared, ignore_collections: bool, is_method: bool
+    parameters: Parameters, inputs: Declared, ignore_collections: bool, is_method: bool
 ) -> _Inputs:
     declared = {name: _leaf(each, depth, ignore_collections) for name, each, depth in inputs}
     required = {name for name, leaf in declared.items() if not leaf.type.optional}
     # NeMo refuses arguments that it has no type for; `spec` leaves them alone.
     unlisted = None if any(leaf.type.strict for leaf in declared.values()) else _UNDECLARED
-    refused = dict.fromkeys(list(signature.parameters)[is_method:], unlisted) if unlisted else {}
-    named, positional, keywords = _bind(signature, {**refused, **declared}, required)
+    refused = dict.fromkeys(list(parameters)[is_method:], unlisted) if unlisted else {}
+    named, positional, keywords = _bind(parameters, {**refused, **declared}, required)
     for port in named:
         declared.pop(port.name, None)
 

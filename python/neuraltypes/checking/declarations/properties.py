@@ -26,7 +26,7 @@ def freeze(types: Any) -> Declared | None:
     """Return a dict of types in its hashable form, or raise `NeuralTypeError` if it is not one."""
     if types is None:
         return None
-    if not isinstance(types, Mapping):
+    if not isinstance(types, (dict, Mapping)):
         raise NeuralTypeError(
             f"input_types and output_types must be a dict of ports or None, not a {type(types).__name__}"
         )
