@@ -340,3 +340,18 @@ def test_a_function_is_verified_with_the_modules_that_it_names():
     assert verify(nn.functional.silu, sequences()).ok
     assert "mixing.encoder.1 (Softmax)" in str(verify(lambda x: mixing.encode(x), sequences()))
     assert "first at fault: the function" in str(verify(lambda x: x - x.mean(0), sequences()))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("types", [None, {"y": spec("B D")}])
+def test_an_annotation_that_cannot_be_read_is_no_warning_without_a_decorator(types):
+    class Undecorated(nn.Linear):
+        def forward(self, x: "Annotated[missing.Tensor, spec('B D')]") -> "missing.Tensor":  # noqa: F821
+            return super().forward(x)
+
+    assert verify(Undecorated(D, D), torch.randn(3, D), output_types=types).ok
+
+
+def test_a_function_that_is_written_in_c_is_verified():
+    assert verify(torch.tanh, sequences()).ok
+    assert "batch_independence" in verify(torch.softmax, (sequences(), 0)).problems

@@ -78,6 +78,8 @@ class Site:
     """Whether the `input_types` and `output_types` of a `Typing` instance may apply."""
     hooked: bool = False
     """Whether an import hook made it. Then a declaration that cannot be read is a warning, not an error."""
+    only_read: bool = False
+    """Whether the function has no decorator, and a tool only reads it. Then there are no warnings."""
     scoped: bool = False
     """Whether the body uses the call's sizes, as `check` does."""
     tells_sizes: bool = False
@@ -280,7 +282,7 @@ class Site:
 
     def warn(self, problem: str) -> None:
         """Warn once, at the line where the function is defined."""
-        if problem in self.warned:
+        if self.only_read or problem in self.warned:
             return
         self.warned.add(problem)
         original = defining_function(self.function)
@@ -295,14 +297,18 @@ class Site:
         )
 
 
+def site_of(function: Callable[..., Any]) -> Site:
+    """Return the site of a function or bound method, decorated or not."""
+    unbound = getattr(function, "__func__", function)
+    return getattr(unbound, SITE, None) or Site(unbound, only_read=True)
+
+
 def plan_of(function: Callable[..., Any]) -> Plan | None:
     """Return the plan of a function or bound method, decorated or not, or `None` if it declares nothing.
 
     The positions in the plan of a bound method count its instance.
     """
-    instance = getattr(function, "__self__", None)
-    unbound = getattr(function, "__func__", function)
-    site: Site = getattr(unbound, SITE, None) or Site(unbound)
+    instance, site = getattr(function, "__self__", None), site_of(function)
     if site.declares_nothing(instance):
         return None
     plan = site.plan(instance)

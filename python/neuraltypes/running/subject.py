@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.arrays import field_names
 from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port
-from neuraltypes.checking.site import SITE, Site, plan_of
+from neuraltypes.checking.site import plan_of, site_of
 from neuraltypes.checking.walk import share_result, visit_value
 from neuraltypes.running.arguments import Arguments
 from neuraltypes.running.nests import Path, map_tensors
@@ -149,6 +149,8 @@ def subject_of(
     model = unwrapped(model) if isinstance(model, nn.Module) else model
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"expected a module, a method or a function, not {model!r}")
+    if inspect.isbuiltin(model):
+        model = _with_signature(model)
     function = model.forward if isinstance(model, nn.Module) else model
     subject = Subject(model, function, plan or plan_of(function), getattr(function, "__self__", None))
     sides = {"input_types": input_types, "output_types": output_types}
@@ -159,6 +161,16 @@ def subject_of(
     return subject
 
 
+def _with_signature(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """Python cannot read the signature of a function such as `torch.tanh`."""
+
+    def call(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return builtin(input, *args, **kwargs)
+
+    call.__name__ = call.__qualname__ = builtin.__name__
+    return call
+
+
 def _given_plan(subject: Subject, given: dict[str, Any]) -> Plan:
     for side, types in given.items():
         if not isinstance(types, Mapping):
@@ -167,9 +179,7 @@ def _given_plan(subject: Subject, given: dict[str, Any]) -> Plan:
     if all(part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD) for part in parameters.values()):
         for name in given.get("input_types", {}).keys() - parameters.keys():
             raise ValueError(f"input_types has {name!r}, but {subject.name} takes {', '.join(parameters)}")
-    function = getattr(subject.function, "__func__", subject.function)
-    site: Site = getattr(function, SITE, None) or Site(function)
-    plan = replace(site, **given).plan(subject.instance)
+    plan = replace(site_of(subject.function), **given).plan(subject.instance)
 
     def relaxed(port: Port) -> Port:
         return replace(port, node=None) if isinstance(port.node, nodes.Undeclared) else port
