@@ -387,3 +387,11 @@ def test_axes_that_are_named_by_the_alphabet_have_the_batch_first(first, second)
     model = Step(lambda m, x: x.softmax(1) if first == second else x.softmax(1).T)
     types = {"input_types": {"x": spec(first)}, "output_types": {"y": spec(second)}}
     assert check(model, torch.randn(3, 4), **types).status == "passed"
+
+
+def test_a_final_state_with_as_many_layers_as_samples_is_sound_for_sorted_lengths():
+    def final_state(x, lengths):
+        return rnn(pack_padded_sequence(x, lengths, batch_first=True))[1]
+
+    rnn = nn.GRU(D, D, num_layers=3)
+    assert verify(final_state, (torch.randn(3, 6, D), torch.tensor([6, 4, 2]))).ok

@@ -270,3 +270,22 @@ class TwoHeads(nn.Module):
 def test_a_head_that_the_loss_leaves_out_is_dead(inputs, types, dead):
     witness = verify(TwoHeads(), inputs, output_types=types).results["dead_parameters"].witness
     assert (witness and witness.parameters) == (("extra.weight", "extra.bias") if dead else None)
+
+
+ALLOWED = torch.arange(D) > 1
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        (lambda m, x: x.masked_fill(~ALLOWED, -torch.inf), "passed"),
+        (lambda m, x: torch.where(ALLOWED, x, -torch.inf).log_softmax(-1), "passed"),
+        (lambda m, x: x + ALLOWED.float().log(), "passed"),
+        (lambda m, x: x.detach().relu().log(), "failed"),
+        (lambda m, x: x.masked_fill(~ALLOWED, torch.inf), "failed"),
+        (lambda m, x: x.masked_fill(x.isfinite(), -torch.inf), "failed"),
+    ],
+    ids=["filled", "chosen", "added", "log of 0", "plus infinity", "all of it"],
+)
+def test_scores_that_are_masked_with_minus_infinity_count_as_finite(function, status):
+    assert check("finite", nn.Sequential(linear(), Step(function))).status == status

@@ -67,3 +67,14 @@ LEFT = (torch.arange(T) >= torch.tensor([[0], [4]])).long()
 )
 def test_padding_is_no_second_document(inputs):
     assert "segment_isolation" not in verify(Packed(), {"input_ids": tokens(2), **inputs}).results
+
+
+def test_segment_ids_that_are_embedded_mark_sentences_and_not_documents():
+    def encode(input_ids, segment_ids):
+        x = table(input_ids) + table(segment_ids)
+        return F.scaled_dot_product_attention(x, x, x)
+
+    table = nn.Embedding(10, D)
+    report = verify(encode, (tokens(2), (SEGMENTS > 1).long()))
+    assert report.ok
+    assert "segment_isolation" not in report.results

@@ -233,9 +233,9 @@ class Runner:
         return self._with_one_more_sample() or {}
 
     def _with_one_more_sample(self) -> Shapes | None:
-        return (
-            self.shapes(self.values, [*range(self.batch.size), 0]) if self.batch and self.batch.size else None
-        )
+        if not self.batch or not self.batch.size:
+            return None
+        return self.shapes(self.values, [0, *range(self.batch.size)])  # Sorted lengths stay sorted.
 
     def _find_shared_inputs(self) -> None:
         """An undeclared input has no batch axis after all, if a larger batch runs only without it."""

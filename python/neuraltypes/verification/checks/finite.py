@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from neuraltypes.running.text import listing
-from neuraltypes.verification.blame import Call, Crossing, first_at_fault, nodes_behind, watching
+from neuraltypes.verification.blame import (
+    Call,
+    Crossing,
+    EachOperation,
+    first_at_fault,
+    nodes_behind,
+    watching,
+)
 from neuraltypes.verification.differences import first_place
 from neuraltypes.verification.gradients import (
     backward_pass,
@@ -31,7 +38,7 @@ def finite(runner: Runner) -> Result:
     if not numbers:
         return Result("skipped", "no output is a floating-point tensor")
     for name, tensor in numbers.items():
-        if not is_finite(tensor):
+        if not is_finite(tensor) and not _is_only_masked(runner, tensor):
             return _bad_output(runner, name, tensor)
     values, leaves = dict(runner.values), trainable(runner)
     try:
@@ -50,13 +57,36 @@ def finite(runner: Runner) -> Result:
     return Result("passed", "the outputs and the gradients" if found.reached else "the outputs")
 
 
+def _is_only_masked(runner: Runner, output: Tensor) -> bool:
+    """Tell whether some scores were set to `-inf` on purpose, as those of forbidden actions are.
+
+    A mask is filled in, while an overflow or the logarithm of 0 comes out of floats that were all finite.
+    """
+    hidden = ~output.isfinite()
+    if output.is_complex() or hidden.all() or not output[hidden].isneginf().all():
+        return False
+    if not all(is_finite(runner.values[name]) for name, port in runner.inputs.items() if port.is_content):
+        return False
+    computed: list[bool] = []
+
+    def note(arguments: list[Tensor], results: list[Tensor]) -> None:
+        if all(map(holds_numbers, arguments)) and all(map(is_finite, arguments)):
+            computed.extend(not (is_finite(each) or _is_mask(each)) for each in results)
+
+    with runner.afresh(), EachOperation(note):
+        runner.forward(runner.values)
+    return not any(computed)
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Tell whether a tensor holds nothing but zeros and `-inf`."""
+    return tensor.is_floating_point() and bool(((tensor == 0) | tensor.isneginf()).all())
+
+
 def _bad_output(runner: Runner, name: str, tensor: Tensor) -> Result:
     def is_bad(crossing: Crossing) -> bool:
         inner = crossing.tensor.detach()
-        is_mask = inner.is_floating_point() and bool(
-            ((inner == 0) | inner.isneginf()).all() and (inner == 0).any()
-        )
-        return not (is_finite(inner) or is_mask)
+        return not (is_finite(inner) or (_is_mask(inner) and (inner == 0).any()))
 
     with watching(runner.model, is_bad) as call:
         runner.run(runner.values)

@@ -1,26 +1,47 @@
 """No document in a packed sequence may depend on another."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, has_spread
+from neuraltypes.verification.blame import EachOperation
 from neuraltypes.verification.dependence import Blind, find_leak, separating_groups
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
-from neuraltypes.verification.runner import Runner, Values
+from neuraltypes.verification.runner import Refused, Runner, Values
 from neuraltypes.verification.timelines import Timeline, find_timelines
 
 
 def packing_ports(runner: Runner) -> list[str]:
     """Return the inputs that divide some sequence into several documents."""
     timelines = find_timelines(runner.inputs, runner.values)
-    return [found[0] for timeline in timelines if (found := _documents(timeline, runner.values))]
+    names = [found[0] for timeline in timelines if (found := _documents(timeline, runner.values))]
+    return [name for name in names if not _holds_token_types(runner, name)]
+
+
+def _holds_token_types(runner: Runner, name: str) -> bool:
+    """BERT's segment ids are embedded, and its sentences are meant to see each other."""
+    if runner.inputs[name].role != "segments":
+        return False
+    ids, is_embedded = runner.values[name], False
+
+    def note(arguments: list[Tensor], results: list[Tensor]) -> None:
+        nonlocal is_embedded
+        if any(isinstance(each, nn.Parameter) for each in arguments):
+            is_embedded |= any(
+                each.shape == ids.shape and each.to(ids.device).equal(ids) for each in arguments
+            )
+
+    with suppress(Refused), runner.afresh(), EachOperation(note):
+        runner.forward(runner.values)
+    return is_embedded
 
 
 def segment_isolation(runner: Runner) -> Result:
