@@ -322,6 +322,43 @@ def layer_never_called():
     train(Net(lambda self, x: self.body(x), body=mlp(), spare=nn.Linear(4, 4)))
 
 
+class Guarded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.spare, self.last = layers(3)
+
+    def forward(self, x):
+        assert x.isfinite().all()
+        return self.last(self.first(x))
+
+
+@bug("no gradient", "spare.weight", "of Guarded", "never called")
+def layer_never_called_in_a_model_that_reads_values():
+    train(Guarded())
+
+
+@sound
+def branch_that_a_short_run_never_takes():
+    class Branching(Guarded):
+        def forward(self, x):
+            return self.last(self.spare(x) if x.sum() > 999 else self.first(x))
+
+    train(Branching())
+
+
+@sound
+def experts_that_are_looked_up_by_name():
+    class LookingUp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.expert0, self.expert1 = layers(3)
+
+        def forward(self, x):
+            return getattr(self, f"expert{int(x.sum() > 999)}")(self.gate(x))
+
+    train(LookingUp())
+
+
 @bug("no gradient", "blocks.2.weight", "of Net")
 def last_layer_skipped():
     train(Net(lambda self, x: self.blocks[1](self.blocks[0](x)), blocks=nn.ModuleList(layers(3))))

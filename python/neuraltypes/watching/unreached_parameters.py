@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
+from neuraltypes.watching.choices import Mentions
 from neuraltypes.watching.ignoring import Ignored
 from neuraltypes.watching.measuring import fingerprints, parameters_of
 from neuraltypes.watching.step_record import StepRecord
@@ -42,6 +43,8 @@ class _Case:
     """Its model, and the part of that model in which it lies."""
     fingerprint: float | None
     is_evaluating: bool
+    is_forgotten: bool
+    """Whether the model's code never names its module."""
 
 
 class UnreachedParameters:
@@ -92,8 +95,9 @@ class UnreachedParameters:
                 cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
                 accused.append((parameter, owner, suspect(parameter, owner, place or location, cause)))
         marks = fingerprints(parameter for parameter, *_ in accused if parameter.grad is None)
+        mentions = Mentions(step.modules)
         for parameter, owner, described in accused:
-            self._accuse(parameter, owner, described, marks.get(id(parameter)))
+            self._accuse(parameter, owner, described, marks.get(id(parameter)), mentions)
         self._await(optimizer)
 
     def _await(self, optimizer: Optimizer) -> None:
@@ -106,7 +110,9 @@ class UnreachedParameters:
         if not self.awaited[id(optimizer)]:
             del self.awaited[id(optimizer)]
 
-    def _accuse(self, parameter: Tensor, owner: Owner | None, accused: Suspect, mark: float | None) -> None:
+    def _accuse(
+        self, parameter: Tensor, owner: Owner | None, accused: Suspect, mark: float | None, mentions: Mentions
+    ) -> None:
         before = self.cases.get(id(parameter))
         branch = f"{accused.model} {accused.path.partition('.')[0]}"
         if before and None not in (mark, before.fingerprint) and mark != before.fingerprint:
@@ -119,6 +125,7 @@ class UnreachedParameters:
             branch=branch,
             fingerprint=mark,
             is_evaluating=owner is not None and not owner.module.training,
+            is_forgotten=owner is not None and accused.cause is _NEVER_CALLED and mentions.leaves_out(owner),
         )
 
     def glance(self, optimizer: Optimizer) -> None:
@@ -144,7 +151,7 @@ class UnreachedParameters:
         for case in self.cases.values():
             is_expert = self._is_selective and case.family in self._families
             is_unlucky = self._draws_lots and case.suspect.cause in (_NEVER_CALLED, _UNUSED)
-            awaits_turn = (is_expert or is_unlucky) and not is_long_run
+            awaits_turn = (is_expert or is_unlucky) and not (is_long_run or case.is_forgotten)
             if case.steps >= 2 and not awaits_turn and not self._is_meant(case):
                 yield case.suspect
 
