@@ -111,6 +111,7 @@ def ctc(scores):
         -torch.distributions.Categorical(logits=out(B, V).softmax(1)).log_prob(labels()).sum()
     ),
     logits=lambda: F.nll_loss(out(B, V), labels()),
+    logits_and_z_loss=lambda: F.nll_loss(z := out(B, V), labels()) + z.logsumexp(1).square().mean(),
     logits_unreduced=lambda: (F.nll_loss(out(B, V), labels(), reduction="none") * bits(B)).sum(),
     probabilities=lambda: F.nll_loss(out(B, V).softmax(1), labels()),
     sigmoids=lambda: F.nll_loss(F.logsigmoid(out(B, V)), labels()),
@@ -171,6 +172,8 @@ def test_a_loss_that_gets_the_wrong_scores_is_found(program):
     ranked_list=lambda: F.cross_entropy(out(B, 1).squeeze(1), torch.rand(B).softmax(0)),
     written_span=lambda: -out(B, T, 2).log_softmax(1).gather(1, torch.randint(T, (B, 1, 2))).sum(),
     pooled_bag=lambda: F.cross_entropy((out(T, V).softmax(0) * out(T, V)).sum(0), labels()[0]),
+    normalised_afterwards=lambda: F.nll_loss(z := out(B, V), labels()) + z.logsumexp(1).mean(),
+    normalised_before=lambda: (z := out(B, V)).exp().sum(1).log().mean() + F.nll_loss(z, labels()),
     summed_votes=lambda: F.nll_loss(out(B, T, V).log_softmax(-1).sum(1), labels()),
     last_batch_of_one=lambda: F.cross_entropy(out(1, D) @ out(1, D).T, torch.arange(1)),
     ctc=lambda: ctc(out(B, T, V).log_softmax(2).transpose(0, 1)),
@@ -308,6 +311,7 @@ def stacked_frames():
     repeated_mask=lambda: heads_with_a_mask(lambda mask: mask.repeat(HEADS, 1, 1)),
     heads_not_moved=lambda: F.scaled_dot_product_attention(*[out(B, T, D).view(B, T, HEADS, -1)] * 3),
     batch_first=lambda: last_step(torch.rand(B, T, 3)),
+    batch_first_and_pooled=lambda: F.cross_entropy(nn.GRU(3, V)(torch.rand(B, T, 3))[0].mean(1), labels()),
     batch_first_from_a_loader=lambda: last_step(torch.utils.data.default_collate([*torch.rand(B, T, 3)])),
     batch_first_from_indices=lambda: last_step(torch.rand(20, T, 3)[torch.randperm(20)[:B]]),
     batch_first_with_shifted_tokens=lambda: language_model(batch_first=False),
@@ -347,6 +351,7 @@ def test_scrambled_axes_are_found(program):
     two_views=lambda: F.cross_entropy(torch.cat([out(B, V)] * 2), labels().repeat(2)),
     constants=lambda: out(B, T).view(-1) + torch.zeros(T, B).view(-1),
     weights=lambda: out(B, D) @ nn.Parameter(torch.rand(V, D)).view(D, V),
+    mean_of_many_runs=lambda: F.mse_loss(nn.GRU(3, D)(torch.rand(T, B, 3))[0].mean(1), torch.rand(T, D)),
     time_first_data=lambda: F.cross_entropy(project(nn.LSTM(3, D)(torch.rand(T, B, 3))[0][-1]), labels()),
     tagging=lambda: F.cross_entropy(project(nn.GRU(3, D)(torch.rand(T, B, 3))[0]).view(-1, V), labels(T * B)),
 )
@@ -592,3 +597,18 @@ def test_dropout_in_evaluation_mode_is_found(function):
 )
 def test_sampling_and_dropout_in_training_are_quiet(program):
     assert findings(program) == []
+
+
+def test_a_nan_is_found_in_a_backward_pass_that_starts_from_a_loss_for_each_sample():
+    [finding] = findings(lambda: (out(B, V) - 9).log().sum(1).backward(torch.ones(B)))
+    assert finding.problem.startswith("log: is the first to give NaN")
+
+
+@pytest.mark.parametrize(("port", "shift"), [("input", (2, 0)), ("target", (0, -2))])
+def test_a_value_that_binary_cross_entropy_refuses_is_named_before_its_kernel_fails(port, shift):
+    def program():
+        with pytest.raises(RuntimeError):
+            F.binary_cross_entropy(torch.rand(B) + shift[0], torch.rand(B) + shift[1])
+
+    [finding] = findings(program)
+    assert finding.problem == f"binary_cross_entropy: {port} is not a probability"

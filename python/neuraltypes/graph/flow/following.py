@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from neuraltypes.graph.flow.detectors import not_finite, value_ranges
+from neuraltypes.graph.flow.detectors import not_finite
 from neuraltypes.graph.flow.detectors.alarms import Detector, Monitor, Suspicion
-from neuraltypes.graph.flow.detectors.registry import DETECTORS
+from neuraltypes.graph.flow.detectors.registry import DETECTORS, GUARDS
 from neuraltypes.graph.flow.listeners import Listener
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, LOGARITHM, REWEIGHTED, Flow, Flows, sizes_of
@@ -123,14 +123,13 @@ class Following(TorchFunctionMode):
             _collect(args[:1], tensors)
         flows = [*map(self.flows.get, tensors)]
         operation = Operation(name, args, kwargs, tensors, flows, flows[0].shape if flows else ())
-        if name in value_ranges.INDEXING:
+        if guard := GUARDS.get(name):
             with suppress(*UNUSUAL_CALL):  # The call itself will say what is wrong with it.
-                value_ranges.before_indexing(operation, self.monitor)
+                guard(operation, self.monitor)
         elif name == "backward":
             self._losses.clear()
             for flow in flows[: 1 if isinstance(args[0], Tensor) else len(args[0])]:
-                if math.prod(flow.shape) == 1:  # A stage of a pipeline starts from its activations.
-                    not_finite.at_loss(_unscaled(flow.probe), self.monitor)
+                not_finite.at_loss(_unscaled(flow.probe), self.monitor, math.prod(flow.shape) == 1)
         return operation
 
     def _after(self, handling: _Handling, operation: Operation, result: Tensor) -> None:

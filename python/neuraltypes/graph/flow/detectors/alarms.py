@@ -90,6 +90,8 @@ class Monitor:
         self.places = Places()
         self.on_order_checked: Callable[[], None] = lambda: None
         """Called when a rule has compared the order of named axes with the order that a layer takes."""
+        self.unless_cleared: list[Suspicion] = []
+        """The suspicions that `settle` confirms, unless what follows has cleared them."""
         self._waiting: list[tuple[Reading, Alarm]] = []
 
     def alarm(
@@ -116,7 +118,10 @@ class Monitor:
             self._waiting.append((reading, alarm))
 
     def settle(self) -> None:
-        """Read what is waiting. Only the first read has to wait for the device."""
+        """Report what is waiting. Only the first read has to wait for the device."""
+        suspicions, self.unless_cleared = self.unless_cleared, []
+        for suspicion in suspicions:
+            suspicion.confirm(self)
         waiting, self._waiting = self._waiting, []
         for reading, alarm in waiting:
             self._read(reading, alarm)
@@ -135,7 +140,7 @@ class Suspicion:
     """
 
     alarm: Alarm | None
-    """`None` once it has been reported."""
+    """`None` once it has been reported or cleared."""
     reading: Reading | None = field(default=None, kw_only=True)
     """The values that must bear the alarm out. They are read only if it is confirmed."""
 

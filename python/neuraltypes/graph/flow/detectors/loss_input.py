@@ -51,8 +51,9 @@ def at_loss(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion |
     if _is_contrastive(flow):
         return None
     conflict = _by_meaning(operation, flow) or _by_class_axis(operation, flow) or _one_class(operation, flow)
-    if conflict and operation.name == "nll_loss" and result.shape:
-        return _Picked(monitor.alarm(operation, conflict, port, flow))
+    may_be_normalised_later = isinstance(flow.known.elements, LogitsType)
+    if conflict and operation.name == "nll_loss" and (result.shape or may_be_normalised_later):
+        return _Picked(monitor.alarm(operation, conflict, port, flow)).of(result, monitor)
     if conflict:
         monitor.object_to(operation, conflict, port, flow)
     elif has_values(scores) and flow.shape and not flow.traits & REPORTED:
@@ -204,8 +205,9 @@ def _look_for_logprobs(operation: Operation, port: str, result: Flow, monitor: M
         got = f"{shown(flow)}; the probabilities of its first row would sum to {total:.3g}, not 1"
         return Conflict(f"does not hold log-probabilities along axis {at}", _LOG_SOFTMAX, got=got, rule=RULE)
 
-    if name == "nll_loss" and result.shape:
-        return _Picked(monitor.alarm(operation, NO_CONFLICT, port, flow), reading=Reading(numbers, verdict))
+    if name == "nll_loss":
+        alarm = monitor.alarm(operation, NO_CONFLICT, port, flow)
+        return _Picked(alarm, reading=Reading(numbers, verdict)).of(result, monitor)
     monitor.judge(Reading(numbers, verdict), name, port, flow)
     return None
 
@@ -237,16 +239,34 @@ def at_target(operation: Operation, result: Flow, monitor: Monitor) -> None:
 
 @dataclass(eq=False)
 class _Picked(Suspicion):
-    """`nll_loss` without a reduction also serves to pick one entry of each row, which is then negated."""
+    """`nll_loss` also serves to pick one entry of each row.
+
+    The entries are then negated and computed with, or a `logsumexp` is added, which makes a cross entropy.
+    """
+
+    def of(self, loss: Flow, monitor: Monitor) -> Suspicion:
+        """Put `loss` under this suspicion. Once it is a scalar, only a `logsumexp` can clear it."""
+        if not loss.shape:
+            monitor.unless_cleared.append(self)
+        return self
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        if self in monitor.unless_cleared:
+            if operation.name in families.SUMS and any(map(_is_logsumexp, operation.operands)):
+                self.alarm = None
+            return self
         factor = operation.argument(1) if operation.name in families.SCALINGS else None
         if operation.name not in _WEIGHTING or (isinstance(factor, int | float) and factor < 0):
             return None
-        if result.shape:
-            return self
-        self.confirm(monitor)
-        return None
+        return self.of(result, monitor)
+
+
+def _is_logsumexp(flow: Flow) -> bool:
+    """Tell whether a tensor is a mean of `logsumexp`, which may be written out. Its square is a z-loss."""
+    made_by = (each.operation for each in flow.history() if each.operation not in _BETWEEN)
+    first, second = next(made_by, None), next(made_by, None)
+    return first == "logsumexp" or (first, second) == ("log", "exp")
 
 
 _WEIGHTING = families.MOVES | families.SCALINGS | families.AVERAGES | families.CHOICES | families.LOOKUPS
+_BETWEEN = _WEIGHTING | families.SUMS | {None}

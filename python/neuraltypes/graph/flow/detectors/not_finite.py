@@ -107,12 +107,15 @@ def _stays_finite(operation: Operation) -> bool:
     return operation.name not in families.SUMS or len(operation.operands) == 2
 
 
-def at_loss(probe: Probe | None, monitor: Monitor) -> None:
-    """Report where a loss that is not finite has that from."""
+def at_loss(probe: Probe | None, monitor: Monitor, is_scalar: bool = True) -> None:
+    """If a loss is not finite, report the operation that this comes from.
+
+    A backward pass can also start from scores, as in a stage of a pipeline. Those may be masked with `-inf`.
+    """
     if probe is not None:
 
-        def verdict(*extremes: float) -> None:
-            if not all(map(math.isfinite, extremes)):
+        def verdict(least: float, most: float) -> None:
+            if not math.isfinite(most) and (is_scalar or most != -math.inf):
                 monitor.report(_blame(probe))
 
         with alarms.unseen():

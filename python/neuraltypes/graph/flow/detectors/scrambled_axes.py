@@ -34,6 +34,7 @@ _RELIES_ON_AXES = (
     | {"layer_norm", "batch_norm", "ctc_loss"}
 )
 _SHIFTS_AXES = families.PRODUCTS | families.ATTENTION | families.CLASS_LOSSES | {"getitem"}
+_REGRESSIONS = families.named("mse_loss l1_loss smooth_l1_loss huber_loss")
 _TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"argmax"}
 
 # A reshape in the place of a transpose
@@ -322,16 +323,27 @@ def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> S
 
 @dataclass(eq=False)
 class _AcrossSamples(Suspicion):
-    """It is a bug if the loss has an entry for each of the layer's steps, and none for its samples."""
+    """It is a bug if the loss has an entry for each of the layer's steps, and none for its samples.
+
+    But a curve may be fitted to the mean of many runs. Only labels for such a mean make no sense.
+    """
 
     steps: int
     samples: int
+    is_averaged: bool = False
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
         is_loss = operation.name in families.LOSSES
         flow = operation.operands[0] if is_loss else result
         axes = zip(flow.known.axes, flow.shape, strict=True)
         present = {piece.identity for axis, size in axes for piece, _ in axis.pieces(size)}
-        if is_loss and self.steps in present and self.samples not in present:
+        if self.steps not in present:
+            return None
+        if self.samples in present:
+            return None if is_loss else self
+        if not is_loss:
+            self.is_averaged |= operation.name in families.AVERAGES
+            return self
+        if not (self.is_averaged and operation.name in _REGRESSIONS):
             self.confirm(monitor)
-        return self if self.steps in present and not is_loss else None
+        return None

@@ -187,6 +187,17 @@ def before_indexing(operation: Operation, monitor: Monitor) -> None:
             monitor.object_to(operation, conflict, "target" if what == "classes" else "index", flow)
 
 
+def before_binary_loss(operation: Operation, monitor: Monitor) -> None:
+    """Name a value that `binary_cross_entropy` refuses. Its kernel, too, would only assert."""
+    hints = "use binary_cross_entropy_with_logits", "scale or map the labels to 0 and 1"
+    for at, port in enumerate(["input", "target"]):
+        flow, tensor = operation.operands[at], operation.tensors[at]
+        if has_values(tensor):
+            reading = _range(tensor, 0, 1, Conflict("is not a probability", hints[at], "values from 0 to 1"))
+            if conflict := reading.verdict(*reading.numbers.tolist()):
+                monitor.object_to(operation, conflict, port, flow)
+
+
 _HINTS = {
     "rows": "make the embedding as large as the vocabulary or the longest sequence, and never look up -100",
     "classes": "number the labels from 0, give the model an output for each, and set ignore_index",

@@ -56,7 +56,7 @@ SIGMOIDS = named("sigmoid expit log_sigmoid")
 LOGARITHMS = named("log log2 log10 log1p log_softmax log_sigmoid logsumexp logaddexp")
 ACTIVATIONS = named(
     "relu relu6 leaky_relu prelu rrelu elu selu celu gelu silu mish tanh hardtanh hardswish hardsigmoid "
-    "softplus softsign threshold"
+    "softplus softsign threshold hardshrink softshrink tanhshrink"
 )
 FUNCTIONS = ACTIVATIONS | named(
     "neg negative abs absolute sign sqrt rsqrt square reciprocal exp exp2 expm1 log log2 log10 log1p logit "

@@ -152,8 +152,10 @@ def repeat_interleave(known: Known, operation: Operation) -> Known | None:
 
 def concatenate(known: Known, operation: Operation) -> Known:
     rank = len(operation.result_shape)
-    at = operation.argument(1, "dim", "axis", default=0) % rank
+    at = operation.argument(1, "dim", "axis", default=int(operation.name == "hstack")) % rank
     flows = [flow for flow in operation.operands if len(flow.shape) == rank]  # An empty one may be flat.
+    if not flows:  # `vstack` makes rows of vectors.
+        return stack(known, operation)
     if len(flows) == 1:
         return flows[0].known
     axes = [*aligned_axes(flows, operation.result_shape, joined=at)]
@@ -176,6 +178,14 @@ def stack(known: Known, operation: Operation) -> Known:
         axes = [axis._replace(origin=Origin.DATA) if axis.origin is Origin.LEADING else axis for axis in axes]
         stacked = new_axis(Origin.LEADING)
     return shared_meaning(operation.operands, (*axes[:at], stacked, *axes[at:]))
+
+
+def pad_sequence(known: Known, operation: Operation) -> Known:
+    """The rule for a list of samples that are padded to one length and stacked."""
+    steps, *others = map(_settled, known.axes)
+    steps, batch = new_axis()._replace(label=steps.label, kind=steps.kind), new_axis()
+    front = (batch, steps) if operation.argument(1, "batch_first") else (steps, batch)
+    return shared_meaning(operation.operands, (*front, *others))
 
 
 def _settled(axis: Axis) -> Axis:
