@@ -174,6 +174,8 @@ def test_a_loss_that_gets_the_wrong_scores_is_found(program):
     pooled_bag=lambda: F.cross_entropy((out(T, V).softmax(0) * out(T, V)).sum(0), labels()[0]),
     normalised_afterwards=lambda: F.nll_loss(z := out(B, V), labels()) + z.logsumexp(1).mean(),
     normalised_before=lambda: (z := out(B, V)).exp().sum(1).log().mean() + F.nll_loss(z, labels()),
+    unlikelihood=lambda: F.nll_loss(torch.log1p(-out(B, V).softmax(1)), labels()),
+    evidential=lambda: F.nll_loss((a := out(B, V).exp()).digamma() - a.sum(1, True).digamma(), labels()),
     summed_votes=lambda: F.nll_loss(out(B, T, V).log_softmax(-1).sum(1), labels()),
     last_batch_of_one=lambda: F.cross_entropy(out(1, D) @ out(1, D).T, torch.arange(1)),
     ctc=lambda: ctc(out(B, T, V).log_softmax(2).transpose(0, 1)),
@@ -352,6 +354,7 @@ def test_scrambled_axes_are_found(program):
     constants=lambda: out(B, T).view(-1) + torch.zeros(T, B).view(-1),
     weights=lambda: out(B, D) @ nn.Parameter(torch.rand(V, D)).view(D, V),
     mean_of_many_runs=lambda: F.mse_loss(nn.GRU(3, D)(torch.rand(T, B, 3))[0].mean(1), torch.rand(T, D)),
+    groups_as_many_as_rows=lambda: F.layer_norm(out(B, 6, 3, 5).view(B, 3, -1), [30]).view(B, 6, 3, 5).sum(),
     time_first_data=lambda: F.cross_entropy(project(nn.LSTM(3, D)(torch.rand(T, B, 3))[0][-1]), labels()),
     tagging=lambda: F.cross_entropy(project(nn.GRU(3, D)(torch.rand(T, B, 3))[0]).view(-1, V), labels(T * B)),
 )

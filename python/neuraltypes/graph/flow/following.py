@@ -236,6 +236,11 @@ def _carrier(operands: list[Flow], known: Known) -> Flow:
 
 
 def _traits_after(name: str, traits: int) -> int:
+    if name in (
+        "log1p",
+        "digamma",
+    ):  # Terms of a loss, such as `log(1 - p)`, which are not meant to sum to 1.
+        return traits & LEARNED | LOGARITHM | REWEIGHTED
     if name in families.LOGARITHMS:
         return traits & LEARNED | LOGARITHM
     if name in families.LAYERS or name in families.SOFTMAXES:

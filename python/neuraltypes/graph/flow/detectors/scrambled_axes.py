@@ -26,13 +26,8 @@ HEADS_LAST = Conflict(
     rule=RULE,
 )
 _TRANSPOSE = "use transpose or permute to move axes, and view or reshape only to split or merge neighbours"
-_RELIES_ON_AXES = (
-    families.LAYERS
-    | families.SOFTMAXES
-    | families.CLASS_LOSSES
-    | families.POOLS
-    | {"layer_norm", "batch_norm", "ctc_loss"}
-)
+_RELIES_ON_AXES = families.LAYERS | families.SOFTMAXES | families.CLASS_LOSSES | families.POOLS | {"ctc_loss"}
+_NORMS = families.named("layer_norm batch_norm")
 _SHIFTS_AXES = families.PRODUCTS | families.ATTENTION | families.CLASS_LOSSES | {"getitem"}
 _REGRESSIONS = families.named("mse_loss l1_loss smooth_l1_loss huber_loss")
 _TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"argmax"}
@@ -153,7 +148,9 @@ class _Scrambled(Suspicion):
     """Whether the sizes are exactly those of a transpose, which leaves little doubt about any use."""
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-        if operation.name in _RELIES_ON_AXES or self._meets_an_ordered_tensor(operation):
+        # A group norm that is written out may have as many groups as the image has rows.
+        relies = operation.name in _RELIES_ON_AXES or (operation.name in _NORMS and self.is_transpose)
+        if relies or self._meets_an_ordered_tensor(operation):
             self.confirm(monitor)
             return None
         axes = zip(result.known.axes, result.shape, strict=True)
