@@ -62,10 +62,11 @@ LEFT = (torch.arange(T) >= torch.tensor([[0], [4]])).long()
         {"position_ids": (LEFT.cumsum(1) - 1).masked_fill(LEFT == 0, 1), "attention_mask": LEFT},
         {"position_ids": torch.arange(T) * LEFT.flip(1)},
         {"segment_ids": LEFT.flip(1)},
+        {"position_ids": (torch.arange(T) * 5 % T).expand(2, T)},
     ],
-    ids=["one document", "left padding", "padding at position 0", "padding as segment 0"],
+    ids=["one document", "left padding", "padding at position 0", "padding as segment 0", "shuffled"],
 )
-def test_padding_is_no_second_document(inputs):
+def test_neither_padding_nor_a_shuffle_makes_a_second_document(inputs):
     assert "segment_isolation" not in verify(Packed(), {"input_ids": tokens(2), **inputs}).results
 
 

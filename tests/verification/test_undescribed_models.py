@@ -225,3 +225,26 @@ def test_a_tower_behind_an_argument_that_nobody_passed_is_not_dead():
     result = verify(Multimodal(), tokens()).results["dead_parameters"]
     assert result.witness.parameters == ("unused.weight", "unused.bias")
     assert "tower was set aside, which may need pixel_values" in result.notes[0]
+
+
+KEYS = torch.arange(6) < torch.tensor([[6], [4], [2]])
+
+
+@pytest.mark.parametrize("ignores_the_mask", [False, True])
+@pytest.mark.parametrize(
+    "mask",
+    [KEYS[:, None], KEYS[:, None, None], KEYS.float().log(), ~KEYS[:, None, None] * -1e9, KEYS.flip(1).log()],
+    ids=["B 1 T", "B 1 1 T", "added", "added, B 1 1 T", "added, on the left"],
+)
+def test_a_mask_that_is_ready_for_the_scores_marks_padding(mask, ignores_the_mask):
+    def attend(hidden_states, attention_mask):
+        x, keys = hidden_states[:, None], attention_mask.view(len(attention_mask), 1, 1, -1)
+        return nn.functional.scaled_dot_product_attention(x, x, x, None if ignores_the_mask else keys)[:, 0]
+
+    result = verify(attend, (torch.randn(3, 6, 4), mask)).results["padding_invariance"]
+    assert result.status == ("failed" if ignores_the_mask else "passed")
+
+
+def test_a_float_mask_of_zeros_is_not_filled_with_ones():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    assert verify(layer, {"src": torch.randn(3, 6, 4), "src_key_padding_mask": torch.zeros(3, 6)}).ok

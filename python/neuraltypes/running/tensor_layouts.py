@@ -71,6 +71,8 @@ class Layout:
     batch: tuple[int, ...]
     """Several if the tensor has several, or if any of them could be the one."""
     time: tuple[int, ...]
+    hides_with: float | None = None
+    """For a mask that is added to scores, its value at the padding, such as `-inf`. Valid steps have 0."""
 
     @property
     def is_content(self) -> bool:

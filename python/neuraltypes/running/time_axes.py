@@ -12,6 +12,8 @@ from neuraltypes.types.shapes import Dim
 
 _DECODER = Dim("decoder", name="decoder")
 _MOST_TRIES = 8
+_HIDDEN = -1e3
+"""Adding this much to a score hides it."""
 
 type Axes = Mapping[str, int]
 """One axis of each of some inputs."""
@@ -66,15 +68,31 @@ class TimeAxes:
         self.layouts[name] = replace(layout, batch=batch, time=(axis,), dims=tuple(dims))
 
     def _by_name(self, layout: Layout) -> None:
-        is_flat = len(layout.shape) == 2 and layout.batch[:1] == (0,)
         is_for_decoder = self._decodes if layout.role == "labels" else is_decoders(layout.name)
         is_shared = layout.role == "positions" and layout.shape[:-1] in ((), (1,))
-        if is_shared or (is_flat and layout.tells_padding):
-            self._set(layout.name, len(layout.shape) - 1, _DECODER if is_for_decoder else None)
-        elif (
-            layout.role != "mask" and layout.batch[:1] == (0,) and len(axes := _usual_axes(layout) or ()) == 1
-        ):
-            self._set(layout.name, min(axes), _DECODER if is_for_decoder else None)
+        dim = _DECODER if is_for_decoder else None
+        if is_shared:
+            self._set(layout.name, len(layout.shape) - 1, dim)
+        elif layout.batch[:1] != (0,):
+            return
+        elif layout.role == "mask":
+            self._as_padding_mask(layout, dim)
+        elif len(axes := _usual_axes(layout) or ()) == 1:
+            self._set(layout.name, min(axes), dim)
+
+    def _as_padding_mask(self, layout: Layout, dim: Dim | None) -> None:
+        """Such a mask has one entry for each sample and step, also if its shape is `(B, 1, 1, T)`."""
+        mask = self._values[layout.name]
+        axes = [axis for axis in range(1, mask.ndim) if mask.shape[axis] > 1 or mask.ndim == 2]
+        if not layout.tells_padding or len(axes) != 1 or not mask.numel():
+            return
+        if mask.is_floating_point():
+            least = mask.min().item()
+            if not mask.any():
+                return  # Nothing shows whether it would mark padding with 1 or with -inf.
+            if least <= _HIDDEN and ((mask == 0) | (mask == least)).all():
+                self.layouts[layout.name] = replace(layout, hides_with=least)
+        self._set(layout.name, axes[0], dim)
 
     def _by_lengths(self, lengths: Layout) -> None:
         longest = int(self._values[lengths.name].max()) if lengths.shape[0] else 0

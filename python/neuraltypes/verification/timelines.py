@@ -47,10 +47,11 @@ class Timeline:
             old = values[carrier.name]
             if carrier.role == "lengths":
                 changed[carrier.name] = valid.sum(1).to(old)
-            else:
-                changed[carrier.name] = carrier.at_steps(
-                    carrier.time[0], valid if _sign(carrier, old) else ~valid
-                ).to(old)
+                continue
+            mask = carrier.at_steps(carrier.time[0], valid if _sign(carrier, old) else ~valid).to(old)
+            changed[carrier.name] = (
+                mask.masked_fill(mask != 0, carrier.hides_with) if carrier.hides_with else mask
+            )
         return changed
 
 
@@ -156,7 +157,7 @@ def _valid(layout: Layout, tensor: Tensor, size: int | None = None) -> Tensor | 
         )
     if len(layout.time) != 1 or (sign := _sign(layout, tensor)) is None:
         return None
-    return layout.by_step(tensor)[..., 0] == sign
+    return layout.by_step(tensor)[..., 0].bool() == sign
 
 
 def _sign(mask: Layout, tensor: Tensor) -> bool | None:
@@ -164,6 +165,8 @@ def _sign(mask: Layout, tensor: Tensor) -> bool | None:
 
     Masks come with either sign. Where the name does not tell, padding is at the end, or else at the start.
     """
+    if mask.hides_with:
+        return False
     rows = mask.by_step(tensor)
     if rows.shape[2] != 1 or not torch.equal(rows, rows.bool().to(rows.dtype)):
         return None

@@ -67,6 +67,8 @@ def _documents(timeline: Timeline, values: Values) -> tuple[str, Tensor] | None:
             following = torch.cat([marks[:, 1:], marks[:, -1:]], 1)
             restarts = (marks < marks.roll(1, 1)) & valid.roll(1, 1) & (following != marks)
             restarts[:, 0] = False
+            if len(torch.unique(marks[restarts & valid])) > 1:
+                continue  # Documents all start at the same position. These positions are shuffled.
             marks = (restarts & valid).cumsum(1)
         elif port.role != "segments":
             continue
