@@ -1,1 +1,1 @@
-"""What every tool that runs a model shares: its arguments, nests, axis roles and isolation."""
+"""What the tools that run a model share: reading its arguments and axes, and leaving it unchanged."""

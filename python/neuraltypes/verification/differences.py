@@ -1,4 +1,4 @@
-"""Where two tensors differ by more than rounding, which also changes when other samples or steps do."""
+"""Finds where two tensors differ by more than rounding."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A backward pass that reaches all that any loss could reach."""
+"""A backward pass from all outputs at once, so that it reaches every parameter that some loss could."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify`: chooses the checks, runs them, and notes what it had to guess."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Parameters that a rule suspects, and the findings that gather them."""
+"""Describes the parameters that a rule suspects, and groups them into findings."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

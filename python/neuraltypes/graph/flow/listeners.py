@@ -1,4 +1,4 @@
-"""What the engine tells as it runs. `trace` builds a graph from that, and `watch` only passes alarms on."""
+"""The events of the engine. `trace` builds a graph from them, and `watch` only passes alarms on."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Makes steps of the untyped modules of a traced model, so that a trace shows them beside the typed ones."""
+"""Records the calls of untyped modules, so that a trace shows them beside the typed ones."""
 
 import functools
 import inspect

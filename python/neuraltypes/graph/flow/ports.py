@@ -1,4 +1,4 @@
-"""Takes tensors through the ports of a call: judges each, and gives it the type that it has beyond."""
+"""Judges each tensor at the ports of a checked call, and gives it the type that the port declares."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence

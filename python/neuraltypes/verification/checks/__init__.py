@@ -1,1 +1,1 @@
-"""The checks, one a file."""
+"""The checks of `verify`. Each has a file of its own."""

@@ -1,4 +1,4 @@
-"""How a rule says what it has found: at once, when a device has done its sums, or once it is sure."""
+"""How a rule says what it has found: at once, after reading values, or after seeing how a tensor is used."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""Shows a trace as a picture, with its like layers folded."""
+"""Shows a trace as a picture, with repeated layers folded into one."""

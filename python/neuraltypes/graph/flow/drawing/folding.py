@@ -1,4 +1,4 @@
-"""Folds runs of like steps, so that a deep model is shown with one of its layers."""
+"""Folds runs of similar steps, so that a deep model is shown with one of its layers."""
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
