@@ -80,6 +80,7 @@ SOUND = {
     "abstract": module("raise NotImplementedError"),
     "axes from the instance": module("return {'x': NeuralType(self.axes)}"),
     "a shape from the instance": module("return {'x': spec(self.shape)}"),
+    "a dict from the instance": module("return self._types"),
     "a lookup": module("return {'audio': {'x': X}}[self.kind]"),
     "types set by the constructor": "class Net(NeuralModule):\n @typecheck()\n def forward(self, x): ...",
     "a mixin": "class M:\n @typecheck()\n def f(self, x): ...\nclass N(M, Typing):\n input_types={'x': X}",

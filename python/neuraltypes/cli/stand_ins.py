@@ -38,9 +38,10 @@ class StandIn:
         if not self.guessed or isinstance(error, NameError):
             return False
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        # Our own refusal of an axis or a shape shows the value that it is about.
+        # Our own refusal of an axis or a shape shows the value that it is about, or that value's class.
         is_ours = frame.f_globals["__name__"].startswith(("neuraltypes.types.", "neuraltypes.checking."))
-        return not (is_ours and isinstance(error, ValueError | NeuralTypeError)) or _GUESS in str(error)
+        shows_guess = _GUESS in str(error) or _Guess.__name__ in str(error)
+        return shows_guess or not (is_ours and isinstance(error, ValueError | NeuralTypeError))
 
 
 class _Guess(int):

@@ -12,7 +12,7 @@ import operator
 from collections import OrderedDict
 from dataclasses import is_dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -93,7 +93,9 @@ def _is_formula(function: FunctionType, callers: tuple[object, ...]) -> bool:
             return False
         named = None
         if step.opname == "LOAD_GLOBAL":
-            named = function.__globals__.get(step.argval, function.__builtins__.get(step.argval, step))
+            named = function.__globals__.get(
+                step.argval, cast(Any, function).__builtins__.get(step.argval, step)
+            )
         elif step.opname == "LOAD_ATTR":
             is_method = _is_operator(step.argval) and hasattr(torch.Tensor, step.argval)
             if not is_method and step.argval not in _TENSOR_ATTRIBUTES:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -248,7 +248,7 @@ class DryRun:
         return copy(*args, **kwargs)
 
     def _global(self, function: FunctionType, name: str) -> Any:
-        for namespace in (function.__globals__, function.__builtins__):
+        for namespace in (function.__globals__, cast(Any, function).__builtins__):
             value = self._entry(namespace, name) if type(namespace) is dict else self.refuse()
             if value is not ABSENT:
                 return self._found(value)
