@@ -172,7 +172,8 @@ class _Copier:
         except AttributeError:
             return
         assign = partial(object.__setattr__, owner, "__dict__")
-        if issubclass(cls, torch.jit.ScriptModule):  # Its state is in C++.
+        # A script module's state is in C++. A traced one only holds another, which has the state.
+        if issubclass(cls, torch.jit.ScriptModule) and "_actual_script_module" not in state:
             self._stack.callback(assign, state)
             assign(vars(copy.deepcopy(owner)))
         elif issubclass(cls, nn.Module):
