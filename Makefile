@@ -39,7 +39,7 @@ test-sanitized: $(SANITIZED)/.built
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc NEURALTYPES_BACKEND=native \
 	$(SANITIZED)/bin/$(PYTEST) --capture=sys $(CHECKER_TESTS)
 
-# For example: make test-version PYTHON=3.14 TORCH=2.11.0
+# For example: make test-version PYTHON=3.14 TORCH=2.13.0
 test-version:
 	$(MAKE) test VENV=.venv-$(PYTHON)-torch-$(TORCH)
 

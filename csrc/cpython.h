@@ -159,4 +159,11 @@ template <typename Body>
   return nullptr;
 }
 
+// Raises RecursionError if the C stack is nearly used up. CPython keeps a margin, but a deep nest can outgrow
+// it.
+inline void require_stack() {
+  if (Py_EnterRecursiveCall(" while checking a nested value")) throw py::error_already_set();
+  Py_LeaveRecursiveCall();
+}
+
 }  // namespace neuraltypes

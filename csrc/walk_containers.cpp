@@ -43,6 +43,7 @@ Verdict Walk::any(const Node& node, PyObject* value, int depth) {
 
 // Tells whether a container is within the limits on nesting and on the number of values.
 bool Walk::enter(Py_ssize_t length, int depth) {
+  if (depth > 1) require_stack();
   if (depth >= runtime->max_depth || length > runtime->max_values - values_) return false;
   values_ += length;
   return true;
@@ -50,6 +51,7 @@ bool Walk::enter(Py_ssize_t length, int depth) {
 
 // Tells whether to look into a container for which no array is declared.
 bool Walk::enter_plain(PyObject* value, int depth) {
+  if (depth > 1) require_stack();
   const bool indexed = PyList_CheckExact(value) || PyTuple_CheckExact(value);
   if (!indexed && !PyTuple_Check(value) && !runtime->builtin_collections.contains(py::type::handle_of(value)))
     return false;

@@ -344,7 +344,7 @@ def in_windows(_, x):
         (lambda m, x: m.table(x) + m.table.weight, torch.ones(2, 6).long(), "x.shape[1]=6"),
         (lambda m, x: torch.stack(list(x.unbind(1))), torch.ones(2, 9), "x.shape[1]=9"),
         (lambda m, x: m.linear(x).view(len(x), -1), torch.ones(3, 5, 4), "x.shape[0]=3"),
-        (in_windows, torch.ones(2, 3, 16, 12), "x.shape[2]=16, x.shape[3]=12"),
+        (in_windows, torch.ones(2, 1, 16, 12), "x.shape[2]=16, x.shape[3]=12"),
     ],
     ids=["a loop", "positions", "tokens", "a waveform", "the batch", "windows"],
 )

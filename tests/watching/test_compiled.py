@@ -17,7 +17,11 @@ def compiled_model(compiler):
 
 
 def compiled_in_place(compiler):
-    (model := mlp()).compile(backend=compiler._keep)
+    class Model(torch.nn.Sequential):
+        def forward(self, x):  # Older releases of torch compile only a `forward` that is not their own.
+            return super().forward(x)
+
+    (model := Model(*mlp())).compile(backend=compiler._keep)
     train(model, steps=10)
 
 
@@ -72,6 +76,7 @@ def test_it_adds_no_compilation(compiler, program, compiled):
     assert report.findings == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="only the first three such steps are watched there")
 def test_steps_inside_a_compiled_function_follow_the_schedule(compiler):
     report = watched(lambda: compiled_step(compiler))
     assert (report.steps, report.watched_steps) == (10, [1, 2, 3, 8])
