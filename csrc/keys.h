@@ -41,7 +41,7 @@ template <typename Takes>
 template <typename Takes>
 bool flatten_container(PyObject* value, Key& key, Takes takes, int depth) {
   constexpr size_t kMaxAtoms = 4096;
-  constexpr int kMaxDepth = 32;
+  constexpr int kMaxDepth = 65;  // A dict of types, and the deepest nest of lists that a port may have.
   const Py_ssize_t length = PyDict_CheckExact(value) ? PyDict_GET_SIZE(value) : Py_SIZE(value);
   if (depth > kMaxDepth || key.size() + static_cast<size_t>(length) > kMaxAtoms) return false;
   if (PyDict_CheckExact(value)) {

@@ -255,3 +255,10 @@ def test_a_checked_generator_is_a_generator_to_the_decorators_above_it():
 
     assert not next(stream(torch.ones(2))).requires_grad
     assert rejection(next, stream(torch.ones(2, 2))).port == "x"
+
+
+def test_annotations_that_were_edited_in_place_count():
+    def consume(x: object): ...
+
+    consume.__annotations__["x"] = Annotated[torch.Tensor, spec("3")]
+    assert rejection(typecheck(consume), torch.zeros(2)).port == "x"

@@ -16,6 +16,7 @@ from neuraltypes.checking.decorating.jaxtyping_checker import check_for_jaxtypin
 from neuraltypes.checking.decorating.under_dynamo import check_in_trace
 from neuraltypes.checking.site import IDLE, UNSET, Site
 from neuraltypes.checking.wrapper import make_wrapper
+from neuraltypes.signatures import annotations_in
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
@@ -63,6 +64,8 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
         or (site.plain and annotations)
         or (site.asks_instance and not by_jaxtyping and _may_be_method(site))
         or declares_arrays()
+        # Code that makes functions may have edited `__annotations__`, which `annotations` does not show.
+        or (not unasked and may_declare(original, annotations_in(original), site.local_names))
     ):
         if not unasked and type(function) is FunctionType:
             setattr(function, IDLE, True)
