@@ -1,5 +1,6 @@
 """Print the bugs that each tool finds and misses, and its false alarms on sound programs."""
 
+import logging
 import warnings
 
 import torch
@@ -37,6 +38,7 @@ def main() -> None:
         elif not entry.has_bug and any(by_tool.values()):
             print(f"FALSE ALARM: {entry.title}: {by_tool}")
 
+    logging.disable(logging.WARNING)  # NeMo and Lightning would bury the table.
     with warnings.catch_warnings(action="ignore"):
         alarms = {name: rules for name, train in PROGRAMS.items() if (rules := watched(train))}
     print(f"\nwatch objects to {len(alarms)} of {len(PROGRAMS)} real programs", *alarms.items(), sep="\n")

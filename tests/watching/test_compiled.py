@@ -76,7 +76,6 @@ def test_it_adds_no_compilation(compiler, program, compiled):
     assert report.findings == []
 
 
-@pytest.mark.skipif(torch.__version__ < "2.15", reason="only the first three such steps are watched there")
 def test_steps_inside_a_compiled_function_follow_the_schedule(compiler):
     report = watched(lambda: compiled_step(compiler))
     assert (report.steps, report.watched_steps) == (10, [1, 2, 3, 8])

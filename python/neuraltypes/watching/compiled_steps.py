@@ -21,6 +21,8 @@ class CompiledSteps:
         self._subscription: Subscription | None = None
         self._steps_before = 0
         self._ending: FrameType | None = None
+        self.afterwards: Callable[[], None] | None = None
+        """Runs when the current step's compiled call returns. Before torch 2.16, hooks run inside it."""
 
     @property
     def is_inside(self) -> bool:
@@ -40,13 +42,16 @@ class CompiledSteps:
 
     def _starts(self, frame: FrameType) -> None:
         if id(function_of(frame)) in self._optimizers:
-            self._steps_before = self._report.steps
+            self._steps_before, self.afterwards = self._report.steps, None
 
     def _ends(self, frame: FrameType) -> None:
         known = self._optimizers.get(id(function_of(frame)))
-        if known and (optimizer := known()) is not None and self._report.steps == self._steps_before:
+        if known and (optimizer := known()) is not None:
             self._ending = frame
             try:
-                self._stepped(optimizer)
+                if self._report.steps == self._steps_before:
+                    self._stepped(optimizer)
+                elif self.afterwards:
+                    self.afterwards()
             finally:
                 self._ending = None

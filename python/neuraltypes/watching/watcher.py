@@ -152,7 +152,9 @@ class Watcher:
         self._quiet_until = 0
         if self._window:
             self._window.renew(Budget(limits))
-        elif not self._compiled_steps.is_inside and not _is_capturing():
+        elif self._compiled_steps.is_inside:
+            self._compiled_steps.afterwards = lambda: self._open(limits, covers_step)
+        elif not _is_capturing():
             window = Window(self._rules, self._evaluations, self.report.ignored, self._compiled, self._cut)
             window.covers_step, self._window = covers_step, window
             window.open(Budget(limits))
