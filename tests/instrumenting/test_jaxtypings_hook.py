@@ -1,6 +1,7 @@
 """jaxtyping's own hook and decorator, with `typecheck` as their checker."""
 
 import importlib
+import sys
 
 import jaxtyping
 import pytest
@@ -11,6 +12,8 @@ from neuraltypes import NeuralTypeError
 
 @pytest.fixture
 def nets(write):
+    if sys.version_info >= (3, 15) and jaxtyping.__version__ == "0.3.11":
+        pytest.skip("this jaxtyping's import hook does not run on this Python")
     write("""
         def count(n: int) -> int: return n
         def pool(x: Float[Tensor, "*b t"], w: Float[Tensor, "t"], axis=-1) -> Float[Tensor, "*b"]:
