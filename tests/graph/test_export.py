@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import importlib.util
 import sys
 import warnings
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import pytest
 import torch
 from graph.typed_models import T, declaring, lenet
 from jaxtyping import Float
+from onnx_files import run_onnx
 from torch import Tensor, nn
 
 import neuraltypes as nt
@@ -31,14 +31,6 @@ def input_shapes(program):
         tuple(size if type(size) is int else str(size) for size in values[name].shape)
         for name in program.graph_signature.user_inputs
     ]
-
-
-def run_onnx(path, inputs):
-    session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    results = session.run(None, {name: value.numpy() for name, value in inputs.items()})
-    return {
-        port.name: torch.from_numpy(value) for port, value in zip(session.get_outputs(), results, strict=True)
-    }
 
 
 class Encoder(NeuralModule):
@@ -212,9 +204,6 @@ def test_records_go_in_and_out():
     torch.testing.assert_close(export(score).module()(**inputs).total, score(**inputs).total)
 
 
-NEEDS_LOOPING_RNNS = pytest.mark.skipif(
-    importlib.util.find_spec("torch.export._patches") is None, reason="this torch unrolls RNNs"
-)
 FOREIGN = {
     "conv net": (Float[Tensor, "b c h w"], lenet, {"b": 7}),
     "transformer": (
@@ -226,7 +215,7 @@ FOREIGN = {
 }
 
 
-@pytest.mark.parametrize("name", ["conv net", "transformer", pytest.param("LSTM", marks=NEEDS_LOOPING_RNNS)])
+@pytest.mark.parametrize("name", FOREIGN)
 def test_the_layers_of_torch_run_at_other_sizes_in_both_exports(name, tmp_path):
     annotation, build, sizes = FOREIGN[name]
     model = declaring(annotation, build()).eval()
@@ -242,8 +231,8 @@ def test_onnx_has_the_names_of_the_ports_and_axes_and_runs_at_other_sizes(tmp_pa
     model, path = Encoder().eval(), tmp_path / "encoder.onnx"
     export_onnx(model, path)
     ports = {
-        port.name: port.shape
-        for port in pytest.importorskip("onnxruntime").InferenceSession(path).get_inputs()
+        port.name: [axis.dim_param or axis.dim_value for axis in port.type.tensor_type.shape.dim]
+        for port in onnx.load(path).graph.input
     }
     assert ports == {"signal": ["B", 80, "T"], "length": ["B"]}
     for sizes in {"B": 1, "T": 3}, {"B": 7, "T": 101}:
@@ -264,7 +253,6 @@ def test_onnx_names_the_tensors_of_nests_by_their_paths(tmp_path):
     torch.testing.assert_close(run_onnx(tmp_path / "split.onnx", inputs), expected)
 
 
-@NEEDS_LOOPING_RNNS
 def test_onnx_takes_the_state_of_an_rnn_whose_size_the_weights_fix(tmp_path):
     class Step(nn.GRU):
         def run(self, x: T("T B D"), state: T("layers B H")):

@@ -3,6 +3,7 @@
 import onnx
 import pytest
 import torch
+from onnx_files import run_onnx
 from tagger import Miswired, Tagger, Unchecked, batch
 from torch.export import Dim
 
@@ -27,12 +28,8 @@ def test_the_graph_is_the_unchecked_one_and_runs_at_other_sizes(options, tmp_pat
     path = tmp_path / "typed.onnx"
     assert export(Tagger(), path, options) == export(Unchecked(), tmp_path / "plain.onnx", options)
     x, lengths = batch(size=2, steps=9)
-    [logits] = (
-        pytest.importorskip("onnxruntime")
-        .InferenceSession(path)
-        .run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
-    )
-    torch.testing.assert_close(torch.from_numpy(logits), Unchecked()(x, lengths))
+    [logits] = run_onnx(path, {"x": x, "lengths": lengths}).values()
+    torch.testing.assert_close(logits, Unchecked()(x, lengths))
 
 
 def test_a_miswired_model_is_not_exported(options, tmp_path):
