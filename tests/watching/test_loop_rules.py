@@ -98,6 +98,31 @@ def step_forgotten_and_the_model_cleared():
         loss_of(model).backward()
 
 
+def adversarial(steps, generator_turn, generator_steps=True):
+    generator, critic = mlp(), mlp()
+    ours, theirs = sgd(generator), sgd(critic)
+    for step in range(1, steps + 1):
+        theirs.zero_grad()
+        (loss_of(critic) + loss_of(generator)).backward()
+        theirs.step()
+        ours.zero_grad()
+        if step % generator_turn == 0:
+            loss_of(generator).backward()
+            if generator_steps:
+                ours.step()
+
+
+@sound
+def a_run_that_ends_before_the_generator_has_its_turn():
+    adversarial(4, generator_turn=5)
+
+
+@pytest.mark.parametrize(("steps", "generator_turn"), [(4, 1), (300, 1000)])
+def test_a_generator_that_never_steps_is_found(steps, generator_turn):
+    report = watched(lambda: adversarial(steps, generator_turn, generator_steps=False))
+    assert rules_of(report) == ["not optimised"]
+
+
 @sound
 def saliency_with_no_optimizer():
     model = mlp()

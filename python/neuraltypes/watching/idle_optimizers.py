@@ -41,6 +41,8 @@ class IdleOptimizers:
     def __init__(self) -> None:
         self._cases: dict[int, _Case] = {}
         self._updated_by_hand: set[int] = set()
+        self.wasted: set[int] = set()
+        """The `id` of each leaf of a backward pass that `zero_grad` followed with no step in between."""
 
     @cached_property
     def waiting(self) -> set[int]:
@@ -60,10 +62,14 @@ class IdleOptimizers:
         if any(self._cases[key].fingerprint != mark for key, mark in marks.items()):
             self._updated_by_hand.update(marks)
 
-    def suspects(self, stepped: Container[int]) -> list[Suspect]:
-        """Return those that stand, given the parameters of the optimizers that have stepped."""
+    def suspects(self, stepped: Container[int], is_long_run: bool) -> list[Suspect]:
+        """Return the suspects, given the parameters of the optimizers that have stepped.
+
+        A generator gets gradients from each step of its critic, and a short run may end before its turn.
+        """
         return [
             case.suspect
             for key, case in self._cases.items()
-            if case.clearings >= 2 and key not in stepped and key not in self._updated_by_hand
+            if case.clearings >= 2 and (is_long_run or key in self.wasted)
+            if key not in stepped and key not in self._updated_by_hand
         ]

@@ -188,10 +188,12 @@ class LoopRules:
             self._stale.applied(optimizer)
 
     def clearing(self, holder: Optimizer | nn.Module) -> None:
-        """Take note of `zero_grad` on an optimizer that has never stepped, or on a model before any step."""
+        """Take note of `zero_grad` on an optimizer, or on a model before any step."""
         is_model = isinstance(holder, nn.Module)
         if not self._step.backward_passes or self.overflows.may_skip or (is_model and self._report.steps):
             return
+        if not self._is_applied:
+            self._idle.wasted |= self._step.reached
         with unobserved():
             parameters = [*holder.parameters()] if isinstance(holder, nn.Module) else parameters_of(holder)
             if is_model:  # With no optimizer, it is a program that only wants the gradients.
@@ -217,7 +219,7 @@ class LoopRules:
         is_hopeless = self._report.steps >= FIRST_STEPS and self.unreached.nothing_trains
         self.unoptimised.search_optimizers()
         idle = [*self.unoptimised.suspects(all_of_them=is_due)]
-        idle += self._idle.suspects(self.unoptimised.held) if is_due else ()
+        idle += self._idle.suspects(self.unoptimised.held, is_long_run) if is_due else ()
         unreached = self.unreached.suspects(is_long_run) if is_due or is_hopeless else ()
         ignored = self._report.ignored
         self._report.revise(

@@ -94,6 +94,13 @@ def classes_last():
     return F.cross_entropy(nn.Embedding(V, V)(tokens[:, :-1]), tokens[:, 1:])
 
 
+def buffered(activation):
+    outputs = torch.zeros(B, T, V)
+    for step in range(T):
+        outputs[:, step] = activation(out(B, V))
+    return outputs
+
+
 def ctc(scores):
     return F.ctc_loss(scores, torch.randint(1, V, (B, 2)), [T] * B, [2] * B)
 
@@ -104,6 +111,7 @@ def ctc(scores):
     written_softmax=lambda: F.cross_entropy(written_softmax(out(B, V)), labels()),
     ensemble=lambda: F.cross_entropy((out(B, V).softmax(1) + out(B, V).softmax(1)) / 2, labels()),
     sigmoid=lambda: F.binary_cross_entropy_with_logits(out(B, 1).sigmoid().squeeze(1), bits(B)),
+    sigmoids_in_a_buffer=lambda: F.binary_cross_entropy_with_logits(buffered(torch.sigmoid), bits(B, T, V)),
     sigmoid_twice=lambda: F.binary_cross_entropy(out(B, 1).sigmoid().sigmoid(), bits(B, 1)),
     softmax_twice=lambda: F.nll_loss(out(B, V).softmax(1).log_softmax(1), labels()),
     written_loss=lambda: -out(B, V).softmax(1).log_softmax(1).gather(1, labels(B, 1)).mean(),
@@ -145,6 +153,7 @@ def test_a_loss_that_gets_the_wrong_scores_is_found(program):
 
 @table(
     log_softmax_first=lambda: F.cross_entropy(out(B, V).log_softmax(1), labels()),
+    logprobs_in_a_buffer=lambda: F.nll_loss(buffered(nn.LogSoftmax(1)).view(-1, V), labels(B * T)),
     log_of_softmax=lambda: F.nll_loss((out(B, V).softmax(1) + 1e-8).log(), labels()),
     written_log_softmax=lambda: F.nll_loss(written_softmax(out(B, V)).log(), labels()),
     focal=lambda: focal(out(B, V), labels()),
@@ -214,6 +223,9 @@ def ranking():
     segmentation=lambda: (nn.Conv2d(3, 1, 1)(torch.rand(B, 3, 5, 5)).sigmoid() * torch.rand(B, 5, 5)).sum(),
     likelihood=lambda: -torch.distributions.Normal(out(B, 1), 1).log_prob(torch.rand(B)).mean(),
     q_learning=q_learning,
+    hinge=lambda: (1 - out(B, 1) * torch.randn(B).sign()).relu().mean(),
+    ratio_of_policies=lambda: (out(B, 1) - out(B, 1).squeeze(1).detach()).exp().mean(),
+    two_predictions=lambda: (out(B, 1) - out(B, 1).squeeze(1)).square().mean(),
     clipped_policy=lambda: torch.min(out(B, 1).exp() * torch.rand(B), out(B, 1) * torch.rand(B)).mean(),
     gaussian=lambda: F.gaussian_nll_loss(out(B, 1), torch.rand(B), out(B, 1).exp()),
     column_of_a_data_set=lambda: (out(B, 1).squeeze() - torch.rand(20).view(-1, 1)[:B]).abs().mean(),
@@ -230,6 +242,11 @@ def test_a_column_that_is_broadcast_against_a_vector_is_found(program):
     both=lambda: (out(B, 1) - out(B, 1).T).sigmoid().mean(),
     distances=distances,
     ranking=ranking,
+    logistic_ranking=lambda: -F.logsigmoid(out(B, 1) - out(B, 1).squeeze(1)).mean(),
+    hinge_ranking=lambda: (1 - out(B, 1) + out(B, 1).squeeze(1)).clamp(min=0).mean(),
+    kernel=lambda: (-((out(B, 1) - torch.rand(B)) ** 2) / 2).exp().mean(),
+    energy_distance=lambda: 2 * ((x := out(B, 1)) - torch.rand(B)).abs().mean() - (x - x[:, 0]).abs().mean(),
+    rows_and_columns=lambda: (project(x := torch.rand(B, B), 1) * x.std(0)).mean(),
     nearest=lambda: (out(B, 1) - torch.rand(B)).abs().min(1).values.mean(),
     frequencies=lambda: project((torch.rand(B, 1) * torch.rand(B)).sin()).mean(),
     quantiles=lambda: (out(B, 1) * torch.linspace(0, 1, B)).mean(),
@@ -347,6 +364,10 @@ def test_scrambled_axes_are_found(program):
     stacked_frames=stacked_frames,
     unstacked_frames=lambda: project(out(B, T, D).reshape(B, 2 * T, D // 2)),
     relative_shift=relative_shift,
+    capsules=lambda: nn.Parameter(torch.rand(V, 128, D, 8)) @ images(16).view(B, 1, -1, 8, 1).tanh(),
+    capsules_in_an_einsum=lambda: torch.einsum(
+        "bnd,cnde->bcne", images(6).view(B, -1, 6), nn.Parameter(torch.rand(V, 64, 6, D))
+    ),
     there_and_back=lambda: project(out(B, T, D).view(B, D, T).relu().view(B, T, D)),
     flattened_alike=lambda: time_first(transposed=True),
     flattened_alike_with_equal_sizes=lambda: time_first(steps=B, transposed=True),
@@ -388,6 +409,10 @@ def causal():
     return torch.ones(T, T).tril()
 
 
+def distance():
+    return (torch.arange(T)[:, None] - torch.arange(T)).abs()
+
+
 def present():
     return torch.arange(T) < torch.tensor([[T], [2], [3], [4]])
 
@@ -407,11 +432,14 @@ def layer(**masks):
 
 @table(
     fused=lambda: fused_attention(causal()),
-    expanded=lambda: fused_attention(bits(B, 1, 1, T).expand(B, HEADS, T, T)),
+    expanded=lambda: fused_attention(present().float()[:, None, None].expand(B, HEADS, T, T)),
     layer=lambda: layer(src_mask=1 - causal()),
     padding=lambda: layer(src_key_padding_mask=bits(B, T)),
     added=lambda: written_attention(lambda scores: scores + causal()),
-    integers=lambda: written_attention(lambda scores: bits(B, T).long()[:, None] + scores, F.dropout),
+    integers=lambda: written_attention(lambda scores: present().long()[:, None] + scores, F.dropout),
+    causal_in_a_window=lambda: written_attention(lambda scores: scores + causal().triu(-2)),
+    added_next_to_nothing=lambda: written_attention(lambda scores: scores + (1 - causal()) * -1e-9),
+    chosen_from_zeros=lambda: written_attention(lambda s: torch.where(causal() == 1, s, torch.zeros_like(s))),
     multiplied=lambda: written_attention(lambda scores: scores * causal()),
     subtracted=lambda: written_attention(lambda scores: scores - (1 - causal())),
     chosen=lambda: written_attention(lambda scores: torch.where(causal() == 1, scores, 0.0)),
@@ -450,6 +478,11 @@ def test_a_mask_that_masks_nothing_is_found(program):
     no_padding=lambda: fused_attention(torch.zeros(T, T)),
     layer=lambda: layer(src_mask=causal() == 0, src_key_padding_mask=bits(B, T).bool()),
     position_bias=lambda: fused_attention(torch.linspace(0, 1, T).expand(T, T)),
+    bias_for_neighbours=lambda: fused_attention((distance() <= 1).float()),
+    bias_for_the_previous_token=lambda: fused_attention(causal() * (distance() == 1)),
+    bias_for_a_segment=lambda: fused_attention(torch.block_diag(torch.ones(2, 2), torch.ones(4, 4))),
+    bias_for_a_global_token=lambda: fused_attention(F.pad(torch.zeros(T - 1, T - 1), (1, 0, 1, 0), value=1)),
+    bias_for_edges=lambda: written_attention(lambda scores: scores + (torch.rand(B, T, T) > 0.5)),
     learnt_bias=lambda: written_attention(lambda scores: scores + nn.Parameter(causal())),
     large_negative=lambda: written_attention(lambda scores: scores + (1 - causal()) * -1e9),
     multiplied_and_shifted=lambda: written_attention(lambda scores: scores * causal() - 1e9 * (1 - causal())),
@@ -543,6 +576,7 @@ def test_the_first_operation_that_spoils_the_loss_is_named(program, operation, w
     log_of_a_mask=lambda: written_attention(lambda scores: scores + causal().log()).sum(),
     pipeline_stage=lambda: out(B, V).masked_fill(bits(V) == 0, -math.inf).backward(torch.ones(B, V)),
     cleaned=lambda: project(with_a_hole().nan_to_num()).mean(),
+    cleaned_loss=lambda: F.cross_entropy(out(B, V), torch.full((B,), -100)).detach().nan_to_num(),
     only_logged=lambda: (out(B, V).sum() / 0, out(B, V).mean())[1],
     large_in_sum=lambda: (out(B, 999).half() + 999).mean(),
     scaled=lambda: (out(B, V).half().mean() + 9) * torch.tensor(60000.0).half(),
@@ -594,6 +628,9 @@ def test_dropout_in_evaluation_mode_is_found(function):
     monte_carlo=lambda: evaluated(lambda m, x: m.registered.train()(x)),
     noise=lambda: evaluated(lambda m, x: x + x.exp() * torch.randn_like(x) * torch.rand_like(x)),
     samples=lambda: evaluated(lambda m, x: x * torch.bernoulli(x.sigmoid())),
+    asked_for=lambda: evaluated(lambda m, x: F.dropout(x, 0.5, training=True)),
+    masked_loss=lambda: evaluated(lambda m, x: (x - 1).square().mean(-1) * (torch.rand(B, T) > 0.5)),
+    exploration=lambda: evaluated(lambda m, x: torch.where(torch.rand(B, T) < 0.1, 0, x.argmax(-1))),
     masked_tokens=lambda: evaluated(lambda m, x: x * (torch.rand(B, T, 1) > 0.5)),
     outside=lambda: torch.multinomial(F.dropout(evaluated(lambda m, x: x))[0].softmax(-1), 1),
     training=lambda: Applies(lambda m, x: F.dropout(m.listed[0](x)))(out(B, D)),

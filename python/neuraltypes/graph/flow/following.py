@@ -161,6 +161,8 @@ class Following(TorchFunctionMode):
             flow.origin = self.listener.loss(operation, flow) or flow.origin
             if flow.probe and not shape:
                 self._losses.append(flow.probe)
+        elif name == "nan_to_num" and operands[0].probe in self._losses:
+            self._losses.remove(operands[0].probe)
         if (
             handling.is_in_place and operands and known is not operands[0].known
         ) or "out" in operation.kwargs:

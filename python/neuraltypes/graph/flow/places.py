@@ -3,8 +3,11 @@
 Reading the stack costs nothing until there is something to report, and needs no hook on any module.
 """
 
+import ast
+import linecache
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from types import FrameType
 from typing import NamedTuple, TypeGuard
 
@@ -39,6 +42,21 @@ def user_location() -> str | None:
     """Return the innermost line of the user's code that is running, as `file:line`."""
     frame = user_frame()
     return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def user_call() -> ast.Call | None:
+    """Return the source of the call that the user's code is making, if it can be found."""
+    frame = user_frame()
+    if frame is None:
+        return None
+    first, last, start, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    lines = [line.encode() for line in linecache.getlines(frame.f_code.co_filename)[(first or 1) - 1 : last]]
+    try:
+        lines[-1] = lines[-1][:end]
+        call = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
+    except IndexError, SyntaxError:  # There is no source, or it has changed.
+        return None
+    return call if isinstance(call, ast.Call) else None
 
 
 def is_built(value: object) -> TypeGuard[nn.Module]:

@@ -92,6 +92,8 @@ class Monitor:
         """Called when a rule has compared the order of named axes with the order that a layer takes."""
         self.unless_cleared: list[Suspicion] = []
         """The suspicions that `settle` confirms, unless what follows has cleared them."""
+        self.paired_with_itself: set[Flow] = set()
+        """The tensors that were broadcast against themselves since the last `settle`."""
         self._waiting: list[tuple[Reading, Alarm]] = []
 
     def alarm(
@@ -122,6 +124,7 @@ class Monitor:
         suspicions, self.unless_cleared = self.unless_cleared, []
         for suspicion in suspicions:
             suspicion.confirm(self)
+        self.paired_with_itself.clear()
         waiting, self._waiting = self._waiting, []
         for reading, alarm in waiting:
             self._read(reading, alarm)

@@ -22,7 +22,7 @@ from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Shape
 from neuraltypes.graph.flow.tracking.operations import Operation
-from neuraltypes.types.elements import ProbsType
+from neuraltypes.types.elements import MaskType, ProbsType
 
 RULE = "attention mask"
 _MASKS = {
@@ -42,13 +42,13 @@ _CARRIES = (
     | families.CLAMPS
 )
 _MASKS_AGAIN = families.SUMS | families.CHOICES
-_ADDS_NOTHING = "holds zeros and ones, which are added to the scores and mask nothing"
 _INVERTED = "is inverted: it hides the tokens or the past, and leaves the padding or the future"
 _ZEROES = "sets scores to 0, and the softmax still gives them weight"
 _NEGATE = "negate the mask"
 _MASKED_FILL = "scores.masked_fill(mask == 0, -inf)"
 _HIDDEN = -1e3
 """Adding less than this to a score hides it."""
+_ZEROS = families.named("zeros zeros_like new_zeros")
 _NO_MASKS = families.named("eye bernoulli isnan isinf isfinite")
 """These make a bias towards each position itself, drop keys out, or clean the scores."""
 
@@ -71,6 +71,50 @@ def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
 
 
+def _too_small(mask: Tensor, is_known_mask: bool, hint: str, got: str | None) -> Reading | None:
+    """Return a reading that gives a conflict if an additive mask has only 0 and one value from -1 to 1.
+
+    A position bias may have such values too, so the tensor must have the pattern of a mask as well.
+    """
+    with unseen():
+        mask = _compact(mask)
+        least, most = (each.float() for each in mask.aminmax())
+        if is_at_hand(mask) and not 0 < most.item() - least.item() <= 1:
+            return None
+        is_set = mask != 0
+        fits = ((mask == least + most) == is_set).all()
+        if not is_known_mask:
+            fits &= _has_the_pattern_of_a_mask(is_set.squeeze())
+        numbers = torch.stack([least, most, fits.float()])
+
+    def verdict(least: float, most: float, fits: float) -> Conflict | None:
+        if not (fits and least * most == 0 and 0 < most - least <= 1):
+            return None
+        values = "zeros and ones" if most == 1 else f"0 and {least + most:.3g}"
+        return Conflict(
+            f"holds {values}, which are added to the scores and mask nothing", hint, got=got, rule=RULE
+        )
+
+    return Reading(numbers, verdict)
+
+
+def _has_the_pattern_of_a_mask(is_set: Tensor) -> Tensor:
+    """Tell whether a bool tensor is a causal mask, a padding mask, or both.
+
+    Neighbourhoods, segments, graphs and global tokens are all in use as biases, so these do not count.
+    """
+    found = is_set.new_zeros(())
+    if is_set.ndim < 2:
+        return found
+    for rows in is_set[..., 1:], is_set.mT[..., 1:]:  # The first token is often special.
+        rises, falls = (rows[..., 1:] > rows[..., :-1]).any(), (rows[..., 1:] < rows[..., :-1]).any()
+        found |= (rises ^ falls) & (rows != rows.flatten(0, -2)[0]).any()
+    if is_set.shape[-2] == is_set.shape[-1]:  # It may be causal within a window or a document.
+        allowed = is_set != is_set[..., :1, -1:]
+        found |= ~allowed.triu(1).any() & allowed.diagonal(0, -2, -1).any() & allowed.tril(-1).any()
+    return found
+
+
 def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
     """Return a reading that gives `conflict` if each row hides a run of keys from the first, and some all.
 
@@ -90,10 +134,12 @@ def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
 
 
-def _added(mask: Tensor, hint: str, got: str | None = None) -> Reading | None:
+def _added(mask: Tensor, is_known_mask: bool, hint: str, got: str | None = None) -> Reading | None:
     """Return a reading of a mask that is added to scores: it may hide nothing, or the wrong positions."""
-    idle = _zeros_and_ones(mask, Conflict(_ADDS_NOTHING, hint, got=got, rule=RULE))
-    if not has_values(mask) or not mask.is_floating_point():
+    if not has_values(mask) or mask.is_complex():
+        return None
+    idle = _too_small(mask, is_known_mask, hint, got)
+    if not mask.is_floating_point():
         return idle
     with unseen():
         inverted = _inverted(_compact(mask) < _HIDDEN, True, Conflict(_INVERTED, _NEGATE, got=got, rule=RULE))
@@ -111,7 +157,7 @@ def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
             continue
         hint = f"pass a bool mask that is {meaning}, or a float mask of 0 and -inf"
         if mask.is_floating_point():
-            reading = _added(mask, hint)
+            reading = _added(mask, port == "key_padding_mask" or _is_declared(flow), hint)
         else:
             hides = operation.name == "multi_head_attention_forward"
             reading = _inverted(mask, hides, Conflict(_INVERTED, hint, rule=RULE))
@@ -135,7 +181,7 @@ def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspi
             operation.tensors[at], Conflict(_ZEROES, _MASKED_FILL, got=shown(mask), rule=RULE)
         )
     else:
-        reading = _added(operation.tensors[at], _MASKED_FILL, shown(mask))
+        reading = _added(operation.tensors[at], _is_declared(mask), _MASKED_FILL, shown(mask))
     return reading and _Unmasked(
         monitor.alarm(operation, NO_CONFLICT, "mask", mask), name != "mul", mask.shape, reading=reading
     )
@@ -146,6 +192,8 @@ def at_filling(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
     name, flows, hides = operation.name, operation.operands, True
     if name == "tril":
         scores, mask, value = flows[0], result, 0
+    elif name == "where" and len(flows) == 3 and flows[2].operation in _ZEROS:
+        mask, scores, value, hides = *flows[:2], 0, False
     elif len(flows) != 2:
         return None
     elif name == "where":
@@ -201,6 +249,10 @@ class _Used(Suspicion):
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> None:
         self.cleared.alarm = None
+
+
+def _is_declared(flow: Flow) -> bool:
+    return isinstance(flow.known.elements, MaskType)
 
 
 def _may_be_a_mask(flow: Flow) -> bool:

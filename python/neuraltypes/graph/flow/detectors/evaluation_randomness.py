@@ -1,13 +1,14 @@
 """The rule "randomness in evaluation": dropout draws inside a module that is in evaluation mode."""
 
+import ast
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 
 import torch
 from torch import nn
 
 from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion
-from neuraltypes.graph.flow.places import running_modules
+from neuraltypes.graph.flow.places import running_modules, user_call
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.operations import Operation
@@ -17,6 +18,7 @@ DRAWS = families.named("bernoulli rand rand_like uniform")
 _MAKES_A_MASK = families.COMPARISONS | {"floor"}
 _APPLIES = families.named("mul masked_fill where setitem")
 _CARRIES = families.POINTWISE | families.VIEWS | families.EXPANSIONS | _APPLIES
+_LOSS_TERMS = families.LOSSES | families.named("pow square abs gather")
 _CALLERS = 3
 """How many modules around a dropout are looked at while gradients are on, as they are in training."""
 
@@ -51,9 +53,18 @@ def at_dropout(operation: Operation, result: Flow, monitor: Monitor) -> None:
             hint = (
                 f"eval() misses this {type(inner).__name__}: keep it as an attribute or in an nn.ModuleList"
             )
+        elif _is_asked_for():
+            return
         problem = f"drops with p={rate}, although {type(module).__name__} is in evaluation mode"
         monitor.object_to(operation, Conflict(problem, hint, rule=RULE))
         return
+
+
+def _is_asked_for() -> bool:
+    """Tell whether the source says `training=True`, as Tacotron's pre-net does. That is also the default."""
+    call = user_call()
+    flags = (each.value for each in (call.keywords if call else ()) if each.arg in ("training", "train"))
+    return any(isinstance(flag, ast.Constant) for flag in flags)
 
 
 def at_draw(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -81,7 +92,15 @@ class _Drawn(Suspicion):
         if result.traits & LEARNED:
             mask = next(flow.shape for flow in operation.operands if self in flow.suspicions)
             hides_tokens = len(mask) == 3 and mask[1] > mask[2] == 1  # A masked model is evaluated so, too.
-            if self.is_mask and name in _APPLIES and not hides_tokens:
+            if self.is_mask and name in _APPLIES and not hides_tokens and _holds_features(operation, result):
                 self.confirm(monitor)
             return None
         return replace(self, is_mask=True) if name in _MAKES_A_MASK else self
+
+
+def _holds_features(operation: Operation, result: Flow) -> bool:
+    """A random mask may also pick the terms of a loss, or choose between indices such as actions."""
+    since_layer = takewhile(
+        lambda name: name not in families.LAYERS, (each.operation for each in result.history())
+    )
+    return operation.result.is_floating_point() and _LOSS_TERMS.isdisjoint(since_layer)

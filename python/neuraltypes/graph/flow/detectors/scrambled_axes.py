@@ -2,15 +2,15 @@
 
 import ast
 import itertools
-import linecache
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion, shown
-from neuraltypes.graph.flow.places import user_frame
+from neuraltypes.graph.flow.places import user_call
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.known_types import RANGE, Axis, Known, Origin, Shape, Sized
@@ -118,17 +118,8 @@ def _computed_sizes(rank: int) -> set[int]:
 
     Stacking the frames of `(16, 8)` in pairs gives `(8, 16)`, as a transpose does. Only the source tells.
     """
-    frame = user_frame()
-    if frame is None:
-        return set()
-    first, last, start, end = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    lines = [line.encode() for line in linecache.getlines(frame.f_code.co_filename)[(first or 1) - 1 : last]]
-    try:
-        lines[-1] = lines[-1][:end]
-        call = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
-    except IndexError, SyntaxError:  # There is no source, or it has changed.
-        return set()
-    sizes = call.args if isinstance(call, ast.Call) else []
+    call = user_call()
+    sizes = call.args if call else []
     if sizes and isinstance(sizes[-1], ast.Tuple | ast.List):
         sizes = sizes[-1].elts
     return {
@@ -148,6 +139,8 @@ class _Scrambled(Suspicion):
     """Whether the sizes are exactly those of a transpose, which leaves little doubt about any use."""
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
+        if operation.name in families.PRODUCTS and self._has_weights_for_each_entry(operation):
+            return None
         # A group norm that is written out may have as many groups as the image has rows.
         relies = operation.name in _RELIES_ON_AXES or (operation.name in _NORMS and self.is_transpose)
         if relies or self._meets_an_ordered_tensor(operation):
@@ -167,6 +160,17 @@ class _Scrambled(Suspicion):
 
     def _count(self, pieces: Sequence[Sized]) -> int:
         return sum((axis.identity, size) in self.marks for axis, size in pieces)
+
+    def _has_weights_for_each_entry(self, operation: Operation) -> bool:
+        """Tell whether each position has its own matrix, as in a capsule network. Any layout is learnable."""
+        sizes, of_weights = Counter[int](), Counter[int]()
+        for flow in operation.operands:
+            axes = [*zip(flow.known.axes, flow.shape, strict=True)]
+            if self in flow.suspicions:
+                sizes = Counter(size for axis, size in axes if axis.origin is Origin.TANGLED)
+            elif len(axes) > 2:
+                of_weights.update(size for axis, size in axes if axis.origin is Origin.FEATURES)
+        return sizes.total() > 1 and sizes <= of_weights
 
     def _meets_an_ordered_tensor(self, operation: Operation) -> bool:
         """Tell whether it is compared with, or added to, data of its shape that was not reshaped alike."""

@@ -148,8 +148,10 @@ def fill(known: Known, operation: Operation) -> Known:
 
 
 def assign(known: Known, operation: Operation) -> Known:
-    is_masked = not isinstance(operation.argument(2), Tensor)
-    return overwritten(known)._replace(elements=known.elements if is_masked else None, inferred=True)
+    """The rule for `x[index] = value`, which masks with a number or fills a buffer step by step."""
+    source = operation.flow_of(operation.argument(2))
+    elements = shared_meaning([operation.operands[0], source], ()).elements if source else known.elements
+    return overwritten(known)._replace(elements=elements, inferred=True)
 
 
 def choose(known: Known, operation: Operation) -> Known | None:
