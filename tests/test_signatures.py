@@ -1,6 +1,7 @@
 """The quick readers of a plain function agree with `inspect`."""
 
 import functools
+from inspect import Parameter
 
 import pytest
 
@@ -14,10 +15,18 @@ def defined(parameters):
     return names["function"]
 
 
+def with_signature(function):
+    """A wrapper whose `__signature__` overrides that of the function inside it."""
+    wrapper = functools.wraps(lambda other: None)(lambda *args, **kwargs: None)
+    wrapper.__signature__ = signature_of(function)
+    return wrapper
+
+
 FORMS = {
     "plain": lambda function: function,
     "wrapped": lambda function: functools.wraps(function)(lambda *args, **kwargs: None),
     "partial": functools.partial,
+    "given": with_signature,
 }
 
 
@@ -40,6 +49,13 @@ def test_parameters_and_annotations_are_those_of_the_signature(parameters, form)
     function = FORMS[form](defined(parameters))
     signature = signature_of(function)
     expected = signature.parameters.items()
-    assert list(parameters_of(function).items()) == [(name, (p.kind, p.default)) for name, p in expected]
+    kinds = {p.kind: name for name, p in expected}
+    assert vars(parameters_of(function)) == {
+        "names": tuple(name for name, p in expected if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)),
+        "positional": sum(p.kind < p.VAR_POSITIONAL for _, p in expected),
+        "defaults": {name: p.default for name, p in expected if p.default is not p.empty},
+        "var_positional": kinds.get(Parameter.VAR_POSITIONAL),
+        "var_keyword": kinds.get(Parameter.VAR_KEYWORD),
+    }
     written = {name: p.annotation for name, p in expected if p.annotation is not p.empty} | {"return": int}
     assert repr(annotations_in(function)) == repr(written)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from neuraltypes.checking import switches
@@ -67,10 +68,12 @@ class Typecheck:
         *,
         plain: bool = False,
     ) -> Any:
-        options = {"output_types": output_types, "ignore_collections": ignore_collections, "plain": plain}
-        if isinstance(input_types, _DECLARATIONS):
-            return partial(decorate, input_types=input_types, **options)
-        return decorate(input_types, **options)
+        if type(input_types) is not FunctionType and isinstance(input_types, _DECLARATIONS):
+            options = {"input_types": input_types, "output_types": output_types}
+            return partial(decorate, **options, ignore_collections=ignore_collections, plain=plain)
+        return decorate(
+            input_types, output_types=output_types, ignore_collections=ignore_collections, plain=plain
+        )
 
     @staticmethod
     def set_typecheck_enabled(enabled: bool = True) -> None:
@@ -103,6 +106,8 @@ typecheck = Typecheck()
 
 def decorate(target: Any, **options: Any) -> Any:
     """Do what `@typecheck(**options)` does."""
+    if type(target) is FunctionType:
+        return check_function(target, **options)
     if isinstance(target, type):
         return check_class(target, **options)
     return check_member(target, check_function, **options)

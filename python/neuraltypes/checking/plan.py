@@ -7,7 +7,7 @@ these classes field by field in `csrc/plan.cpp`.
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Any, dataclass_transform
 
@@ -66,6 +66,12 @@ class Leaf(_Node):
 
     def __post_init__(self) -> None:
         vars(self).update(vars(self.type.layout))
+
+
+@lru_cache(maxsize=4096)
+def shared_leaf(declared: NeuralType) -> Leaf:
+    """Return a leaf that all ports of this type share, since a codebase uses a type many times."""
+    return Leaf(declared)
 
 
 class _Container(_Node):
@@ -237,7 +243,21 @@ class Plan:
     """Applies to each of `**kwargs` that no other port names."""
     yields: Node | None = None
     """What a generator yields. Each item is checked as one more value."""
-    allowance: Allowance = field(default_factory=Allowance, init=False, repr=False)
+
+    allowance: Allowance = field(init=False, repr=False)
+    output_tags: int = field(init=False, repr=False)
+    """How many different tags the outputs, and what is yielded, can get."""
+    lone_container: bool = field(init=False, repr=False)
+    """Whether a returned list or tuple belongs, whole, to the only output port."""
+
+    def __post_init__(self) -> None:
+        self.allowance = Allowance()
+        results = [port.node for port in self.outputs or ()]
+        only = results[0] if len(results) == 1 else None
+        self.lone_container = type(only) is Leaf and (only.depth > 0 or only.type.is_void)
+        if self.yields:
+            results.append(self.yields)
+        self.output_tags = len({id(leaf.type) for node in results for leaf in leaves(node) if leaf.tags})
 
     @cached_property
     def by_name(self) -> Mapping[str, Port]:
@@ -247,12 +267,6 @@ class Plan:
     def every_input(self) -> tuple[Port, ...]:
         """`inputs`, and the ports for `*args` and `**kwargs`."""
         return (*self.inputs, *filter(None, (self.more_positional, self.more_keywords)))
-
-    @cached_property
-    def output_tags(self) -> int:
-        """How many different tags the outputs, and what is yielded, can get."""
-        results = [self.yields] + [port.node for port in self.outputs or ()]
-        return len({id(leaf.type) for node in results for leaf in leaves(node) if leaf.tags})
 
     @cached_property
     def required_outputs(self) -> int:
@@ -266,14 +280,6 @@ class Plan:
     @cached_property
     def plain_outputs(self) -> PlainPorts | None:
         return _plain(self.outputs or ()) if self.unpack else None
-
-    @cached_property
-    def lone_container(self) -> bool:
-        """Whether a returned list or tuple belongs, whole, to the only output port."""
-        match self.outputs:
-            case [Port(node=Leaf() as leaf)]:
-                return leaf.depth > 0 or leaf.type.is_void
-        return False
 
 
 type PlainPorts = tuple[tuple[int, int | None, Any, Any], ...]
@@ -336,6 +342,8 @@ def descendants(node: Node | None, *, into_records: bool = True) -> Iterator[Nod
 
 def leaves(node: Node | None, *, into_records: bool = True) -> list[Leaf]:
     """Return the leaves below `node`, in the order of their declaration."""
-    if node is None or type(node) is Leaf:
-        return [] if node is None else [node]
+    if type(node) is Leaf:
+        return [node]
+    if node is None:
+        return []
     return [below for below in descendants(node, into_records=into_records) if type(below) is Leaf]

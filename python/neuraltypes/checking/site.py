@@ -7,15 +7,15 @@ from annotationlib import type_repr
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property
 from types import NoneType
 from typing import Any, NamedTuple, Self
 
 from neuraltypes import extension
-from neuraltypes.checking.declarations.annotations import Context, read_annotation
-from neuraltypes.checking.declarations.functions import RESULTS, kind_of, written_on
+from neuraltypes.checking.declarations.annotations import read_annotation
+from neuraltypes.checking.declarations.functions import RESULTS, context_of, kind_of, with_fields, written_on
 from neuraltypes.checking.declarations.planning import build_plan, value_plan
-from neuraltypes.checking.declarations.scopes import defining_function
+from neuraltypes.checking.declarations.scopes import defining_function, is_in_class, with_local_owner
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
 from neuraltypes.checking.plan import Leaf, Node, Plan, Unresolved, descendants, leaves
@@ -93,106 +93,42 @@ class Site:
     def __getstate__(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self) if part.init}
 
-    # What the function itself says
-
     @cached_property
+    @never_compiled
+    def declarations(self) -> Declarations:
+        return Declarations(self)
+
+    @property
     def parameters(self) -> Parameters:
-        return parameters_of(self.function)
+        return self.declarations.parameters
 
-    @cached_property
+    @property
     def is_method(self) -> bool:
         """Whether the first argument is the instance or class."""
-        first = next(iter(self.parameters), None)
-        if (
-            first is None
-            or self.parameters[first][0] > inspect.Parameter.POSITIONAL_OR_KEYWORD
-            or self.static
-        ):
-            return False
-        if first in ("self", "cls"):
-            return True
-        owner = getattr(self.function, "__qualname__", "").split(".")[-2:-1]
-        in_class = owner not in ([], ["<locals>"]) and not inspect.ismethod(self.function)
-        return in_class and first not in annotations_in(self.function)
+        return self.declarations.is_method
 
     @property
     def suspends(self) -> bool:
         """Whether other code may run in the middle of a call, as it does for a coroutine or a generator."""
-        return bool(kind_of(self.function))
+        return self.declarations.kind != 0
 
     @property
     def only_result_follows(self) -> bool:
         """Whether nothing is checked between the arguments of a coroutine and its result."""
-        return kind_of(self.function) == inspect.CO_COROUTINE and not self.scoped
-
-    @cached_property
-    def exempt(self) -> bool:
-        """Whether `typing.no_type_check` was put above `@typecheck`, or on the class."""
-        on_class = "__no_type_check__" in getattr(self.owner(), "__dict__", ())  # It marks no property.
-        return on_class or bool(getattr(self.wrapper(), "__no_type_check__", False))
-
-    @cached_property
-    def annotated(self) -> dict[str, Node]:
-        """The node of each parameter, of `return` and of `yield`, whose annotation declares something."""
-        overridden = {True: self.output_types is not UNSET, False: self.input_types is not UNSET}
-        if overridden[True] and overridden[False]:
-            return {}
-        written = written_on(self.function, self.parameters, self.local_names, self.record, plain=self.plain)
-        return {
-            name: node
-            for name, annotation in written.items()
-            if not overridden[name in RESULTS] and (node := self._read(*annotation))
-        }
-
-    def _read(self, annotation: Any, context: Context) -> Node | None:
-        try:
-            # jaxtyping never looks into a record that is passed, so many such fields are declared wrongly.
-            node = read_annotation(annotation, context.but(like_jaxtyping=True) if self.hooked else context)
-        except NeuralTypeError as error:
-            if self.hooked:
-                return Unresolved(type_repr(annotation), str(error))
-            raise self._named(error) from None
-        for part in () if self.hooked else unresolved_in(node):
-            kind, _, reason = part.reason.partition(": ")
-            if kind == "ValueError" and "spec(" in part.text:  # It was resolved, and is a mistake.
-                raise ValueError(f"{self.name()}: {reason}")
-        return node
-
-    @cached_property
-    def _sides_with_arrays(self) -> set[bool]:
-        """Holds `False` if the inputs' annotations declare an array, and `True` if the outputs' do."""
-        return {name in RESULTS for name, node in self.annotated.items() if leaves(node)}
-
-    @cached_property
-    @never_compiled
-    def reads(self) -> tuple[bool, bool]:
-        """Whether the inputs, and the outputs, are left to the instance to declare."""
-        has_both = self.input_types is not UNSET and self.output_types is not UNSET
-        if has_both or not self.asks_instance or self.exempt:
-            return False, False
-        sides = self._sides_with_arrays
-        # The instance's types are those of `forward`, so a helper with types of its own has no use for them.
-        has_own = sides or (self.plain and self.annotated)
-        may_read = self.is_method and (not has_own or getattr(self.function, "__name__", "") == "forward")
-        return (
-            may_read and self.input_types is UNSET and False not in sides,
-            may_read and self.output_types is UNSET and True not in sides,
-        )
+        return self.declarations.kind == inspect.CO_COROUTINE and not self.scoped
 
     def declares_nothing(self, instance: Any) -> bool:
         """Tell whether the decorator has no effect on a call whose first argument is `instance`."""
+        declarations = self.declarations
         given = self.input_types is not UNSET or self.output_types is not UNSET
-        by_instance = any(self.reads) and isinstance(instance, Typing)
-        return not (given or by_instance or self.annotated or self.scoped or self.hooked or self.exempt)
-
-    @cached_property
-    def _relies_on_instance(self) -> bool:
-        return all(self.reads) and not self.scoped and not self.annotated
+        by_instance = any(declarations.reads) and isinstance(instance, Typing)
+        has_types = given or by_instance or declarations.annotated
+        return not (has_types or self.scoped or self.hooked or declarations.exempt)
 
     @never_compiled
     def require_typing(self, instance: Any) -> None:
         """Raise if the only types are on the instance, and nothing would read them."""
-        if not self._relies_on_instance or isinstance(instance, (Typing, type)):
+        if not self.declarations.relies_on_instance or isinstance(instance, (Typing, type)):
             return
         owners = (instance, *instance.__class__.__mro__)
         if any(side in getattr(owner, "__dict__", ()) for owner in owners for side in _SIDES):
@@ -215,15 +151,14 @@ class Site:
     @cached_property
     @never_compiled
     def plans(self) -> PlanCache:
-        given = tuple(... if types is UNSET else types for types in (self.input_types, self.output_types))
-        # A cycle would keep an inner function, and the tensors in its closure, until the next collection.
-        site = weakref.proxy(self)
-        return PlanCache(given, self.reads, partial(Site._build, site), partial(Site._named, site))
+        declarations, inputs, outputs = self.declarations, self.input_types, self.output_types
+        given = ... if inputs is UNSET else inputs, ... if outputs is UNSET else outputs
+        return PlanCache(given, declarations.reads, declarations.build, declarations.named)
 
     @never_compiled
     def plan(self, instance: Any) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
-        if self._relies_on_instance:
+        if self.declarations.relies_on_instance:
             self.require_typing(instance)
         return self.plans.find(instance)
 
@@ -231,40 +166,8 @@ class Site:
     @never_compiled
     def yields(self) -> ValuePlan | None:
         """The plan for each item of a generator, if it declares them."""
-        node = None if self.exempt else self.annotated.get("yield")
+        node = self.declarations.annotated.get("yield")
         return ValuePlan.of(node, "yield", output=True, within=self.plan(None)) if node else None
-
-    def _named(self, error: NeuralTypeError) -> NeuralTypeError:
-        """Return an error about a declaration, with the function's name in front."""
-        if error.function is None:
-            error = NeuralTypeError(f"{self.name()}: {error}")
-            error.function = self.name()
-        return error
-
-    def _build(self, *sides: Any) -> Plan:
-        inputs, outputs = [None if side is ... or self.exempt else side for side in sides]
-        # Where dicts do all the declaring, the annotations are only for static checkers.
-        in_dicts = (inputs, outputs) != (None, None) and not (self.plain or self._sides_with_arrays)
-        annotated = {} if self.exempt or in_dicts else self.annotated
-        build = partial(
-            build_plan,
-            self.parameters,
-            is_method=self.is_method,
-            inputs=inputs,
-            outputs=outputs,
-            ignore_collections=self.ignore_collections,
-            binds_more=self.scoped,
-        )
-        try:
-            plan = build(annotated=annotated)
-        except NeuralTypeError as error:
-            if not self.hooked:
-                raise
-            self.warn(f"is not checked: {error}")
-            return build(annotated={})
-        for node in annotated.values():
-            self.warn_of(unresolved_in(node))
-        return plan
 
     # Reports
 
@@ -295,6 +198,125 @@ class Site:
             module=scope.get("__name__"),
             registry=scope.setdefault("__warningregistry__", {}),  # Inner functions are decorated again.
         )
+
+
+class Declarations:
+    """What the function of a site declares by itself, and what it leaves to its instance.
+
+    Attributes:
+        kind: The result of `kind_of`.
+        exempt: Whether `typing.no_type_check` was put above `@typecheck`, or on the class.
+        annotated: The node of each parameter, of `return` and of `yield`, whose annotation counts.
+        reads: Whether a `Typing` instance declares the inputs, and the outputs.
+        relies_on_instance: Whether nothing is checked unless the instance declares it.
+    """
+
+    def __init__(self, site: Site) -> None:
+        # A cycle would keep an inner function, and the tensors in its closure, until the next collection.
+        self._site = weakref.ref(site)
+        function, owner = site.function, site.owner()
+        self.parameters, self.kind = parameters_of(function), kind_of(function)
+        self.is_method = not site.static and _takes_instance(function, self.parameters)
+        # On a class, `no_type_check` marks the methods but not the properties.
+        self.exempt = bool(
+            getattr(site.wrapper(), "__no_type_check__", False)
+            or (owner is not None and "__no_type_check__" in vars(owner))
+        )
+        self.annotated: dict[str, Node] = {}
+        self._unresolved: tuple[Unresolved, ...] = ()
+        self._has_arrays = self.relies_on_instance = False
+        self.reads = False, False
+        open_inputs, open_outputs = site.input_types is UNSET, site.output_types is UNSET
+        if self.exempt or not (open_inputs or open_outputs):
+            return
+
+        in_inputs, in_outputs = self._read_annotations(site, open_inputs, open_outputs)
+        self._has_arrays = in_inputs or in_outputs
+        if site.asks_instance and self.is_method:
+            # The instance's types describe `forward`, so another method with types of its own ignores them.
+            has_own = self._has_arrays or (site.plain and self.annotated)
+            if not has_own or getattr(function, "__name__", "") == "forward":
+                self.reads = open_inputs and not in_inputs, open_outputs and not in_outputs
+                self.relies_on_instance = all(self.reads) and not (site.scoped or self.annotated)
+
+    def _read_annotations(self, site: Site, of_inputs: bool, of_outputs: bool) -> tuple[bool, bool]:
+        """Fill `annotated`, and tell whether the inputs, and the outputs, have an array."""
+        original = defining_function(site.function)
+        names = with_local_owner(site.local_names, original)
+        # jaxtyping never looks into a record that is passed, so many such fields are declared wrongly.
+        context = context_of(original, names, plain=site.plain, like_jaxtyping=site.hooked)
+        written = written_on(site.function, original, context)
+        if site.record is not None:
+            written = with_fields(written, self.parameters, site.record, context)
+        has_array = [False, False]
+        for name, annotation in written.items():
+            is_result = name in RESULTS
+            if not (of_outputs if is_result else of_inputs):
+                continue
+            try:
+                node = read_annotation(annotation, context)
+            except NeuralTypeError as error:
+                if not site.hooked:
+                    raise self.named(error) from None
+                node = Unresolved(type_repr(annotation), str(error))
+            if node is not None:
+                self.annotated[name] = node
+                if type(node) is Leaf or self._look_below(site, node):
+                    has_array[is_result] = True
+        return has_array[False], has_array[True]
+
+    def _look_below(self, site: Site, node: Node) -> bool:
+        """Note what could not be read below `node`, and tell whether it has an array."""
+        for part in unresolved_in(node):
+            kind, _, reason = part.reason.partition(": ")
+            if kind == "ValueError" and "spec(" in part.text and not site.hooked:
+                raise ValueError(f"{site.name()}: {reason}")  # Its names were found, but the spec is wrong.
+            self._unresolved += (part,)
+        return bool(leaves(node))
+
+    @property
+    def site(self) -> Site:
+        return self._site()  # type: ignore[return-value]
+
+    def named(self, error: NeuralTypeError) -> NeuralTypeError:
+        """Return an error about a declaration, with the function's name in front."""
+        if error.function is None:
+            name = self.site.name()
+            error = NeuralTypeError(f"{name}: {error}")
+            error.function = name
+        return error
+
+    def build(self, inputs: Any, outputs: Any) -> Plan:
+        """Return the plan, given each side's frozen dict of types, `None` or `...`."""
+        site, annotated = self.site, self.annotated
+        inputs = None if inputs is ... or self.exempt else inputs
+        outputs = None if outputs is ... or self.exempt else outputs
+        if not (self._has_arrays or site.plain or (inputs is None and outputs is None)):
+            annotated = {}  # Dicts declare all the arrays, so the annotations are only for static checkers.
+        arguments = self.parameters, self.is_method, inputs, outputs, site.ignore_collections, site.scoped
+        try:
+            plan = build_plan(annotated, *arguments)
+        except NeuralTypeError as error:
+            if not site.hooked:
+                raise
+            site.warn(f"is not checked: {error}")
+            return build_plan({}, *arguments)
+        if annotated and self._unresolved:
+            site.warn_of(self._unresolved)
+        return plan
+
+
+def _takes_instance(function: Callable[..., Any], parameters: Parameters) -> bool:
+    """Tell whether the first parameter is the instance or class of a method."""
+    if not parameters.positional:
+        return False
+    if parameters.names[0] in ("self", "cls"):
+        return True
+    return (
+        is_in_class(function)
+        and not inspect.ismethod(function)
+        and parameters.names[0] not in annotations_in(function)
+    )
 
 
 def site_of(function: Callable[..., Any]) -> Site:

@@ -121,8 +121,8 @@ def _enter(tracer: Tracer, token: Variable) -> None:
         return
     call.resume(tracer)
     positional = tracer.unpack(args)
-    instance = tracer.view(positional[0]) if positional and call.site.is_method else None
     try:
+        instance = tracer.view(positional[0]) if positional and call.site.is_method else None
         plan = call.site.plans.plan_from(
             *traced_sides(tracer, call.site.plans.sources(instance.__class__), instance)
         )

@@ -5,17 +5,19 @@ import dataclasses
 import sys
 import typing
 import weakref
-from annotationlib import Format, get_annotations
+from annotationlib import Format, get_annotations, type_repr
 from collections.abc import Callable, ItemsView, Iterable, Mapping
 from types import NoneType
 from typing import Annotated, Any, ForwardRef, TypeVar, get_args, get_origin
 
 import typing_extensions
+from torch import Tensor
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.declarations import records
 from neuraltypes.checking.declarations.jaxtyping_annotations import is_from_jaxtyping, read_jaxtyping
 from neuraltypes.checking.declarations.plain_classes import classes_for
+from neuraltypes.checking.declarations.scopes import compiled
 from neuraltypes.checking.plan import Node
 from neuraltypes.types.elements import ElementType
 from neuraltypes.types.exceptions import NeuralTypeError
@@ -26,9 +28,10 @@ _ALIASES = (typing.TypeAliasType, typing_extensions.TypeAliasType)
 _QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired, typing.ReadOnly)
 _UNPACKS = (typing.Unpack, typing_extensions.Unpack)
 _STAND_FOR: dict[Any, type] = {typing.LiteralString: str, typing.TypeGuard: bool, typing.TypeIs: bool}
+_ANNOTATED: Any = type(Annotated[Any, None])
 _NONE = nodes.Instance((NoneType,))
 
-_LIBRARIES = frozenset({"builtins", "collections", "typing", "torch", "numpy", "jaxtyping"})
+_LIBRARIES = frozenset({"builtins", "collections", "typing", "torch", "numpy"})
 _MAX_KNOWN = 4096
 
 _known: dict[tuple[Any, ...], Node | None] = {}
@@ -37,33 +40,42 @@ _without_arrays: weakref.WeakSet[type] = weakref.WeakSet()
 """Records that declare nothing. A config class with a hundred fields is read once, not for each function."""
 
 
-@nodes.immutable
 class Context:
-    """What surrounds an annotation."""
+    """What surrounds an annotation. It is never changed: `but` makes another.
 
-    globals: dict[str, Any]
-    locals: Mapping[str, Any]
-    plain: bool = False
-    """Whether annotations that say nothing about arrays count too."""
-    like_jaxtyping: bool = False
-    """Whether a record that only jaxtyping annotates is judged by its class alone, as jaxtyping does."""
-    variables: Mapping[Any, tuple[Any, Context]] = dataclasses.field(default_factory=dict)
+    Args:
+        globals: The globals of postponed annotations.
+        locals: The other names that they may use.
+        plain: Whether annotations that say nothing about arrays count too.
+        like_jaxtyping: Whether a record that only jaxtyping annotates is judged by its class alone.
+    """
+
+    variables: Mapping[Any, tuple[Any, Context]] = {}
     """The arguments of the generic record or alias that is being read."""
     declared: NeuralType | None = None
     """From an `Annotated` further out, as in `Annotated[Tensor | None, spec(...)]`."""
     shared: frozenset[str] = frozenset()
     """From each `shares(...)` further out."""
-    in_union: bool = False
+    in_union = False
     """Whether plain classes count, because they tell the arms of a union apart."""
-    open: Mapping[Any, nodes.Recursion] = dataclasses.field(default_factory=dict)
+    open: Mapping[Any, nodes.Recursion] = {}
     """The records and aliases that are being read further out."""
+
+    def __init__(
+        self,
+        globals: dict[str, Any],
+        locals: Mapping[str, Any],
+        plain: bool = False,
+        like_jaxtyping: bool = False,
+    ) -> None:
+        self.globals, self.locals, self.plain, self.like_jaxtyping = globals, locals, plain, like_jaxtyping
 
     @property
     def classes_count(self) -> bool:
         return self.plain or self.in_union
 
     def but(self, **changes: Any) -> Context:
-        changed = object.__new__(Context)  # A tenth of the cost of `dataclasses.replace`.
+        changed = object.__new__(Context)
         vars(changed).update(vars(self), **changes)
         return changed
 
@@ -78,8 +90,38 @@ class Context:
         return self.but(globals=scope, locals=names | {owner.__name__: owner})
 
 
+class InContext:
+    """An annotation that was written somewhere else, such as that of an inherited field."""
+
+    def __init__(self, annotation: Any, context: Context) -> None:
+        self.annotation, self.context = annotation, context
+
+    def __repr__(self) -> str:
+        return type_repr(self.annotation)
+
+
+def is_array_annotation(annotation: Any) -> bool:
+    """Tell whether an annotation is one of the usual two: `Annotated[Tensor, spec(...)]`, or jaxtyping's."""
+    return _usual_leaf(annotation) is not None or is_from_jaxtyping(annotation)
+
+
+def _usual_leaf(annotation: Any) -> nodes.Leaf | None:
+    """Read `Annotated[Tensor, spec(...)]`, which means the same in any context, or return `None`."""
+    if type(annotation) is _ANNOTATED and annotation.__origin__ is Tensor:
+        items = annotation.__metadata__
+        if len(items) == 1 and isinstance(items[0], NeuralType):
+            return nodes.shared_leaf(items[0])
+    return None
+
+
 def read_annotation(annotation: Any, context: Context) -> Node | None:
     """Return the node for an annotation, or `None` if it gives nothing to check."""
+    if leaf := _usual_leaf(annotation):
+        return leaf
+    if is_from_jaxtyping(annotation):
+        return read_jaxtyping(annotation)
+    if type(annotation) is InContext:
+        return read_annotation(annotation.annotation, annotation.context)
     key = annotation, context.plain, context.in_union, context.declared, context.shared
     try:
         return _known[key]
@@ -96,6 +138,8 @@ def read_annotation(annotation: Any, context: Context) -> Node | None:
 
 def _is_closed(annotation: Any) -> bool:
     """Tell whether an annotation means the same wherever it is written, and keeps no user's class alive."""
+    if is_from_jaxtyping(annotation):
+        return True
     origin = get_origin(annotation)
     if origin is Annotated:
         return _is_closed(annotation.__origin__)
@@ -128,6 +172,8 @@ def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]
 
 def _read(annotation: Any, context: Context) -> Node | None:
     node: Node | None
+    if leaf := _usual_leaf(annotation):
+        return leaf
     if annotation is None or annotation is NoneType:
         return _NONE if context.classes_count else None
     if isinstance(annotation, type):
@@ -206,11 +252,8 @@ def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
     module = sys.modules.get(getattr(annotation, "__forward_module__", None) or "")
     if module:  # A TypedDict keeps its bases' annotations, marked with where they are from.
         context = context.but(globals=vars(module))
-    # Only `*args` can have an annotation that starts with a star, and that is no expression by itself.
-    source = f"({text},)[0]" if text.startswith("*") else text
-    return _read_lazily(
-        text, (text, id(context.globals)), lambda: eval(source, context.globals, context.locals), context
-    )
+    key = text, id(context.globals)
+    return _read_lazily(text, key, lambda: eval(compiled(text), context.globals, context.locals), context)
 
 
 def _read_alias(alias: Any, arguments: tuple[Any, ...], context: Context) -> Node | None:
@@ -237,7 +280,7 @@ def _read_lazily(text: str, key: Any, evaluate: Callable[[], Any], context: Cont
         value = evaluate()
     except Exception as error:  # noqa: BLE001 - An annotation never stops a call.
         return nodes.Unresolved(text, f"{type(error).__name__}: {error}")
-    if isinstance(value, type):  # A record guards itself.
+    if isinstance(value, type) or _usual_leaf(value):  # A record guards itself.
         return _read(value, context)
     return _guarding_recursion(key, context, lambda inside: _read(value, inside))
 

@@ -2,18 +2,20 @@
 
 import inspect
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import FunctionType, NoneType
 from typing import Annotated, Any, ForwardRef, TypeAliasType, Union, get_args, get_origin
 
-from neuraltypes.checking.declarations.annotations import Context, annotations_of, read_annotation
-from neuraltypes.checking.declarations.jaxtyping_annotations import is_from_jaxtyping
-from neuraltypes.checking.declarations.scopes import defining_function, local_owner
+from neuraltypes.checking.declarations.annotations import (
+    Context,
+    InContext,
+    annotations_of,
+    is_array_annotation,
+    read_annotation,
+)
+from neuraltypes.checking.declarations.scopes import compiled
 from neuraltypes.checking.plan import MAX_DEPTH
-from neuraltypes.signatures import annotations_in
-
-type Written = dict[str, tuple[Any, Context]]
-"""Annotations by name, each with the context that it was written in."""
+from neuraltypes.signatures import Parameters, annotations_in
 
 RESULTS = ("return", "yield")
 """The names of the annotations that are no parameter's."""
@@ -36,10 +38,13 @@ _ANY_KIND = sum(_KINDS)
 _GENERATES = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-def context_of(function: Any, local_names: Mapping[str, Any], *, plain: bool) -> Context:
+def context_of(
+    function: Any, local_names: Mapping[str, Any], *, plain: bool = False, like_jaxtyping: bool = False
+) -> Context:
     """Return the context in which a function's annotations were written."""
-    generics = {parameter.__name__: parameter for parameter in getattr(function, "__type_params__", ())}
-    return Context(getattr(function, "__globals__", {}), {**local_names, **generics}, plain=plain)
+    if generics := getattr(function, "__type_params__", ()):
+        local_names = {**local_names, **{parameter.__name__: parameter for parameter in generics}}
+    return Context(getattr(function, "__globals__", {}), local_names, plain, like_jaxtyping)
 
 
 def may_declare(function: Any, annotations: Mapping[str, Any], local_names: Mapping[str, Any]) -> bool:
@@ -47,48 +52,35 @@ def may_declare(function: Any, annotations: Mapping[str, Any], local_names: Mapp
     candidates = [each for each in annotations.values() if id(each) not in _NO_ARRAYS]
     if not candidates:
         return False
-    if any(map(is_from_jaxtyping, candidates)):
+    if any(map(is_array_annotation, candidates)):
         return True
-    original = defining_function(function)
-    context = context_of(original, local_names, plain=False)
+    context = context_of(function, local_names)
     try:
-        if _generates(original) and "return" in annotations:
+        if kind_of(function) & _GENERATES and "return" in annotations:
             candidates += _stream_parts(annotations["return"], context).values()
         return any(read_annotation(each, context) for each in candidates)
     except Exception:  # noqa: BLE001 - The first call meets it again, and reports it.
         return True
 
 
-def written_on(
-    function: Any,
-    parameters: Iterable[str],
-    local_names: Mapping[str, Any],
-    record: type | None,
-    *,
-    plain: bool,
-) -> Written:
-    """Return the annotation of each parameter, of `return` and, for a generator, of `yield`."""
-    original = defining_function(function)
-    context = context_of(original, {**local_names, **local_owner(original)}, plain=plain)
-    annotations, empty = annotations_in(function), inspect.Parameter.empty
-    written = {name: annotations.get(name, empty) for name in parameters}
-    if _generates(function):
-        written |= _stream_parts(annotations.get("return", empty), context)
-    elif not _generates(original):  # Else another decorator, such as `contextmanager`, makes the result.
-        written["return"] = annotations.get("return", empty)
-    found = {name: (each, context) for name, each in written.items() if each is not empty}
-    return found if record is None else found | _fields_of(record, written, context)
+def written_on(function: Any, original: Any, context: Context) -> dict[str, Any]:
+    """Return the annotations of the parameters, of `return` and, for a generator, of `yield`.
+
+    `original` is the `defining_function` of `function`.
+    """
+    written = annotations_in(function)
+    if kind_of(function) & _GENERATES:
+        written |= _stream_parts(written.pop("return", None), context)
+    elif original is not function and kind_of(original) & _GENERATES:
+        written.pop("return", None)  # Another decorator, such as `contextmanager`, makes the result.
+    return written
 
 
 def kind_of(function: Any) -> int:
     """Return the code flag of a coroutine, generator or asynchronous generator function, or else 0."""
-    if type(function) is FunctionType and not vars(function):
+    if type(function) is FunctionType and not function.__dict__:
         return function.__code__.co_flags & _ANY_KIND
     return next((flag for flag, is_kind in _KINDS.items() if is_kind(function)), 0)
-
-
-def _generates(function: Any) -> bool:
-    return bool(kind_of(function) & _GENERATES)
 
 
 def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
@@ -100,7 +92,7 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
         if isinstance(annotation, str | ForwardRef):
             text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
             try:
-                annotation = eval(text, context.globals, context.locals)
+                annotation = eval(compiled(text), context.globals, context.locals)
             except Exception:  # noqa: BLE001 - It fails again when it is read, and is reported then.
                 return {"yield": annotation}
         elif origin is Annotated:
@@ -119,20 +111,22 @@ def _stream_parts(annotation: Any, context: Context) -> dict[str, Any]:
     return {}
 
 
-def _fields_of(record: type, written: Mapping[str, Any], context: Context) -> Written:
-    """Return the annotations of the fields that are parameters, each in the context of its own class."""
-    found = {
-        name: annotation
-        for name, annotation in annotations_of(record, context).items()
-        if name in written and _is_copied(written[name], annotation[0])
+def with_fields(
+    written: dict[str, Any], parameters: Parameters, record: type, context: Context
+) -> dict[str, Any]:
+    """Return the annotations of a record's constructor, where a field's has the context of its own class."""
+    fields = {
+        name: InContext(annotation, inner)
+        for name, (annotation, inner) in annotations_of(record, context).items()
+        if name in parameters and _is_copied(written.get(name, annotation), annotation)
     }
-    if issubclass(record, Mapping) and found:
+    if issubclass(record, Mapping) and fields:
         # A `ModelOutput` is also rebuilt as a dict is, with all its entries in the first argument.
-        name, (annotation, inner) = next(iter(found.items()))
-        found[name] = Union[annotation, Mapping, Iterator], inner  # noqa: UP007 - It may be a string.
-    return found
+        first = next(iter(fields.values()))
+        first.annotation = Union[first.annotation, Mapping, Iterator]  # noqa: UP007 - It may be a string.
+    return {name: each for name, each in written.items() if name in parameters or name in RESULTS} | fields
 
 
 def _is_copied(on_parameter: Any, on_field: Any) -> bool:
     """A constructor that was written by hand may have annotations of its own, which then count."""
-    return on_parameter in (on_field, inspect.Parameter.empty) or isinstance(on_parameter, ForwardRef)
+    return on_parameter == on_field or isinstance(on_parameter, ForwardRef)

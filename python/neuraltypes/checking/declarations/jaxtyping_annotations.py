@@ -20,18 +20,18 @@ def read_jaxtyping(cls: Any) -> Leaf | Unresolved:
             reason = "PyTree is not supported: spell the structure out with list, tuple, dict or a record"
             return Unresolved(cls.__name__, reason)
         raise NeuralTypeError(f'{cls.__name__} needs an array class and a shape, as in Float[Tensor, "b d"]')
-    # The name is the only place where jaxtyping 0.2 keeps the `Float`.
-    dtypes = cls.dtypes if isinstance(cls.dtypes, tuple) else None
+    return _leaf_of(cls.__name__, cls.dim_str, cls.dtypes, cls.array_type)
+
+
+@functools.lru_cache(maxsize=4096)  # jaxtyping makes a new class each time that an annotation is evaluated.
+def _leaf_of(name: str, shape: str, dtypes: Any, array: Any) -> Leaf | Unresolved:
+    family = name.partition("[")[0]  # jaxtyping 0.2 keeps the `Float` only in the name.
     try:
-        declared = _type_of(cls.dim_str, cls.__name__.partition("[")[0], dtypes)
+        allowed = _dtypes_of(family, dtypes) if isinstance(dtypes, tuple) else None
+        declared = StrictType(shape, dtype=allowed, kinds=False)
     except ValueError as error:
-        return Unresolved(cls.__name__, str(error))
-    return Leaf(declared, cls=None if cls.array_type is Any else cls.array_type, tags=False)
-
-
-@functools.lru_cache(maxsize=4096)
-def _type_of(shape: str, family: str, dtypes: tuple[Any, ...] | None) -> StrictType:
-    return StrictType(shape, dtype=dtypes and _dtypes_of(family, dtypes), kinds=False)
+        return Unresolved(name, str(error))
+    return Leaf(declared, cls=None if array is Any else array, tags=False)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,13 +1,12 @@
 """Lays declared types over a function's signature to make a plan."""
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from inspect import Parameter
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.declarations.properties import Declared
-from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port, Undeclared, leaves
+from neuraltypes.checking.plan import ABSENT, KEYWORD_ONLY, Leaf, Node, Plan, Port, Undeclared, leaves
 from neuraltypes.signatures import Parameters
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.formulas import Lookup, operands
@@ -17,48 +16,45 @@ _UNDECLARED = Undeclared()
 
 
 def build_plan(
-    parameters: Parameters,
-    *,
-    is_method: bool,
     annotated: Mapping[str, Node],
+    parameters: Parameters,
+    is_method: bool,
     inputs: Declared | None,
     outputs: Declared | None,
     ignore_collections: bool,
-    binds_more: bool = False,
+    binds_more: bool,
 ) -> Plan:
-    """Return the plan.
+    """Return the plan of a function.
 
     Args:
-        parameters: The function's.
-        is_method: Whether the first argument is the instance.
         annotated: The node of each parameter, and of `return`. They serve each side that has no dict.
+        parameters: The function's parameters.
+        is_method: Whether the first argument is the instance.
         inputs: The dict of input types, if there is one.
         outputs: The dict of output types, if there is one.
         ignore_collections: Whether the types in the dicts take lists of any depth.
-        binds_more: Whether the function's body binds names too, which its outputs may then use.
+        binds_more: Whether the function's body binds size names too, which its outputs may then use.
     """
     if inputs is None:
         ports, positional, keywords = _annotated_inputs(parameters, annotated)
+        declared = [*annotated.values()]
     else:
-        ports, positional, keywords = _declared_inputs(parameters, inputs, ignore_collections, is_method)
-    results: tuple[Port, ...] | None = None
+        of_inputs = _leaves_by_name(inputs, ignore_collections)
+        ports, positional, keywords = _declared_inputs(parameters, of_inputs, is_method)
+        declared = [*annotated.values(), *of_inputs.values()]
+    results = None
     if outputs is not None:
+        of_outputs = _leaves_by_name(outputs, ignore_collections)
         results = tuple(
-            Port(name, _leaf(declared, depth, ignore_collections), required=not declared.optional)
-            for name, declared, depth in outputs
+            [Port(name, leaf, KEYWORD_ONLY, not leaf.type.optional) for name, leaf in of_outputs.items()]
         )
+        declared += of_outputs.values()
     elif "return" in annotated:
-        results = (Port("return", annotated["return"], required=True),)
+        results = (Port("return", annotated["return"], KEYWORD_ONLY, True),)
     plan = Plan(tuple(ports), results, outputs is not None, positional, keywords, annotated.get("yield"))
-    everything = (*plan.every_input, *(results or ()))
-    distinct = {port.node for port in everything}
-    written = [node for each in distinct if each for node in nodes.descendants(each, into_records=False)]
-    if any(map(nodes.is_record, written)):
-        plan = _sharing_names(plan)
-    if any(type(node) is Leaf and node.formulas for node in written):
-        if not binds_more:
-            _check_formulas(plan, everything, "port")
-        _check_formulas(plan, plan.every_input, "input")
+    for node in declared:
+        if node.formulas if type(node) is Leaf else node.children:  # Nothing else has names to resolve.
+            return _resolving_names(plan, binds_more)
     return plan
 
 
@@ -79,30 +75,26 @@ type _Inputs = tuple[list[Port], Port | None, Port | None]
 """The named ports, and those for `*args` and `**kwargs`."""
 
 
-def _bind(parameters: Parameters, node_of: Mapping[str, Node], required: Container[str] = ()) -> _Inputs:
-    named, positional, keywords = [], None, None
-    for position, (name, (kind, default)) in enumerate(parameters.items()):
-        at = KEYWORD_ONLY if kind >= Parameter.KEYWORD_ONLY else position
-        if default is Parameter.empty:
-            port = Port(name, node_of.get(name), at, name in required)
-        else:
-            port = Port(name, node_of.get(name), at, default=default)
-        if kind is Parameter.VAR_POSITIONAL:
-            positional = port
-        elif kind is Parameter.VAR_KEYWORD:
-            keywords = port
-        else:
-            named.append(port)
-    return named, positional, keywords
-
-
 def _annotated_inputs(parameters: Parameters, annotated: Mapping[str, Node]) -> _Inputs:
-    named, positional, keywords = _bind(parameters, annotated)
-    if keywords and isinstance(keywords.node, nodes.Record) and keywords.node.unpacked:
-        fields = keywords.node.fields
-        named += [Port(field.name, field.node) for field in fields if field.name not in parameters]
-        keywords = replace(keywords, node=None)
+    count, defaults = parameters.positional, parameters.defaults
+    named = [
+        Port(name, annotated.get(name), at if at < count else KEYWORD_ONLY, False, defaults.get(name, ABSENT))
+        for at, name in enumerate(parameters.names)
+    ]
+    positional = keywords = None
+    if name := parameters.var_positional:
+        positional = Port(name, annotated.get(name), count)
+    if name := parameters.var_keyword:
+        node = annotated.get(name)
+        if isinstance(node, nodes.Record) and node.unpacked:
+            named += [Port(field.name, field.node) for field in node.fields if field.name not in parameters]
+            node = None
+        keywords = Port(name, node)
     return named, positional, keywords
+
+
+def _leaves_by_name(declared: Declared, ignore_collections: bool) -> dict[str, Leaf]:
+    return {name: _leaf(each, depth, ignore_collections) for name, each, depth in declared}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,31 +102,46 @@ def _leaf(declared: NeuralType, depth: int, ignore_collections: bool) -> Leaf:
     return Leaf(declared, depth, any_depth=ignore_collections or (declared.is_void and depth == 0))
 
 
-def _declared_inputs(
-    parameters: Parameters, inputs: Declared, ignore_collections: bool, is_method: bool
-) -> _Inputs:
-    declared = {name: _leaf(each, depth, ignore_collections) for name, each, depth in inputs}
-    required = {name for name, leaf in declared.items() if not leaf.type.optional}
+def _declared_inputs(parameters: Parameters, declared: Mapping[str, Leaf], is_method: bool) -> _Inputs:
     # NeMo refuses arguments that it has no type for; `spec` leaves them alone.
-    unlisted = None if any(leaf.type.strict for leaf in declared.values()) else _UNDECLARED
-    refused = dict.fromkeys(list(parameters)[is_method:], unlisted) if unlisted else {}
-    named, positional, keywords = _bind(parameters, {**refused, **declared}, required)
-    for port in named:
-        declared.pop(port.name, None)
+    unlisted = None if True in [leaf.type.strict for leaf in declared.values()] else _UNDECLARED
+    remaining, named = {**declared}, []
+    for at, name in enumerate(parameters.names):
+        default = parameters.defaults.get(name, ABSENT)
+        position = at if at < parameters.positional else KEYWORD_ONLY
+        if leaf := remaining.pop(name, None):
+            named.append(Port(name, leaf, position, default is ABSENT and not leaf.type.optional, default))
+        else:
+            named.append(Port(name, None if is_method and at == 0 else unlisted, position, False, default))
 
     # The ports that the signature does not name come in through `**kwargs`, or `*args` in their order.
-    first = KEYWORD_ONLY
-    if positional and (leaf := declared.pop(positional.name, None)):
-        positional = Port(positional.name, replace(leaf, depth=max(leaf.depth - 1, 0)), positional.position)
-    elif positional:
-        first = positional.position
-        positional = Port(positional.name, unlisted, first + len(declared))
-    for index, (name, leaf) in enumerate(declared.items()):
-        named.append(Port(name, leaf, min(first + index, KEYWORD_ONLY), name in required))
-    return named, positional, keywords and Port(keywords.name, unlisted)
+    positional, first = None, KEYWORD_ONLY
+    if star := parameters.var_positional:
+        if leaf := remaining.pop(star, None):
+            positional = Port(star, replace(leaf, depth=max(leaf.depth - 1, 0)), parameters.positional)
+        else:
+            first = parameters.positional
+            positional = Port(star, unlisted, first + len(remaining))
+    for index, (name, leaf) in enumerate(remaining.items()):
+        named.append(Port(name, leaf, min(first + index, KEYWORD_ONLY), not leaf.type.optional))
+    return named, positional, Port(parameters.var_keyword, unlisted) if parameters.var_keyword else None
 
 
 # Names
+
+
+def _resolving_names(plan: Plan, binds_more: bool) -> Plan:
+    """Tie the size names of records to those of the signature, and refuse formulas with unknown names."""
+    ports = (*plan.every_input, *(plan.outputs or ()))
+    distinct = {port.node for port in ports}
+    written = [node for each in distinct if each for node in nodes.descendants(each, into_records=False)]
+    if any(map(nodes.is_record, written)):
+        plan = _sharing_names(plan)
+    if any(type(node) is Leaf and node.formulas for node in written):
+        if not binds_more:
+            _check_formulas(plan, ports, "port")
+        _check_formulas(plan, plan.every_input, "input")
+    return plan
 
 
 def _sharing_names(plan: Plan) -> Plan:

@@ -5,7 +5,7 @@ import inspect
 import sys
 from annotationlib import Format, call_annotate_function, get_annotations
 from collections.abc import Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, get_origin
 
 
@@ -26,9 +26,9 @@ def annotations_so_far(target: Any) -> dict[str, Any]:
 def local_names(target: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
     """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
     names: dict[str, Any] = {}
-    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
-    if not (scopes and (used := _names_in(annotations))):
+    if str not in map(type, annotations.values()) or not (used := _names_in(annotations)):
         return names
+    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
     # This function's own frame would make a cycle, which would keep the variables of every caller alive.
     frame: FrameType | None = sys._getframe(1)
     while scopes and frame is not None:
@@ -51,12 +51,25 @@ def _names_in(annotations: Mapping[str, Any]) -> set[str]:
     return {name for text in annotations.values() if isinstance(text, str) for name in _names_in_text(text)}
 
 
-@functools.lru_cache(maxsize=4096)
 def _names_in_text(text: str) -> tuple[str, ...]:
     try:
-        return compile(text.strip("'\""), "<annotation>", "eval").co_names
+        return compiled(text.strip("'\"")).co_names
     except SyntaxError:
         return ()
+
+
+@functools.lru_cache(maxsize=4096)
+def compiled(text: str) -> CodeType:
+    """Return the code that evaluates a postponed annotation."""
+    text = text.lstrip(" \t")
+    # Only `*args` can have an annotation that starts with a star, and that is no expression by itself.
+    return compile(f"({text},)[0]" if text.startswith("*") else text, "<string>", "eval", dont_inherit=True)
+
+
+def is_in_class(function: Any) -> bool:
+    """Tell whether a function was defined in the body of a class."""
+    scope = getattr(function, "__qualname__", "").rpartition(".")[0]
+    return scope != "" and not scope.endswith("<locals>")
 
 
 def defining_function(function: Any) -> Any:
@@ -69,21 +82,23 @@ def defining_function(function: Any) -> Any:
     return function if inspect.isroutine(function) else inspect.unwrap(type(function).__call__)
 
 
-def local_owner(method: Any) -> dict[str, type]:
-    """Return, by name, the class of a method, if it is local to a function and the annotations name it.
+def with_local_owner(names: Mapping[str, Any], method: Any) -> Mapping[str, Any]:
+    """Add the class of a method to `names`, if it is local to a function and the annotations name it.
 
-    The class did not exist when the method was decorated, and no scope that is still there holds it.
+    The class did not exist when the method was decorated, and the function that defined it has returned.
     """
-    owner, _, name = getattr(method, "__qualname__", "").rpartition(".")
+    if "<locals>" not in getattr(method, "__qualname__", ""):
+        return names
+    owner, _, name = method.__qualname__.rpartition(".")
     short = owner.rpartition(".")[2]
-    if "<locals>" not in owner or short not in _names_in(annotations_so_far(method)):
-        return {}
+    if short not in _names_in(annotations_so_far(method)):
+        return names
     waiting, found = [object], set[int]()
     while waiting:
         cls = waiting.pop()
         if cls.__qualname__ == owner and inspect.unwrap(vars(cls).get(name, cls)) is method:
-            return {short: cls}
+            return {**names, short: cls}
         subclasses = [below for below in type.__subclasses__(cls) if id(below) not in found]
         found.update(map(id, subclasses))
         waiting += subclasses
-    return {}
+    return names

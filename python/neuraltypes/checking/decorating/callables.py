@@ -11,7 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from neuraltypes.checking import switches
 from neuraltypes.checking.body.detection import Use, prepare_body
 from neuraltypes.checking.declarations.functions import may_declare
-from neuraltypes.checking.declarations.scopes import annotations_so_far, defining_function, local_names
+from neuraltypes.checking.declarations.scopes import (
+    annotations_so_far,
+    defining_function,
+    is_in_class,
+    local_names,
+)
 from neuraltypes.checking.decorating.jaxtyping_checker import check_for_jaxtyping, is_made_by_jaxtyping
 from neuraltypes.checking.decorating.under_dynamo import check_in_trace
 from neuraltypes.checking.site import IDLE, UNSET, Site
@@ -45,12 +50,13 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     wraps = switches.wrapping.on and not switches.DISABLED_FOR_GOOD
     if not (wraps or Use.SIZES in prepare_body(original, lambda: False)):
         return function
-    dicts = (site.input_types is not UNSET) + (site.output_types is not UNSET)
-    annotations = {} if dicts == 2 else annotations_so_far(original)
-    site.local_names = local_names(original, annotations)
+    has_inputs, has_outputs = site.input_types is not UNSET, site.output_types is not UNSET
+    annotations = {} if has_inputs and has_outputs else annotations_so_far(original)
+    if annotations:
+        site.local_names = local_names(original, annotations)
     declares_arrays = functools.partial(may_declare, original, annotations, site.local_names)
-    uses = prepare_body(original, declares_arrays)
-    site.scoped, site.tells_sizes = bool(uses), Use.SIZES in uses
+    if uses := prepare_body(original, declares_arrays):
+        site.scoped, site.tells_sizes = True, Use.SIZES in uses
     if unasked and original.__name__ in _OPERATORS:
         site.plain = False
 
@@ -60,11 +66,12 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     needs_sizes = Use.VARIABLES in uses if nested else site.scoped
     if not (
         needs_sizes
-        or dicts
+        or has_inputs
+        or has_outputs
         or (site.plain and annotations)
-        or (site.asks_instance and not by_jaxtyping and _may_be_method(site))
+        or (site.asks_instance and not by_jaxtyping and _may_be_method(site, original))
         or declares_arrays()
-        # Code that makes functions may have edited `__annotations__`, which `annotations` does not show.
+        # Code that generates functions may have edited `__annotations__`, which `annotations` does not show.
         or (not unasked and may_declare(original, annotations_in(original), site.local_names))
     ):
         if not unasked and type(function) is FunctionType:
@@ -74,21 +81,19 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     if by_jaxtyping:
         return check_for_jaxtyping(site)
     wrapper = make_wrapper(site)
-    if nested:  # It is defined anew by each call, and Dynamo would compile each new wrapper.
+    if nested:  # Each call of the outer function defines it anew, and Dynamo would compile each new wrapper.
         not_compiled_itself(wrapper)
-    if isinstance(function, MethodType) or not inspect.isroutine(function):
-        return _Copyable(wrapper, function, options)
-    return wrapper
+    if type(function) is FunctionType or (inspect.isroutine(function) and type(function) is not MethodType):
+        return wrapper
+    return _Copyable(wrapper, function, options)
 
 
-def _may_be_method(site: Site) -> bool:
-    """Answer `site.is_method` without evaluating annotations, erring on the side of yes."""
-    function = site.function
-    if site.static or isinstance(function, MethodType):
+def _may_be_method(site: Site, original: Any) -> bool:
+    """Answer `site.is_method` without evaluating annotations. If in doubt, say yes."""
+    if site.static or type(site.function) is MethodType:
         return False
-    code = getattr(defining_function(function), "__code__", None)
-    owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
-    return code is None or owner not in ([], ["<locals>"]) or code.co_varnames[:1] in (("self",), ("cls",))
+    code = getattr(original, "__code__", None)
+    return code is None or code.co_varnames[:1] in (("self",), ("cls",)) or is_in_class(site.function)
 
 
 class _Copyable(functools.partial[Any]):
