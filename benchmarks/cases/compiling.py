@@ -31,7 +31,7 @@ def uncompiled_step(contender: Contender) -> Call:
 
 
 def tracing(contender: Contender) -> FirstTime:
-    return FirstTime(partial(uncompiled_step, contender))
+    return FirstTime(partial(uncompiled_step, contender), rounds=9)
 
 
 def guarding(contender: Contender) -> Duration:

@@ -31,7 +31,7 @@ from neuraltypes.checking.plan import (
 )
 from neuraltypes.checking.site import Site
 from neuraltypes.checking.walk import Walk
-from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, on_locals
+from neuraltypes.torch_internals.dynamo_frames import at_trace_time, call_with_locals, never_compiled
 from neuraltypes.torch_internals.version_counters import stamp
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
@@ -90,20 +90,22 @@ _promised: dict[str, tuple[tuple[NeuralType, ...], bool, Allowance]] = {}
 """By the key that it was compiled with: the types of an output, and whether the graph made the tensor."""
 
 
-def enter(python_call: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Dynamo traces this to have the arguments of a call checked. It returns what `leave` needs."""
-    token = [python_call, args, kwargs]
+def enter(*token: Any) -> tuple[Any, ...]:
+    """Check the arguments of a traced call, and return the token that stands for the call.
+
+    The token is the `python_call` of the function, the positional arguments, and the keywords if it has any.
+    """
     at_trace_time(_enter, token)
     return token
 
 
-def leave(token: list[Any], result: Any) -> Any:
+def leave(token: tuple[Any, ...], result: Any) -> Any:
     """Dynamo traces this to have the result of a call checked and tagged."""
     at_trace_time(_leave, token, result)
     return result
 
 
-def yielded(token: list[Any], item: Any) -> Any:
+def yielded(token: tuple[Any, ...], item: Any) -> Any:
     """Dynamo traces this to have an item of a generator checked and tagged."""
     at_trace_time(_yielded, token, item)
     return item
@@ -115,7 +117,7 @@ def call_of(tracer: Tracer, token: Variable | None) -> Call | None:
 
 
 def _enter(tracer: Tracer, token: Variable) -> None:
-    python_call, args, kwargs = tracer.unpack(token)
+    python_call, args, *kwargs = tracer.unpack(token)
     call = Call(tracer.real(python_call).site, token, tracer.flag(switches.checks, "on"))
     if not (call.is_checked or call.site.tells_sizes):
         return
@@ -143,7 +145,7 @@ def _enter(tracer: Tracer, token: Variable) -> None:
 
     by_position = {port.position: port for port in plan.inputs}
     values = [view(by_position.get(at, plan.more_positional), item) for at, item in enumerate(positional)]
-    keywords = tracer.unpack_keywords(kwargs)
+    keywords = tracer.unpack_keywords(*kwargs) if kwargs else {}
     call.walk = Walk(
         plan,
         values if instance is None else [instance, *values[1:]],
@@ -173,8 +175,14 @@ def _yielded(tracer: Tracer, token: Any, item: Any) -> None:
         _check_output(tracer, call, item, partial(call.walk.check_value, expected.plan))
 
 
-ENTER = on_locals(_enter, "_nt_state")
-LEAVE = on_locals(_leave, "_nt_state", "_nt_result")
+def on_enter(context: Any) -> None:
+    """The `comptime` hook that does what `enter` does, for the token in a wrapper's variable."""
+    call_with_locals(context, _enter, "_nt_state")
+
+
+def on_leave(context: Any) -> None:
+    """The `comptime` hook that does what `leave` does."""
+    call_with_locals(context, _leave, "_nt_state", "_nt_result")
 
 
 def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any], Fault | None]) -> None:

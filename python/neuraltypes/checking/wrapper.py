@@ -23,7 +23,7 @@ from neuraltypes.checking.declarations.functions import kind_of
 from neuraltypes.checking.site import SITE, Site
 from neuraltypes.types.exceptions import NeuralTypeError
 
-__all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "switches", "tracing"]
+__all__ = ["NeuralTypeError", "calls", "make_wrapper", "switches", "tracing"]
 
 # The wrapper has the user's globals, so it reaches this module as `_nt`. Its cells hold only modules and
 # functions, which Dynamo can trace wherever it has found the wrapper.
@@ -32,39 +32,37 @@ __all__ = ["NeuralTypeError", "calls", "is_dynamo_compiling", "make_wrapper", "s
 # `if 0` keeps the original's free variables, since TorchScript looks names up in this function's closure.
 # `check` and `sizes` find their call in the variable `_nt_state` of this frame.
 _TEMPLATE = """
-def scope(_nt, _nt_entry, _nt_call, _nt_function, {free}):
+def scope({own}, {free}):
     {async_}def wrapper({parameters}):
-        if 0: ({free} _nt_call)
+        if 0: ({free} {own})
         try:{body}
         except _nt.NeuralTypeError as _nt_state:
-            if not _nt.is_dynamo_compiling(): _nt.calls.hide_frames(_nt_state)
+            if not _nt_IS_TRACED(): _nt.calls.hide_frames(_nt_state)
             raise
 """
-# This spells out `tracing.enter` and `tracing.leave`, to spare Dynamo four frames for each call. What is
-# imported has one set of guards for all wrappers.
+# This spells out `tracing.enter` and `tracing.leave`, since each frame and each instruction slows Dynamo.
 _TRACED = """
             from neuraltypes.torch_internals.dynamo_frames import comptime as _nt_comptime
-            from neuraltypes.checking.tracing import ENTER as _nt_enter, LEAVE as _nt_leave
-            _nt_state = [_nt_call, {arguments}]
-            _nt_comptime(_nt_enter)
+            _nt_state = _nt_call, {arguments}
+            _nt_comptime(_nt_ENTER)
             _nt_result = _nt_function({passed})
-            _nt_comptime(_nt_leave)
+            _nt_comptime(_nt_LEAVE)
             return _nt_result"""
 _BODY = (
     """
-            if not _nt.is_dynamo_compiling(): return {entered}"""
+            if not _nt_IS_TRACED(): return {entered}"""
     + _TRACED
 )
 _SCOPED_BODY = (
     """
-            if not _nt.is_dynamo_compiling():
+            if not _nt_IS_TRACED():
                 _nt_state = {entered}
                 return _nt_state.finish(
                     (_nt_function if _nt.switches.unobserved.on else _nt_call)({passed}))"""
     + _TRACED
 )
 _GENERATOR_BODY = """
-            if not _nt.is_dynamo_compiling():
+            if not _nt_IS_TRACED():
                 _nt_state = {entered}
                 return _nt_state.finish((
                     yield from _nt.calls.Yields(_nt_function({passed}), _nt.calls.yielded, _nt_state)))
@@ -93,6 +91,13 @@ _BODIES = {
     CO_ASYNC_GENERATOR: _ASYNC_GENERATOR_BODY,
 }
 """Decorators such as `torch.no_grad()` look at the kind of a function, so the wrapper has the same."""
+
+_SHARED_CELLS = tuple(
+    map(CellType, (sys.modules[__name__], tracing.on_enter, is_dynamo_compiling, tracing.on_leave))
+)
+"""All wrappers have these very cells, so Dynamo guards on each once, however many wrappers it traces."""
+_FREE_NAMES = ("_nt", "_nt_ENTER", "_nt_IS_TRACED", "_nt_LEAVE", "_nt_call", "_nt_entry", "_nt_function")
+"""The names of the shared cells, then those of a wrapper's own. They are sorted, as Python sorts them."""
 
 _DYNAMO_MARKS = ("_torchdynamo_", "get_compiler_config")
 
@@ -127,7 +132,7 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     constants = template.co_consts
     if shape.keyword_only:  # Their names are among the constants.
         constants = _renamed(constants, dict(zip(template.co_varnames, names, strict=False)))
-    free = (*source.co_freevars, "_nt", "_nt_call", "_nt_entry", "_nt_function")
+    free = (*source.co_freevars, *_FREE_NAMES)
     # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
     code = template.replace(
         co_varnames=names + template.co_varnames[len(names) :],
@@ -139,15 +144,9 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
         co_firstlineno=source.co_firstlineno,
     )
     entry = entry_of(site)
-    cells = (
-        sys.modules[__name__],
-        calls.python_call(site),
-        entry.call if body is _BODY else entry.begin,
-        function,
-    )
-    wrapper = FunctionType(
-        code, original.__globals__, closure=(*(original.__closure__ or ()), *map(CellType, cells))
-    )
+    own = calls.python_call(site), entry.call if body is _BODY else entry.begin, function
+    closure = (*(original.__closure__ or ()), *_SHARED_CELLS, *map(CellType, own))
+    wrapper = FunctionType(code, original.__globals__, closure=closure)
     if exact:
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     functools.update_wrapper(wrapper, function)
@@ -189,14 +188,14 @@ def _compile(shape: _Shape, free_count: int, body: str) -> CodeType:
         entered += f" if _nt_kwargs else _nt_entry({', '.join(passed[:-1])})"
     by_position = "".join(f"{name}," for name in (*positional, *rest))
     by_name = ", ".join([*(f"{name!r}: {name}" for name in keywords), *options])
+    arguments = f"({by_position}), {{{by_name}}}" if by_name else f"({by_position})"
     source = _TEMPLATE.format(
         # Python sorts free variables by name, and `make_wrapper` relies on these coming first.
         free="".join(f"_f{index:06}, " for index in range(free_count)),
+        own=", ".join(_FREE_NAMES),
         parameters=", ".join(parameters),
         async_="async " * (body in (_ASYNC_BODY, _ASYNC_GENERATOR_BODY)),
-        body=body.format(
-            entered=entered, passed=", ".join(passed), arguments=f"({by_position}), {{{by_name}}}"
-        ),
+        body=body.format(entered=entered, passed=", ".join(passed), arguments=arguments),
     )
     # With everything on its first line, a traceback shows the wrapper as the user's `@typecheck` line.
     tree = ast.parse(source)

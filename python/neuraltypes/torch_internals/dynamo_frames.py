@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 comptime: Callable[[Callable[[Any], None]], None]
-"""Dynamo's own. Traced code passes it the result of `on_locals`. It is imported when first looked up."""
+"""Dynamo's `comptime`, which runs a hook at trace time. It is imported when it is first looked up."""
 
 _causes: list[str] = []
 """Why the warning was given, if it has been."""
@@ -96,22 +96,15 @@ def graph_break() -> None:
     torch._dynamo.graph_break()
 
 
-def on_locals(function: Callable[..., Any], *names: str) -> Callable[[Any], None]:
-    """Return a hook for `comptime` that calls `function(tracer, *variables)` with these traced locals.
+def call_with_locals(context: Any, function: Callable[..., Any], *names: str) -> None:
+    """From a `comptime` hook, call `function(tracer, *variables)` with these locals of the traced frame."""
+    from neuraltypes.torch_internals.dynamo_variables import InterfaceChanged, Tracer
 
-    It is `at_trace_time` for the code around every checked call, where each further frame slows the trace.
-    """
-
-    def hook(context: Any) -> None:
-        from neuraltypes.torch_internals.dynamo_variables import InterfaceChanged, Tracer
-
-        try:
-            tracer = Tracer(context)
-            function(tracer, *map(tracer.local, names))
-        except InterfaceChanged as error:
-            _warn(error.__cause__)
-
-    return hook
+    try:
+        tracer = Tracer(context)
+        function(tracer, *map(tracer.local, names))
+    except InterfaceChanged as error:
+        _warn(error.__cause__)
 
 
 def at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -121,7 +114,7 @@ def at_trace_time(function: Callable[..., Any], *arguments: Any) -> Any:
     traced code gets the result as a constant, or `None` if the call had to be left out.
     """
     results: list[Any] = []
-    _this.comptime(_CALL)
+    _this.comptime(_call_hook)
     return results[0] if results else None
 
 
@@ -131,4 +124,5 @@ def _call(tracer: Any, function: Any, arguments: Any, results: Any) -> None:
         tracer.call_method(results, "append", tracer.reach(result))
 
 
-_CALL = on_locals(_call, "function", "arguments", "results")
+def _call_hook(context: Any) -> None:
+    call_with_locals(context, _call, "function", "arguments", "results")

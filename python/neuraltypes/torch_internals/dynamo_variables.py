@@ -199,10 +199,11 @@ class Tracer:
         """
         effects = self._graph.side_effects
         instances = (variables.TensorVariable, variables.UserDefinedObjectVariable)
-        return any(
-            variable.source is not None and not isinstance(variable, instances)
-            for variable in effects.store_attr_mutations
-        ) or any(each in effects and effects.is_modified(effects[each]) for each in dicts)
+        written = [each for each in effects.store_attr_mutations if each.source is not None]
+        known = [effects[each] for each in dicts if id(each) in effects.id_to_variable]
+        return any(not isinstance(each, instances) for each in written) or any(
+            map(effects.is_modified, known)
+        )
 
     def real(self, variable: Variable | View) -> Any:
         """Return the function or object that a variable stands for, as it was before the trace."""
