@@ -1,8 +1,11 @@
 """A restore reads straight into the model, and must give what a constructor and `load_state_dict` give."""
 
 import copy
+import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -237,6 +240,33 @@ def test_a_constructor_may_restore_another_model(path, tmp_path):
     student.save_to(path)
     again = Student.restore_from(path)
     assert (everything(again), everything(again.teachers[0])) == (everything(student), everything(teacher))
+
+
+class Forking(NeuralModule):
+    """Its worker processes read from the archive, while a thread of the restore checks the weights."""
+
+    def __init__(self, workers=0):
+        super().__init__()
+        processes = [multiprocessing.get_context("fork").Process(target=self.read) for _ in range(workers)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(20)
+            process.kill()
+        self.exit_codes = [process.exitcode for process in processes]
+        self.register_buffer("large", torch.zeros(2**23))
+
+    def read(self):
+        assert Path(self.register_artifact("code", __file__)).read_bytes() == Path(__file__).read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_constructor_may_fork_workers_that_read_its_artifacts(path):
+    model = Forking()
+    model.read()
+    model.save_to(path)
+    assert Forking.restore_from(path, arguments={"workers": 4}).exit_codes == [0] * 4
 
 
 class Copies(TorchDispatchMode):

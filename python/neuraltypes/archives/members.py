@@ -5,16 +5,17 @@ import gzip
 import io
 import os
 import shutil
+import sys
 import tarfile
 import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from neuraltypes.archives.layout import CONFIG, MANIFEST, MAX_MEMBERS
 from neuraltypes.archives.safetensors_header import (
@@ -36,17 +37,16 @@ _DAMAGE = (
     *(tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error),
     *(ValueError, OverflowError, MemoryError, RecursionError),  # from absurd extended headers
 )
+_SEEKING = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Member:
-    """A stretch of a file."""
+    """A range of bytes in a file."""
 
     file: Callable[[], IO[bytes]]
     start: int
     size: int
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    """Guards the file's position, so members of one file share it."""
 
     def open(self) -> Window:
         return Window(self)
@@ -77,12 +77,24 @@ class Window(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
-        with self._member.lock:
-            file = self._member.file()
-            file.seek(self._member.start + self._position)
-            count: int = file.readinto(view)  # type: ignore[attr-defined]
-        self._position += count
-        return count
+        file, offset, done = self._member.file(), self._member.start + self._position, 0
+        while done < len(view) and (count := _read_at(file, view[done:], offset + done)):
+            done += count  # Linux reads at most 2 GiB at once
+        self._position += done
+        return done
+
+
+def _read_at(file: IO[bytes], view: memoryview, offset: int) -> int:
+    """Read without the file's position, which threads and forked processes share."""
+    if isinstance(file, io.BytesIO):
+        data = memoryview(file.getvalue())[offset : offset + len(view)]
+        view[: len(data)] = data
+        return len(data)
+    if sys.platform == "win32":  # which has no such read, and no fork
+        with _SEEKING:
+            file.seek(offset)
+            return file.readinto(view)
+    return os.preadv(file.fileno(), [view], offset)
 
 
 @dataclass(frozen=True)
@@ -170,7 +182,7 @@ def _in_safetensors(path: Path, whole: Member, header: Header) -> Iterator[tuple
         yield _vetted_name(path, name), Member(cache(partial(io.BytesIO, data)), 0, len(data))
     for name, tensor in header.tensors.items():
         if name.startswith(MEMBER_PREFIX):
-            member = Member(whole.file, tensor.start, tensor.size, whole.lock)
+            member = Member(whole.file, tensor.start, tensor.size)
             yield _vetted_name(path, name.removeprefix(MEMBER_PREFIX)), member
 
 
@@ -188,15 +200,13 @@ def _in_tar(
             if entry.isdir():
                 yield name, None
             elif spool is None:
-                yield name, Member(whole.file, entry.offset_data, entry.size, whole.lock)
+                yield name, Member(whole.file, entry.offset_data, entry.size)
                 if entry.offset_data + entry.size > whole.size:
                     raise EOFError(f"it ends inside {name!r}")
             else:
-                yield name, Member(lambda: spool, spool.tell(), entry.size, whole.lock)
+                yield name, Member(lambda: spool, spool.tell(), entry.size)
                 with unpacking(path):
-                    shutil.copyfileobj(
-                        Member(lambda: stream, entry.offset_data, entry.size).open(), spool, 2**20
-                    )
+                    shutil.copyfileobj(cast("IO[bytes]", tar.extractfile(entry)), spool, 2**20)
                     spool.flush()
         _check_end(stream, tar.offset)
     except ArchiveError:

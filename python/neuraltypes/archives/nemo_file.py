@@ -30,8 +30,9 @@ def write_nemo(path: StrPath, contents: Contents, advance: Advance) -> None:
             start = file.tell()
             write_checkpoint(contents.state, writer.write)
             weights = Member(lambda: file, start, file.tell() - start)
+        file.flush()
         checksum = frame_checksum(weights.open())
-        file.seek(0, os.SEEK_END)
+        file.seek(0, os.SEEK_END)  # on Windows, reading has moved the position
         with _member(file, MANIFEST):
             file.write(contents.sealed({WEIGHTS: checksum}))
         file.write(bytes(2 * tarfile.BLOCKSIZE))
