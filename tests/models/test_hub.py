@@ -88,6 +88,12 @@ def test_a_model_is_fetched_cached_and_refreshed(hub, files_with):
     assert hub.words() == ["new"]
 
 
+def test_a_model_is_fetched_from_a_mirror_that_gives_no_reason_for_a_404(hub, files_with):
+    publish(hub, files_with("mirrored"))
+    hub.otherwise = Reply(status=404)
+    assert hub.words() == ["mirrored"]
+
+
 def test_a_download_that_failed_half_way_is_not_taken_for_the_model(hub, files_with):
     files = files_with("whole")
     publish(hub, files)

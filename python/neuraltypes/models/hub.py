@@ -27,15 +27,17 @@ _REF = "neuraltypes"
 def fetch(repository: str, *, refresh: bool) -> Path:
     """The path of the repository's archive, or of its snapshot if it is an unpacked one."""
     try:
-        cached = _cached(repository)
-        if cached and not refresh:
+        if not refresh and (cached := _cached(repository)):
             return cached
+        # List the files first. A mirror may not tell a missing file from a failure, and a repository of
+        # some other kind of model should not be downloaded.
         try:
-            return _checked(repository, _download(repository, refresh))
-        except errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled:
+            info = hub.model_info(repository, revision="main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception:
             if refresh or not (fetched := _fetched_by_another(repository)):
                 raise
             return fetched
+        return _checked(repository, _download(repository, info, refresh))
     except errors.GatedRepoError as error:
         raise DownloadError(f"{repository} is gated: accept its terms on Hugging Face, and log in") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -45,8 +47,8 @@ def fetch(repository: str, *, refresh: bool) -> Path:
     except UnknownModelError:
         raise
     except Exception as error:  # the client's HTTP library, and so its errors, differ between releases
-        # Being offline and being forbidden raise the same error. Its cause tells them apart.
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        # The client raises these whether it is offline or is refused. Their cause says which.
+        cause = error.__cause__ if type(error) in (errors.LocalEntryNotFoundError, ValueError) else None
         raise DownloadError(f"cannot download {repository} from Hugging Face: {cause or error}") from error
 
 
@@ -78,15 +80,7 @@ def _fetched_by_another(repository: str) -> Path | None:
     raise UnknownModelError(f"{repository} cannot be reached, and its cached {found.name} has no config")
 
 
-def _download(repository: str, refresh: bool) -> Path:
-    try:
-        return Path(hub.hf_hub_download(repository, f"{_name(repository)}.nemo", force_download=refresh))
-    except errors.LocalEntryNotFoundError:
-        raise
-    except errors.EntryNotFoundError:
-        pass
-    # Look first, or a repository of some other kind of model would be downloaded for nothing.
-    info = hub.model_info(repository, revision="main")
+def _download(repository: str, info: hub.ModelInfo, refresh: bool) -> Path:
     name = _chosen(repository, [file.rfilename for file in info.siblings or ()])
     if name == CONFIG:
         return Path(hub.snapshot_download(repository, revision=info.sha, force_download=refresh))
