@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -267,31 +268,58 @@ def test_an_argument_that_can_run_code_needs_trust(value, name, path):
     assert described(Holder.restore_from(path, trusted=[name]).value) == described(value)
 
 
+def saved_with_function(source, path, write_module):
+    write_module("plugin", f"import os, torch\nfrom torch import nn\n{source}")
+    function = importlib.import_module("plugin").f
+    Holder(function).save_to(path)
+    return function
+
+
+@pytest.mark.parametrize(
+    ("source", "use"),
+    [
+        ("def f(x): return open(x)", "f uses open"),
+        ("def f(x): return os.mkdir(x)", "f uses os.mkdir"),
+        ("def f(x): return torch.load(x)", "load uses"),
+        ("def f(x): return torch.hub", "f uses torch.hub"),
+        ("def f(x): return (torch if x else os).mkdir(x)", "f uses torch"),
+        ("def f(x): return x.unlink()", "f uses .unlink"),
+        ("def f(x): return x.numpy().tofile('made')", "f uses .numpy"),
+        ("def f(x, call=os.mkdir): return call(x)", "f uses a default"),
+        ("def f(x): return g(x)\ndef g(x): return os.mkdir(x)", "g uses os.mkdir"),
+        ("def f(x): return lambda: open(x)", "f uses open"),
+        ("def f(x): return sum(open(y) for y in x)", "f uses open"),
+        ("def f(x): return CALLS[0](x)\nCALLS = (os.mkdir,)", "f uses CALLS"),
+        ("def f(x): x.shape = 1", "f uses shape"),
+        ("def f(x): x[0] = 1", "f uses an assignment to an item"),
+        ("def f(x):\n    import os", "f uses os"),
+        ("def f(x):\n    with x: pass", "f uses a with statement"),
+        ("def f(x):\n    match x:\n        case object(unlink=g): g()", "f uses"),
+        ("@torch.no_grad()\ndef f(x): return x", "f uses the enclosing function's"),
+    ],
+)
+def test_a_function_that_uses_anything_else_needs_trust_and_the_refusal_names_that(
+    source, use, path, write_module
+):
+    saved_with_function(source, path, write_module)
+    with pytest.raises(UntrustedError, match=rf"{re.escape(use)}.*trusted=\['plugin.f'\]"):
+        Holder.restore_from(path)
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        "def f(x): return open(x)",
-        "def f(x): return os.mkdir(x)",
-        "def f(x): return torch.load(x)",
-        "def f(x): return torch.hub",
-        "def f(x): return (torch if x else os).mkdir(x)",
-        "def f(x): return x.unlink()",
-        "def f(x): return x.numpy().tofile('made')",
-        "def f(x, call=os.mkdir): return call(x)",
-        "def f(x): return g(x)\ndef g(x): return os.mkdir(x)",
-        "def f(x): return f(x)",
-        "def f(x): return lambda: x",
-        "def f(x): return CALLS[0](x)\nCALLS = [os.mkdir]",
-        "def f(x): x.shape = 1",
-        "def f(x):\n    import os",
-        "def f(x):\n    while x: pass",
+        "def f(width): return nn.LayerNorm(width, eps=1e-6)",
+        "def f(layer):\n    if isinstance(layer, nn.Linear): nn.init.zeros_(layer.bias)",
+        "def f(x):\n    assert x.ndim in (2, 3), f'got {x.shape}'\n    return x.mul_(2)",
+        "def f(xs):\n    if not xs: raise ValueError('empty')\n    return sum(x * i for i, x in enumerate(xs))",
+        "def f(x, dims=(1, 2)): return nn.functional.gelu(x.mean(dims), approximate=KIND)\nKIND = 'tanh'",
+        "def f(x, n): return f(x.tanh(), n - 1) if n else x",
     ],
 )
-def test_a_function_needs_trust_unless_it_is_a_formula(source, path, write_module):
-    write_module("plugin", f"import os, torch\n{source}")
-    Holder(importlib.import_module("plugin").f).save_to(path)
-    with pytest.raises(UntrustedError, match=r"trusted=\['plugin.f'\]"):
-        Holder.restore_from(path)
+def test_a_function_that_uses_only_what_may_be_passed_needs_no_trust(source, path, write_module):
+    function = saved_with_function(source, path, write_module)
+    assert Holder.restore_from(path).value is function
 
 
 def test_transformers_imports_the_class_of_a_config_but_no_model(path, monkeypatch):

@@ -1,18 +1,18 @@
-"""Tells which classes and functions only compute, so that an archive may hand them to a constructor.
+"""The classes and functions that only compute, so that an archive may pass them to a constructor.
 
-The constructor may call them with whatever else the archive holds. So they must reach no file, no network
-and no other code.
+The constructor may call them with anything else in the archive. So they must reach no file, no network and no
+other code.
 """
 
 import dis
 import enum
 import inspect
-import itertools
 import operator
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import is_dataclass
-from types import FunctionType, ModuleType
-from typing import Any, cast
+from types import CodeType, ModuleType
+from typing import Any
 
 import torch
 
@@ -20,7 +20,8 @@ from neuraltypes.types.elements import ElementType
 
 _BUILTINS = (
     *(bool, int, float, complex, str, list, tuple, dict, set, frozenset, OrderedDict, range),
-    *(abs, min, max, sum, len, round, pow),
+    *(abs, min, max, sum, len, round, pow, all, any, zip, enumerate, reversed, sorted, isinstance),
+    *(ValueError, TypeError, RuntimeError, NotImplementedError),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul, operator.neg),
     *(operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt),
 )
@@ -29,21 +30,26 @@ _NUMERIC_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg",
 _NUMERIC_CLASSES = (
     torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.distributions.Distribution
 )
-_CONSTANTS = int | float | complex | torch.dtype | None
+_CONSTANTS = int | float | complex | str | torch.dtype | None
 
-_TENSOR_ATTRIBUTES = {"shape", "ndim", "dim", "size", "dtype", "device", "T", "mT", "view", "contiguous"}
-_TENSOR_ATTRIBUTES |= {"to", "float", "double", "half", "long", "type_as", "expand", "expand_as", "repeat"}
-_INSTRUCTIONS = (
-    *("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT", "UNPACK_SEQUENCE"),
-    *("BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE", "BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "TO_BOOL"),
-    *("CALL", "RETURN_VALUE", "POP_", "JUMP_FORWARD", "NOT_TAKEN", "PUSH_NULL", "RESUME", "NOP"),
-    *("SWAP", "COPY"),
-)
-"""Prefixes of the instructions that a formula may have. None imports, loops or writes to an object."""
+_ATTRIBUTES = {
+    *("weight", "bias", "data", "shape", "ndim", "dim", "size", "dtype", "device", "T", "mT"),
+    *("view", "view_as", "reshape_as", "contiguous", "expand", "expand_as", "repeat"),
+    *("to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"),
+    *("new_zeros", "new_ones", "new_full", "normal_", "uniform_", "copy_"),
+}
+"""The attributes of tensors and layers that a function may use, besides the methods that are operators."""
+_STATEMENTS = {
+    **dict.fromkeys(["STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"], "an assignment to an item"),
+    "LOAD_SPECIAL": "a with statement",
+    "MATCH_CLASS": "a class pattern",
+}
+"""The instructions that change an object or look up its attributes, though they have no name to judge."""
+_UNKNOWN = object()
 
 
-def only_computes(found: Any, callers: tuple[object, ...] = ()) -> bool:
-    """Whether calling this does nothing but give a value."""
+def only_computes(found: Any) -> bool:
+    """Whether this is one of the numeric functions, or a class whose constructor only stores values."""
     module, name = str(getattr(found, "__module__", None)), getattr(found, "__name__", "_")
     if any(found is known for known in _BUILTINS):
         return True
@@ -54,14 +60,58 @@ def only_computes(found: Any, callers: tuple[object, ...] = ()) -> bool:
     if type(found).__name__ == "ufunc" and type(found).__module__ == "numpy":
         return True
     is_listed = inspect.isroutine(found) and not name.startswith("_") and module in _NUMERIC_MODULES
-    if is_listed or (_is_operator(name) and getattr(torch._C._VariableFunctions, name) is found):
-        return True
-    return type(found) is FunctionType and found not in callers and _is_formula(found, (*callers, found))
+    return is_listed or (_is_operator(name) and getattr(torch._C._VariableFunctions, name) is found)
 
 
-def acts_by_itself(cls: type) -> bool:
-    """Whether an instance is a function in disguise, or runs code when it is dropped."""
+def instances_run_code(cls: type) -> bool:
+    """Whether an instance can be called, or runs code when it is freed."""
     return any("__call__" in vars(base) or "__del__" in vars(base) for base in cls.__mro__)
+
+
+def uses(function: Any) -> Iterator[tuple[str, object]]:
+    """What a Python function uses besides its arguments, constants and tensor methods, as (name, value).
+
+    Where only running it would give the value, as for an import, that is an object which cannot be called.
+    """
+    code = function.__code__
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    found = [
+        *((f"a default of type {type(value).__name__}", value) for value in defaults),
+        *((f"the enclosing function's {name}", _UNKNOWN) for name in code.co_freevars),
+        *_names_in(code, function.__builtins__ | function.__globals__),
+    ]
+    return ((name, value) for name, value in found if not _is_constant(value))
+
+
+def _names_in(code: CodeType, scope: dict[str, Any]) -> list[tuple[str, object]]:
+    found: list[tuple[str, object]] = []
+    module = None  # what the previous instruction loaded, if that was a module
+    for step in dis.get_instructions(code):
+        name = step.argval
+        if step.opname == "EXTENDED_ARG":
+            continue
+        if step.opname == "LOAD_ATTR" and module:
+            found[-1] = f"{found[-1][0]}.{name}", vars(module).get(name, _UNKNOWN)
+        elif step.opname == "LOAD_GLOBAL":
+            found.append((name, scope.get(name, _UNKNOWN)))
+        elif step.opname == "LOAD_ATTR":
+            found.append((f".{name}", None if _is_tensor_attribute(name) else _UNKNOWN))
+        elif step.opcode in dis.hasname:  # an import, or an assignment to an attribute or a global
+            found.append((name, _UNKNOWN))
+        elif step.opname in _STATEMENTS:
+            found.append((_STATEMENTS[step.opname], _UNKNOWN))
+        loaded = found[-1][1] if step.opcode in dis.hasname else None
+        module = loaded if type(loaded) is ModuleType else None
+    nested = [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return found + [use for inner in nested for use in _names_in(inner, scope)]
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _CONSTANTS)
+
+
+def _is_tensor_attribute(name: str) -> bool:
+    return name in _ATTRIBUTES or (_is_operator(name.removesuffix("_")) and hasattr(torch.Tensor, name))
 
 
 def _is_operator(name: str) -> bool:
@@ -71,35 +121,5 @@ def _is_operator(name: str) -> bool:
 def _only_assigns(cls: Any) -> bool:
     """Whether this is a dataclass with no code of its own in its constructor."""
     is_generated = getattr(getattr(cls.__init__, "__code__", None), "co_filename", None) == "<string>"
-    has_code = hasattr(cls, "__post_init__") or cls.__new__ is not object.__new__ or acts_by_itself(cls)
+    has_code = hasattr(cls, "__post_init__") or cls.__new__ is not object.__new__ or instances_run_code(cls)
     return is_dataclass(cls) and is_generated and not has_code
-
-
-def _is_formula(function: FunctionType, callers: tuple[object, ...]) -> bool:
-    """Whether a function is like `x * torch.sigmoid(x)`: all that it names is a number or only computes."""
-
-    def is_harmless(value: object) -> bool:
-        return isinstance(value, _CONSTANTS) or (callable(value) and only_computes(value, callers))
-
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    if function.__closure__ or not all(type(value) is str or is_harmless(value) for value in defaults):
-        return False
-    named: object = None  # the global, or the member of a module, that the last instruction loaded
-    for step in itertools.filterfalse(lambda each: each.opname == "EXTENDED_ARG", dis.Bytecode(function)):
-        if step.opname == "LOAD_ATTR" and type(named) is ModuleType:
-            named = vars(named).get(step.argval, step)
-            continue
-        if not is_harmless(named):
-            return False
-        named = None
-        if step.opname == "LOAD_GLOBAL":
-            named = function.__globals__.get(
-                step.argval, cast(Any, function).__builtins__.get(step.argval, step)
-            )
-        elif step.opname == "LOAD_ATTR":
-            is_method = _is_operator(step.argval) and hasattr(torch.Tensor, step.argval)
-            if not is_method and step.argval not in _TENSOR_ATTRIBUTES:
-                return False
-        elif not step.opname.startswith(_INSTRUCTIONS) or step.opname.startswith("CALL_INTRINSIC"):
-            return False
-    return True

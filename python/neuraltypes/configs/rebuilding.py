@@ -10,11 +10,11 @@ import functools
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from neuraltypes.configs import array_values, containers, notes
-from neuraltypes.configs.harmless import acts_by_itself
+from neuraltypes.configs.harmless import instances_run_code
 from neuraltypes.configs.notes import BUILTINS, LEAVES, TYPES, Note, note_at
 from neuraltypes.configs.trust import IN_FORCE, already_imported, find, locate, name_of
 from neuraltypes.configs.values import (
@@ -123,7 +123,7 @@ class Rebuilder:
             raise ConfigError(
                 f"{dotted(place)}: {note['class']} is no longer the kind of class that was saved"
             )
-        if acts_by_itself(cls) and not issubclass(cls, enum.Enum):
+        if instances_run_code(cls) and not issubclass(cls, enum.Enum):
             self._require_trust(cls, f"make a {name_of(cls)}, which can run code", place)
         return cls
 
@@ -239,8 +239,13 @@ class Rebuilder:
         if not isinstance(value, str) or "." not in value:
             return value
         found = self._find(value, place)
-        if self._trust and value not in self._trust.vouched and not self._trust.may_pass(found):
-            self._require_trust(found, f"hand {value} to a constructor, which may call it", place)
+        if not self._trust or value in self._trust.vouched or self._trust.may_pass(found):
+            return found
+        request = f"pass {value} as {dotted(place)} to a constructor, which may call it"
+        if type(found) is not FunctionType:
+            raise self._trust.refusal(request, name_of(found))
+        if use := self._trust.forbidden_use(found):
+            raise self._trust.refusal(f"{request}, and {use}", name_of(found))
         return found
 
     def _partial(self, value: Any, note: Note, place: Place) -> Any:

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from neuraltypes.configs.constructors import Configurable
-from neuraltypes.configs.harmless import only_computes
+from neuraltypes.configs.harmless import only_computes, uses
 from neuraltypes.configs.values import Trusted
 from neuraltypes.models.errors import ConfigError, UntrustedError
 
@@ -72,8 +72,21 @@ class Trust:
         return (isinstance(found, type) and issubclass(found, nn.Module | Configurable)) or self.lists(found)
 
     def may_pass(self, found: object) -> bool:
-        """Whether a constructor may be given this class or function. It may call it with anything."""
+        """Whether a constructor may be given this, whatever its code is. It may call it with anything."""
         return self.may_build(found) or only_computes(found)
+
+    def forbidden_use(self, function: FunctionType) -> str | None:
+        """The first thing that a function or its callees use, and that may not be passed itself."""
+        queue = [function]
+        for caller in queue:
+            for name, used in uses(caller):
+                if callable(used) and self.may_pass(used):
+                    continue
+                if type(used) is not FunctionType:
+                    return f"{caller.__qualname__} uses {name}"
+                if used not in queue:
+                    queue.append(used)
+        return None
 
     def refusal(self, request: str, name: str) -> UntrustedError:
         error = UntrustedError(
