@@ -86,6 +86,32 @@ def test_a_class_has_its_methods_and_properties_checked(call):
     assert_verdict(FAIL, call, zeros(4))
 
 
+def test_a_cached_method_is_checked_and_keeps_its_cache():
+    @typecheck
+    class Tables:
+        @functools.cache  # noqa: B019
+        def method(self, n) -> Row:
+            return zeros(n)
+
+        @staticmethod
+        @functools.lru_cache(maxsize=2)
+        def static(n) -> Row:
+            return zeros(n)
+
+        @typecheck
+        @functools.cache  # noqa: B019
+        def its_own(self, n) -> Row:
+            return zeros(n)
+
+    tables = Tables()
+    for cached in (tables.method, tables.static, tables.its_own):
+        assert cached(3) is cached(3)
+        assert cached.cache_info().hits == 1
+        assert_verdict(FAIL, cached, 4)
+        cached.cache_clear()
+        assert cached.cache_info().currsize == 0
+
+
 def test_a_class_keeps_what_is_exempt_checked_or_declares_nothing():
     assert_verdict(PASS, Layer().loose, zeros(4))
     assert_verdict(PASS, Layer().its_own, zeros(4))
@@ -220,6 +246,45 @@ def test_attrs_and_pydantic_records_are_checked_after_their_conversions(record):
     assert rejection(record, x=zeros(2, 3), y=[1, 2, 3]).port == "y"
     assert rejection(record, x=zeros(2, 3), y=[1, 2], mask=zeros(1)).function == f"{record.__name__}.__init__"
     assert pickle.loads(pickle.dumps(record(x=zeros(2, 3), y=[1, 2]))).y.tolist() == [1, 2]
+
+
+def test_model_validate_checks_the_fields():
+    class Wider(Model):
+        table: Annotated[Tensor, spec("B 4")]
+
+    assert Model.model_validate({"x": zeros(2, 3), "y": [1, 2]}).y.tolist() == [1, 2]
+    assert rejection(Model.model_validate, {"x": zeros(2, 3), "y": [1, 2, 3]}).port == "y"
+    assert type(Wider.model_validate({"table": zeros(1, 4), "y": [1]})) is Wider
+    assert_verdict(FAIL, Wider.model_validate, {"table": zeros(1, 3), "y": [1]})
+
+
+def test_a_model_that_is_read_from_json_is_checked():
+    @typecheck
+    class Stored(pydantic.BaseModel, **ANY_CLASS):
+        x: Annotated[Row, pydantic.PlainValidator(torch.as_tensor)]
+
+    assert_verdict(PASS, Stored.model_validate_json, '{"x": [1, 2, 3]}')
+    assert_verdict(FAIL, Stored.model_validate_json, '{"x": [1, 2]}')
+
+
+def test_a_checked_model_does_not_hide_the_methods_of_a_later_base():
+    ran = []
+
+    class Logged(pydantic.BaseModel):
+        def __init__(self, **fields):
+            ran.append("__init__")
+            super().__init__(**fields)
+
+        @classmethod
+        def model_validate(cls, fields):
+            ran.append("model_validate")
+            return super().model_validate(fields)
+
+    class Both(Model, Logged): ...
+
+    Both(x=zeros(1, 3), y=[1])
+    Both.model_validate({"x": zeros(1, 3), "y": [1]})
+    assert ran[:2] == ["__init__", "model_validate"]
 
 
 def test_a_subclass_of_a_model_is_held_to_its_own_fields():

@@ -24,6 +24,9 @@ from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.signatures import annotations_in
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 
+CachedFunction = functools._lru_cache_wrapper
+"""What `functools.cache` and `functools.lru_cache` return."""
+
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
 _OPERATORS = {
     *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
@@ -83,6 +86,8 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     wrapper = make_wrapper(site)
     if nested:  # Each call of the outer function defines it anew, and Dynamo would compile each new wrapper.
         not_compiled_itself(wrapper)
+    if type(function) is CachedFunction:
+        vars(wrapper).update(cache_info=function.cache_info, cache_clear=function.cache_clear)
     if type(function) is FunctionType or (inspect.isroutine(function) and type(function) is not MethodType):
         return wrapper
     return _Copyable(wrapper, function, options)

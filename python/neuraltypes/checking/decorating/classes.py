@@ -16,7 +16,7 @@ from neuraltypes.checking import switches
 from neuraltypes.checking.declarations.functions import may_declare
 from neuraltypes.checking.declarations.records import assigned_types, field_defaults, is_named_tuple
 from neuraltypes.checking.declarations.scopes import annotations_so_far, local_names
-from neuraltypes.checking.decorating.callables import check_function
+from neuraltypes.checking.decorating.callables import CachedFunction, check_function
 from neuraltypes.checking.site import SITE, UNSET, Site
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.wrapper import make_wrapper
@@ -24,7 +24,9 @@ from neuraltypes.types.exceptions import NeuralTypeWarning
 
 _NOT_METHODS = ("__annotate__", "__annotate_func__")
 _FIELDS = "_neuraltypes_checks_fields"
-"""Marks a constructor that checks the fields after it has run."""
+"""Marks a method that builds a record and then checks its fields."""
+_PYDANTIC_BUILDERS = ("model_validate", "model_validate_json", "model_validate_strings")
+"""These build a model without calling its `__init__`."""
 
 
 def check_member(member: Any, check: Callable[..., Any], **options: Any) -> Any:
@@ -78,15 +80,15 @@ def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
 
 
 def _check_method(function: Any, owner: type, **options: Any) -> Any:
-    if type(function) is not FunctionType or hasattr(function, _FIELDS):
+    if type(function) not in (FunctionType, CachedFunction) or hasattr(function, _FIELDS):
         return function
     if site := getattr(function, SITE, None):
         if site.hooked:  # The class asks for more than the import hook did.
             site.plain |= options["plain"]
             site.asks_instance |= options["asks_instance"]
         return function
-    if function.__globals__.get("__name__", "").startswith("jaxtyping."):
-        return function
+    if getattr(function, "__globals__", {}).get("__name__", "").startswith("jaxtyping."):
+        return function  # It has `@jaxtyped`.
     checked = check_function(function, unasked=True, **options)
     if site := getattr(checked, SITE, None):
         site.owner = weakref.ref(owner)
@@ -122,10 +124,10 @@ def check_constructor(cls: Any, **options: Any) -> Any:
     given = options.get("input_types", UNSET) is not UNSET
     if given or options.get("plain") or may_declare(cls, annotations, names):
         options |= {"asks_instance": False, "local_names": names}
-        checked = (
-            _then_fields(cls, options) if converts else make_wrapper(Site(constructor, record=cls, **options))
-        )
-        cls.__init__ = checked  # type: ignore[misc]
+        if converts:
+            _check_fields_after_building(cls, options)
+        else:
+            cls.__init__ = make_wrapper(Site(constructor, record=cls, **options))  # type: ignore[misc]
     return cls
 
 
@@ -133,24 +135,47 @@ def _fields_so_far(cls: type) -> dict[str, Any]:
     return {} if cls.__module__.startswith("pydantic.") else assigned_types(cls) | annotations_so_far(cls)
 
 
-def _then_fields(cls: Any, options: dict[str, Any]) -> Callable[..., None]:
-    """Return a constructor that runs that of `cls`, and then checks the fields."""
-    constructor, (own_names, own_check) = cls.__init__, _field_check(cls, options)
+def _check_fields_after_building(cls: Any, options: dict[str, Any]) -> None:
+    """Make each method that builds a `cls` check the fields of what it has built."""
+    own_names, own_check = _field_check(cls, options)
     remembered = functools.lru_cache(maxsize=256)(functools.partial(_field_check, options=options))
 
     def of_subclass(subclass: type) -> tuple[tuple[str, ...], Callable[..., None]]:
-        """A subclass of a pydantic model inherits this constructor, and may declare a field anew."""
+        """A subclass of a pydantic model inherits these methods, and may declare a field anew."""
         return remembered(subclass)
 
-    @functools.wraps(constructor)
-    def checked(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        constructor(self, *args, **kwargs)
-        names, check = (own_names, own_check) if type(self) is cls else of_subclass(type(self))
-        check(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+    def check_fields(record: Any) -> None:
+        names, check = (own_names, own_check) if type(record) is cls else of_subclass(type(record))
+        check(**{name: getattr(record, name) for name in names if hasattr(record, name)})
 
-    setattr(checked, _FIELDS, True)
-    setattr(checked, SITE, getattr(own_check, SITE))
-    return checked
+    own_init = vars(cls).get("__init__")
+
+    @functools.wraps(cls.__init__)
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        (own_init or super(cls, type(self)).__init__)(self, *args, **kwargs)
+        check_fields(self)
+
+    vars(init).update({_FIELDS: True, SITE: getattr(own_check, SITE)})
+    cls.__init__ = init
+    for name in _PYDANTIC_BUILDERS:
+        if hasattr(cls, name) and not hasattr(getattr(cls, name), _FIELDS):
+            setattr(cls, name, _checking_its_result(cls, name, check_fields))
+
+
+def _checking_its_result(cls: Any, name: str, check: Callable[[Any], None]) -> Any:
+    """Return a class method that runs the one called `name`, and hands the record to `check`."""
+    own = vars(cls).get(name)
+
+    @functools.wraps(getattr(cls, name).__func__)
+    def build(subclass: type, /, *args: Any, **kwargs: Any) -> Any:
+        method = own.__get__(None, subclass) if own else getattr(super(cls, subclass), name)
+        record = method(*args, **kwargs)
+        if isinstance(record, cls):  # A validator may return anything.
+            check(record)
+        return record
+
+    setattr(build, _FIELDS, True)
+    return classmethod(build)
 
 
 def _field_check(cls: Any, options: dict[str, Any]) -> tuple[tuple[str, ...], Callable[..., None]]:
