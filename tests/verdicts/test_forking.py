@@ -10,6 +10,7 @@ from probes import rejection
 from torch import Tensor, zeros
 
 from neuraltypes import spec, typecheck
+from neuraltypes.torch_internals.call_events import on_calls
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
@@ -47,20 +48,26 @@ def test_a_child_builds_the_plan_that_a_thread_of_its_parent_was_building():
         builder.join()
 
 
-def test_a_child_uses_a_switch_that_a_thread_of_its_parent_was_setting():
+def switch():
+    with typecheck.disable_semantic_checks():
+        pass
+
+
+def subscribe():
+    on_calls(switch.__code__, print).remove()
+
+
+@pytest.mark.parametrize(("action", "under_the_lock"), [(switch, "_hold"), (subscribe, "_set")])
+def test_a_child_takes_a_lock_that_a_thread_of_its_parent_was_holding(action, under_the_lock):
     inside = threading.Event()
 
-    def pause_inside_the_switch(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "_hold" and not inside.is_set():
+    def pause(frame, event, _):
+        if event == "call" and frame.f_code.co_name == under_the_lock and not inside.is_set():
             inside.set()
             threading.Event().wait(0.2)
 
-    def switch():
-        with typecheck.disable_semantic_checks():
-            pass
-
-    thread = threading.Thread(target=lambda: (sys.setprofile(pause_inside_the_switch), switch()))
+    thread = threading.Thread(target=lambda: (sys.setprofile(pause), action()))
     thread.start()
     assert inside.wait(30)
-    assert exit_code_of_fork(switch) == 0
+    assert exit_code_of_fork(action) == 0
     thread.join()

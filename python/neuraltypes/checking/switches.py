@@ -2,20 +2,15 @@
 
 import functools
 import os
-import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
+from neuraltypes.locks import fork_safe_lock
+
 DISABLED_FOR_GOOD = os.environ.get("NEURALTYPES_DISABLE", "").lower() not in ("", "0", "false")
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that the child lacks.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 class Switch:
@@ -31,8 +26,10 @@ class Switch:
         if self._holders == 0:
             self._before = self.on
         self._holders += step
-        if step > 0 or self._holders == 0:
-            self.on = self._before if step < 0 else False
+        if step > 0:
+            self.on = False
+        elif self._holders == 0:
+            self.on = self._before
 
     def hold(self, step: int) -> None:
         """Count a block in (+1) or out (-1). The last one out restores the state from before the first."""
@@ -55,7 +52,7 @@ class HeldOff:
     def __exit__(self, *exception: object) -> None:
         self.switch.hold(-1)
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+    def __call__[**P, R](self, function: Callable[P, R]) -> Callable[P, R]:
         switch = self.switch
 
         @functools.wraps(function)

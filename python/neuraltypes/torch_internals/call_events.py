@@ -4,32 +4,31 @@ A global module hook makes `torch.compile` warn, and a patched method fails Dyna
 belong to the interpreter: torch cannot see them, and code that has no subscriber runs at full speed.
 """
 
+import functools
 import sys
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from sys import monitoring
 from types import CodeType, FrameType
 
+from neuraltypes.locks import fork_safe_lock
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 type Callback = Callable[[FrameType], object]
 
 _EVENTS = monitoring.events
-_TOOLS = (4, 3, 5, 2, 1, 0)
-"""Python reserves the last four for optimizers, profilers, coverage and debuggers."""
+_TOOL_IDS = (5, 4, 3, 2, 1, 0)
+"""We keep ours for good, so we ask first for the least used. Many tools insist on one of the others."""
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _subscriptions: dict[int, tuple[Subscription, ...]] = {}
-"""By the `id` of the code, as a code object is slow to hash. That of `None` stands for all lines."""
-_tool: int | None = None
+"""By the `id` of the code, since a code object is slow to hash. Those of `on_lines` are under `id(None)`."""
 
 
-@dataclass(eq=False, frozen=True)
 class Subscription:
-    code: CodeType | None
-    started: Callback | None
-    ended: Callback | None
+    """The callbacks for one function, or for every line if `code` is `None`."""
+
+    def __init__(self, code: CodeType | None, started: Callback | None, ended: Callback | None) -> None:
+        self.code, self.started, self.ended = code, started, ended
 
     def remove(self) -> None:
         """Stop the callbacks. It may be called from one of them, and more than once."""
@@ -55,25 +54,22 @@ def _add(subscription: Subscription) -> Subscription:
 
 
 def _set(code: CodeType | None, subscriptions: tuple[Subscription, ...]) -> None:
-    global _tool
-    _tool = _claim_tool() if _tool is None else _tool
+    tool = _tool_id()
     _subscriptions[id(code)] = subscriptions
     if not subscriptions:
         del _subscriptions[id(code)]
     if code is not None:
         starts = _EVENTS.PY_START * any(each.started for each in subscriptions)
         returns = _EVENTS.PY_RETURN * any(each.ended for each in subscriptions)
-        monitoring.set_local_events(_tool, code, starts | returns)
-    # Python 3.14 reports an exception's way out of a frame only for all code at once.
+        monitoring.set_local_events(tool, code, starts | returns)
+    # Python 3.14 has no event for an exception that leaves one function, only for all functions.
     unwinds = _EVENTS.PY_UNWIND * any(each.ended for group in _subscriptions.values() for each in group)
-    monitoring.set_events(_tool, unwinds | _EVENTS.LINE * (id(None) in _subscriptions))
-    if not _subscriptions:
-        monitoring.free_tool_id(_tool)
-        _tool = None
+    monitoring.set_events(tool, unwinds | _EVENTS.LINE * (id(None) in _subscriptions))
 
 
-def _claim_tool() -> int:
-    tool = next((each for each in _TOOLS if monitoring.get_tool(each) is None), None)
+@functools.cache
+def _tool_id() -> int:
+    tool = next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)
     if tool is None:
         raise RuntimeError("other tools have taken every slot of sys.monitoring")
     monitoring.use_tool_id(tool, "neuraltypes")

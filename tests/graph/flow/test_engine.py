@@ -96,7 +96,7 @@ def test_it_may_start_and_stop_inside_checked_calls_and_other_modes():
         x = does(x, engine.stop)
     assert x.tolist() == [2, 2]
     assert _get_current_function_mode_stack() == []
-    assert "neuraltypes" not in map(sys.monitoring.get_tool, range(6))
+    assert not any(map(sys.monitoring.get_events, range(6)))
 
 
 def test_no_tensor_is_kept_alive_even_under_a_suspicion():
