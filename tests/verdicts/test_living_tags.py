@@ -92,6 +92,8 @@ CONVERSIONS = {
     "numpy": lambda boxes: np.add(array := boxes.numpy(), 1, out=array),
     "asarray": lambda boxes: np.asarray(boxes)[3].fill(9),
     "numpy of a view": lambda boxes: boxes[2:].detach().numpy().fill(9),
+    "dlpack": lambda boxes: np.from_dlpack(boxes).fill(9),
+    "dlpack of a view": lambda boxes: torch.from_dlpack(boxes.data[2:]).fill_(9),
 }
 
 
@@ -115,6 +117,13 @@ def test_a_tensor_in_numpys_memory_is_rejected_until_it_is_converted(mode):
         assert_verdict(FAIL, taking(CORNERS), boxes)
         array[:, 2:] += array[:, :2]
         assert_verdict(PASS, taking(CORNERS), boxes)
+
+
+def test_memory_that_is_lent_out_may_be_written_to_after_the_tag_is_set():
+    lent = []
+    boxes = giving(SIZED, lambda: (made := torch.ones(3, 4), lent.append(np.from_dlpack(made)))[0])()
+    lent[0].fill(9)
+    assert_verdict(PASS, taking(CORNERS), boxes)
 
 
 @pytest.mark.parametrize(("changes", "verdict"), [(True, FAIL), (False, PASS)])

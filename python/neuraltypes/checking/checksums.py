@@ -17,6 +17,7 @@ from neuraltypes.torch_internals.execution_state import (
     dispatches_to_python,
     is_jit_tracing,
     is_transforming,
+    storage_of,
     without_torch_function,
 )
 from neuraltypes.torch_internals.version_counters import UNKNOWN, out_of_sight
@@ -78,11 +79,9 @@ def is_exposed(tensor: Tensor) -> bool:
 
     `numpy()` marks the storage as not resizable for good, and so does building a tensor on foreign memory.
     """
-    try:
-        with without_torch_function():
-            return tensor.is_cpu and not tensor.untyped_storage().resizable()
-    except RuntimeError:  # Not every layout has a storage.
-        return False
+    with without_torch_function():
+        storage = storage_of(tensor) if tensor.is_cpu else None
+    return storage is not None and not storage.resizable()
 
 
 @never_compiled
@@ -107,10 +106,7 @@ def _is_readable(tensor: Tensor) -> bool:
         return False
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    try:
-        stored = tensor.untyped_storage().nbytes()
-    except RuntimeError:
-        return False
+    stored = 0 if (storage := storage_of(tensor)) is None else storage.nbytes()
     # FSDP frees the storage under a live tensor, and an expanded tensor can be vast at no cost.
     return 0 < tensor.nbytes <= max(stored, _CHUNK) and stored > 0
 

@@ -1,6 +1,7 @@
 """`tensor.neural_type`: the type that a checked function gave to a tensor, for as long as it holds."""
 
 import functools
+import sys
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -13,12 +14,16 @@ from torch.nn import Parameter
 
 from neuraltypes.checking.checksums import FIRST_CALLS, Allowance, Checksum, Proof, checksum_of, is_exposed
 from neuraltypes.torch_internals.dynamo_frames import at_trace_time, never_compiled, not_compiled_itself
+from neuraltypes.torch_internals.execution_state import storage_of
+from neuraltypes.torch_internals.unversioned_writes import on_collectives, on_exports
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.neural_type import NeuralType
 
 KEY = "_neural_tag"
 """Where the tag is in a tensor's `__dict__`."""
+_STALE_UNTIL = "_neural_tags_stale_until"
+"""An attribute of a storage: the tags that its tensors got up to this `clock` time are stale."""
 
 clock = array("Q", [0])
 """Moves on whenever either walk sets tags. A call reads it when it starts, to know which tags are older."""
@@ -56,7 +61,8 @@ def live_type(tensor: Tensor) -> NeuralType | None:
         now = checksum_of(tensor)
         holds = any(proof.holds(now) for proof in tag.proofs)
     else:
-        holds = tag.stamp != UNKNOWN and not is_exposed(tensor)
+        stale_until = getattr(storage_of(tensor), _STALE_UNTIL, -1)
+        holds = tag.stamp != UNKNOWN and tag.time > stale_until and not is_exposed(tensor)
     return tag.neural_type if holds else None
 
 
@@ -149,6 +155,25 @@ def _handed_on(old: Tag | None, new: Tag) -> Tag:
     if old is None:
         return new._replace(counts=False)
     return old._replace(counts=False, neural_type=(new if new.stamp == UNKNOWN else old).neural_type)
+
+
+def _expire_tags(tensor: Tensor, until: int) -> None:
+    """Make the tags stale of all tensors that share this one's memory, as its views and `detach()` do."""
+    if (storage := storage_of(tensor)) is not None and until > getattr(storage, _STALE_UNTIL, 0):
+        setattr(storage, _STALE_UNTIL, until)
+
+
+def _before_collective(tensor: Tensor) -> None:
+    _expire_tags(tensor, clock[0])
+    if isinstance(getattr(vars(tensor).get(KEY), "neural_type", None), NeuralType):
+        del vars(tensor)[KEY]
+
+
+on_collectives(_before_collective)
+on_exports(functools.partial(_expire_tags, until=sys.maxsize))  # The other library may write at any time.
+
+
+# The property
 
 
 @never_compiled

@@ -1,4 +1,4 @@
-"""Asks torch which of its tracers and transforms are running."""
+"""Asks torch which tracers and transforms are running, and reads tensors without their notice."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,15 @@ is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
 """Tells whether the call is inside `vmap`, `grad` or another transform of `torch.func`."""
 without_torch_function = torch._C.DisableTorchFunction
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Return the tensor's storage, unseen by modes and subclasses. A sparse or a `vmap` tensor has none."""
+    try:
+        with without_torch_function():
+            return tensor.untyped_storage()
+    except RuntimeError:
+        return None
 
 
 def dispatches_to_python(tensor: torch.Tensor) -> bool:
