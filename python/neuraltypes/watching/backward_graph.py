@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from neuraltypes.torch_internals.autograd_engine import node_number, unobserved
+from neuraltypes.graph.flow.tracking.families import named
+from neuraltypes.torch_internals.autograd_engine import node_number
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.watching.measuring import local_part, magnitude, read
 
@@ -21,33 +22,12 @@ type Edge = tuple[Node, int]
 
 _LEAF = "accumulate_grad"
 
-_FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign"})
+_FLAT = named("round floor ceil trunc sign")
 """Their derivative is zero everywhere."""
 
-_TRANSPARENT = frozenset(
-    [
-        "view",
-        "unsafe_view",
-        "reshape_alias",
-        "alias",
-        "t",
-        "transpose",
-        "permute",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "unbind",
-        "clone",
-        "add",
-        "sub",
-        "neg",
-        "sum",
-        "mean",
-    ]
+_TRANSPARENT = named(
+    "view unsafe_view reshape_alias alias t transpose permute squeeze unsqueeze expand select slice split "
+    "split_with_sizes unbind cat stack clone add sub neg sum mean"
 )
 """Their backward neither makes a NaN nor hides one, so it need not be measured."""
 
@@ -127,10 +107,10 @@ class BackwardGraph:
 
     @never_compiled
     def _measure(self, node: Node, gradients: Iterable[Tensor | None], _: object) -> None:
-        with unobserved():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # `unobserved` is slower.
             for index, gradient in enumerate(gradients):
-                if (values := local_part(gradient)) is not None:
-                    self._sizes[node, index] = magnitude(values)
+                if gradient is not None and (values := local_part(gradient)) is not None:
+                    self._sizes[node, index] = magnitude(values.detach() if values.requires_grad else values)
 
     def finish(self) -> Culprit | None:
         """Remove the hooks, and return the operation to blame if a leaf's gradient is not finite."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from neuraltypes.graph.flow.places import running_modules, user_location
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(slots=True)
@@ -101,8 +102,9 @@ def _owners_in(model: nn.Module, seen: set[int]) -> Iterator[Owner]:
                 if parameter is not None:
                     yield Owner(parameter, _joined(path, key), model, module, holder)
         for path, module in modules:
-            for key in sorted(vars(module).keys() - _OWN_ATTRIBUTES):
-                container = vars(module)[key]
+            for key, container in [*vars(module).items()]:
+                if key in _OWN_ATTRIBUTES or type(container) in _SCALARS:
+                    continue
                 if type(container) is Tensor and container.requires_grad and container.is_leaf:
                     yield Owner(container, _joined(path, key), model, module, holder)
                 for step, item in _held_in(container):
@@ -124,7 +126,7 @@ def _held_in(container: Any, depth: int = 2) -> Iterator[tuple[str, nn.Module | 
         ):
             if issubclass(type(item), nn.Module) or type(item) is nn.Parameter:
                 yield f".{key}", item
-            else:
+            elif type(item) not in _SCALARS:
                 yield from ((f".{key}{step}", part) for step, part in _held_in(item, depth - 1))
 
 

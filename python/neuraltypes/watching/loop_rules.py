@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import itemgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -87,8 +87,8 @@ class LoopRules:
         else:
             self._report.add(finding)
 
-    def operation(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
-        """Take note of an operation that is about to run."""
+    def operation(self, function: Callable[..., Any], args: Sequence[Any], frame: FrameType | None) -> None:
+        """Take note of an operation that the user's code in `frame` is about to run."""
         if self.running and function in choices.OPERATIONS:
             self.step.routed |= choices.routes(function, args)
             self.step.draws_lots |= choices.draws_lots(function, args)
@@ -96,7 +96,7 @@ class LoopRules:
             return
         if function in _CUTS and self.unreached.cases and args and isinstance(args[0], Tensor):
             self._cutting(_CUTS[function], args[0])
-        if frame := user_frame():
+        if frame:
             line = next_node_number(), frame.f_code, frame.f_lasti, self.running[-1] if self.running else 0
             if self._lines and self._lines[-1][0] == line[0]:  # The last operation made no node.
                 self._lines.pop()

@@ -14,6 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from neuraltypes.graph.flow.engine import Engine
+from neuraltypes.graph.flow.places import user_frame
 from neuraltypes.torch_internals.autograd_engine import BACKWARD_PASS, is_in_backward, roots_of, unobserved
 from neuraltypes.torch_internals.call_events import Callback, on_calls
 from neuraltypes.torch_internals.compiled_regions import COMPILED_CALL, Stances, needs_compiling
@@ -41,8 +42,7 @@ class Window:
         cut: Callable[[], None],
     ) -> None:
         self._rules, self._evaluations, self._compiled, self._cut = rules, evaluations, compiled, cut
-        self.engine = Engine(rules.found, ignores=ignored)
-        self.engine.on_operation = self._operation
+        self.engine = Engine(rules.found, ignores=ignored, on_operation=self._operation)
         self.budget = Budget(START)
         self.covers_step = True
         """Whether it has been open since the last step."""
@@ -97,7 +97,7 @@ class Window:
         if not self.budget.allows_operation():
             self._cut()
         else:
-            self._rules.operation(function, args)
+            self._rules.operation(function, args, user_frame(skip=2))
 
     def _module_starts(self, frame: FrameType) -> None:
         module, running = frame.f_locals["self"], self._rules.running

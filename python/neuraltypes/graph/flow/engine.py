@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from neuraltypes.checking.messages import Side
 from neuraltypes.checking.observing import observed_by
 from neuraltypes.graph.flow.detectors.alarms import Alarm, Conflict
 from neuraltypes.graph.flow.findings import Finding, laid_out
-from neuraltypes.graph.flow.following import Following
+from neuraltypes.graph.flow.following import Following, OnOperation
 from neuraltypes.graph.flow.listeners import Arrival, Listener, evidence, headline, subject_at
 from neuraltypes.graph.flow.places import Place, user_location
 from neuraltypes.graph.flow.ports import Ports
@@ -36,6 +35,8 @@ class Engine:
         raises: Whether a violated port raises `NeuralTypeError`, in place of being reported. What the
             checker rejects by itself is always raised.
         ignores: Tells which findings are neither raised nor reported.
+        on_operation: Is called with each torch function and its arguments before it runs. Reads of
+            metadata, such as `shape`, are left out.
 
     Examples:
         >>> import torch
@@ -54,9 +55,10 @@ class Engine:
         report: Callable[[Finding], None],
         raises: bool = True,
         ignores: Callable[[Finding], bool] | None = None,
+        on_operation: OnOperation | None = None,
     ) -> None:
         self._reporter = _Reporter(report, raises, ignores or (lambda finding: False))
-        self._mode = Following(self._reporter)
+        self._mode = Following(self._reporter, on_operation)
         self._ports = Ports(self._mode)
         self._observing = ExitStack()
         self._thread: int | None = None
@@ -67,15 +69,6 @@ class Engine:
     @property
     def running(self) -> bool:
         return self._mode.is_active
-
-    @property
-    def on_operation(self) -> Callable[[Callable[..., Any], Sequence[Any]], None] | None:
-        """Is called with the function and its arguments before each operation but a read of metadata."""
-        return self._mode.on_operation
-
-    @on_operation.setter
-    def on_operation(self, callback: Callable[[Callable[..., Any], Sequence[Any]], None] | None) -> None:
-        self._mode.on_operation = callback
 
     def start(self) -> None:
         """Start following, unless it is running already. This does not work inside a backward pass."""

@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from neuraltypes.graph.flow.detectors import not_finite
-from neuraltypes.graph.flow.detectors.alarms import Detector, Monitor, Suspicion
+from neuraltypes.graph.flow.detectors.alarms import Detector, Guard, Monitor, Suspicion
 from neuraltypes.graph.flow.detectors.registry import DETECTORS, GUARDS
 from neuraltypes.graph.flow.listeners import Listener
 from neuraltypes.graph.flow.tracking import families
@@ -37,11 +38,19 @@ Torch has hundreds of overloads. The result of such a call is unknown, and the p
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.Size})
 _NOTHING = Known(())
 _MOST_SUSPICIONS = 4
-_REWEIGHTS = families.ARITHMETIC | families.CHOICES | {"sum"}
+_ADDED_TRAITS = {
+    **dict.fromkeys(families.LOGARITHMS, LOGARITHM),
+    # Terms of a loss, such as `log(1 - p)`, are not meant to sum to 1.
+    **dict.fromkeys(["log1p", "digamma"], LOGARITHM | REWEIGHTED),
+}
 _unfollowed = torch._C.DisableTorchFunction
 
 
-class _Handling(NamedTuple):
+type OnOperation = Callable[[Callable[..., Any], Sequence[Any]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Handling:
     """All that is fixed about how one torch function is followed."""
 
     name: str
@@ -51,6 +60,11 @@ class _Handling(NamedTuple):
     is_probed: bool
     is_in_place: bool
     is_loss: bool
+    keeps_traits: int
+    adds_traits: int
+    reweights: bool
+    """Whether it is arithmetic, after which a logarithm may be a term of a weighted loss."""
+    guard: Guard | None
     detectors: tuple[Detector, ...]
 
 
@@ -59,27 +73,32 @@ def _handling(function: Callable[..., Any]) -> _Handling:
     name, spelling = name_of(function), getattr(function, "__name__", "")
     # Kernels over lists of tensors belong to optimizers and scalers.
     is_query = name in families.QUERIES or name.startswith(("is_", "set_", "foreach_", "amp_", "fused_"))
+    adds_traits = _ADDED_TRAITS.get(name, 0)
     return _Handling(
         name,
         is_query,
-        0 if name in families.FACTORIES else 1 if name in families.FIRST_ONLY else None,
-        name not in not_finite.UNPROBED and name not in families.FACTORIES,
-        name == "setitem" or (spelling.endswith("_") and not spelling.endswith("__")),
-        name in families.LOSSES,
-        tuple(detector for names, detector in DETECTORS if name in names),
+        reads=0 if name in families.FACTORIES else 1 if name in families.FIRST_ONLY else None,
+        is_probed=name not in not_finite.UNPROBED and name not in families.FACTORIES,
+        is_in_place=name == "setitem" or (spelling.endswith("_") and not spelling.endswith("__")),
+        is_loss=name in families.LOSSES,
+        keeps_traits=LEARNED if adds_traits or name in families.LAYERS | families.SOFTMAXES else ~0,
+        adds_traits=adds_traits,
+        reweights=name in families.ARITHMETIC | families.CHOICES | {"sum"},
+        guard=GUARDS.get(name),
+        detectors=tuple(detector for names, detector in DETECTORS if name in names),
     )
 
 
 class Following(TorchFunctionMode):
     """Follows the tensors of one thread while it is on that thread's stack of modes."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, on_operation: OnOperation | None = None) -> None:
         self.listener = listener
         self.monitor = monitor = Monitor(listener.alarm)
         monitor.on_order_checked = listener.order_checked
         self.flows = Flows(lambda tensor: not_finite.probe_of(tensor, None, monitor))
         self.is_active = False
-        self.on_operation: Callable[[Callable[..., Any], Sequence[Any]], None] | None = None
+        self._on_operation = on_operation
         self._losses: list[not_finite.Probe] = []
 
     def __torch_function__(
@@ -89,8 +108,8 @@ class Following(TorchFunctionMode):
         # `torch.cond` compiles its branches, and any mode with them.
         if is_dynamo_compiling() or (handling := _handling(function)).is_query:
             return function(*args, **kwargs)
-        if self.is_active and self.on_operation:
-            self.on_operation(function, args)
+        if self.is_active and self._on_operation:
+            self._on_operation(function, args)
         if not self.is_active:
             return function(*args, **kwargs)
         with _unfollowed():
@@ -123,7 +142,7 @@ class Following(TorchFunctionMode):
             _collect(args[:1], tensors)
         flows = [*map(self.flows.get, tensors)]
         operation = Operation(name, args, kwargs, tensors, flows, flows[0].shape if flows else ())
-        if guard := GUARDS.get(name):
+        if guard := handling.guard:
             with suppress(*UNUSUAL_CALL):  # The call itself will say what is wrong with it.
                 guard(operation, self.monitor)
         elif name == "backward":
@@ -137,19 +156,21 @@ class Following(TorchFunctionMode):
         shape = operation.result_shape = sizes_of(result)
         operation.result = result
         known = self._known(operation)
-        flow = Flow(known, shape, operation=name)
+        flow = Flow(known, shape, 0, None, None, None, name)  # Keywords would double the time of this call.
         suspicions: tuple[Suspicion, ...] = ()
         if operands and handling.reads != 0:
-            flow.before = before = operands[0] if len(operands) == 1 else _carrier(operands, known)
-            traits = 0
-            for operand in operands:
-                traits |= operand.traits
-                if operand.suspicions:
+            before = operands[0]
+            if len(operands) == 1:
+                traits, suspicions, flow.origin = before.traits, before.suspicions, before.origin
+            else:
+                before, traits = _main_operand(operands, known), 0
+                for operand in operands:
+                    traits |= operand.traits
                     suspicions += operand.suspicions
-            flow.traits = _traits_after(name, traits)
-            flow.origin = (
-                before.origin if len(operands) == 1 else self.listener.joined(name, before, operands)
-            )
+                flow.origin = self.listener.joined(name, before, operands)
+            flow.before, flow.traits = before, traits & handling.keeps_traits | handling.adds_traits
+            if traits & LOGARITHM and handling.reweights:
+                flow.traits |= REWEIGHTED
         is_unchanged = flow.before and result is operation.tensors[0] and name in families.CASTS
         if handling.is_probed and not is_unchanged:
             flow.probe = not_finite.probe_of(result, operation, self.monitor)
@@ -225,7 +246,7 @@ def _collect(values: Sequence[Any], tensors: list[Tensor]) -> None:
             tensors += [item for item in value if type(item) not in _PLAIN and isinstance(item, Tensor)]
 
 
-def _carrier(operands: list[Flow], known: Known) -> Flow:
+def _main_operand(operands: list[Flow], known: Known) -> Flow:
     """Return the operand whose history the result continues: the one with its meaning, or from a port."""
     if known.elements is not None:
         for flow in operands:
@@ -235,19 +256,6 @@ def _carrier(operands: list[Flow], known: Known) -> Flow:
         if flow.traits & LEARNED and flow.before:
             return flow
     return next((flow for flow in operands if flow.origin), operands[0])
-
-
-def _traits_after(name: str, traits: int) -> int:
-    if name in (
-        "log1p",
-        "digamma",
-    ):  # Terms of a loss, such as `log(1 - p)`, which are not meant to sum to 1.
-        return traits & LEARNED | LOGARITHM | REWEIGHTED
-    if name in families.LOGARITHMS:
-        return traits & LEARNED | LOGARITHM
-    if name in families.LAYERS or name in families.SOFTMAXES:
-        return traits & LEARNED
-    return traits | REWEIGHTED if traits & LOGARITHM and name in _REWEIGHTS else traits
 
 
 def _unscaled(probe: not_finite.Probe | None) -> not_finite.Probe | None:

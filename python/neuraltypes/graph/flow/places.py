@@ -16,6 +16,7 @@ from torch import nn
 from neuraltypes.running.text import is_users
 
 _TRACE = "neuraltypes.graph.flow.trace"
+"""A search of the stack ends at this module, since the caller of `trace` is no part of the model."""
 
 
 class Place(NamedTuple):
@@ -25,17 +26,17 @@ class Place(NamedTuple):
     """The path of the innermost module that is running."""
 
 
-def _frames() -> Iterator[FrameType]:
-    """Yield the frames of this thread from the innermost. The caller of `trace` is no part of the model."""
-    frame: FrameType | None = sys._getframe(1)
+def user_frame(skip: int = 0) -> FrameType | None:
+    """Return the innermost frame that runs the user's code.
+
+    It is quicker if the caller says how many of the innermost frames are known to be ours.
+    """
+    frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None and frame.f_globals.get("__name__") != _TRACE:
-        yield frame
+        if is_users(frame):
+            return frame
         frame = frame.f_back
-
-
-def user_frame() -> FrameType | None:
-    """Return the innermost frame that runs the user's code."""
-    return next(filter(is_users, _frames()), None)
+    return None
 
 
 def user_location() -> str | None:
@@ -67,12 +68,14 @@ def is_built(value: object) -> TypeGuard[nn.Module]:
 def running_modules() -> Iterator[nn.Module]:
     """Yield the modules that have a method running, from the innermost."""
     last = None
-    for frame in _frames():
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") != _TRACE:
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
             if owner is not last and is_built(owner) and frame.f_code.co_name != "__init__":
                 last = owner
                 yield owner
+        frame = frame.f_back
 
 
 class Places:

@@ -162,5 +162,8 @@ class Suspicion:
             monitor.report(alarm)
 
 
+type Guard = Callable[[Operation, Monitor], None]
+"""Looks at an operation before it runs, because its kernel would fail on what the guard looks for."""
+
 type Detector = Callable[[Operation, Flow, Monitor], Suspicion | None]
 """Looks at an operation and at the flow of its result. It reports to the monitor, or returns a suspicion."""

@@ -6,7 +6,6 @@ that are not finite keep one. On another device the probes are read only if the 
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +26,6 @@ UNPROBED = (
     | {"relu"}
 )
 """These only pass on the values of their first tensor."""
-_NO_MODES = nullcontext()
 _TAME = (
     (families.ACTIVATIONS - {"threshold"})
     | families.JOINS
@@ -83,8 +81,8 @@ def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> P
         return None
     if not has_values(tensor):
         return None
-    with torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NO_MODES:
-        values, is_at_hand = tensor.detach(), alarms.is_at_hand(tensor)
+    with torch._C._DisableTorchDispatch():
+        values, is_at_hand = tensor.detach() if tensor.requires_grad else tensor, alarms.is_at_hand(tensor)
         # A sum is the quickest way to rule both out, but it may overflow by itself.
         if is_at_hand and math.isfinite(values.sum().item()):
             return None

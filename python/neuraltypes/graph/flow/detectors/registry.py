@@ -1,6 +1,6 @@
 """The table of which rules look at which operations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from neuraltypes.graph.flow.detectors import (
     attention_mask,
@@ -12,10 +12,9 @@ from neuraltypes.graph.flow.detectors import (
     softmaxes,
     value_ranges,
 )
-from neuraltypes.graph.flow.detectors.alarms import Detector, Monitor
+from neuraltypes.graph.flow.detectors.alarms import Detector, Guard
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.families import named
-from neuraltypes.graph.flow.tracking.operations import Operation
 
 _PAIRWISE = families.ARITHMETIC | families.COMPARISONS | families.CHOICES | families.PAIR_LOSSES
 _ATTENTION = named("scaled_dot_product_attention")
@@ -59,8 +58,7 @@ DETECTORS: list[tuple[Iterable[str], Detector]] = [
 ]
 """Each detector, with the names of the operations after which it runs."""
 
-GUARDS: dict[str, Callable[[Operation, Monitor], None]] = {
+GUARDS: dict[str, Guard] = {
     **dict.fromkeys(value_ranges.INDEXING, value_ranges.before_indexing),
     "binary_cross_entropy": value_ranges.before_binary_loss,
 }
-"""The detectors that run before an operation, because its kernel fails on what they look for."""

@@ -135,8 +135,7 @@ class Flows:
 
     def stamp(self, tensor: Tensor) -> int:
         """Return a number that changes when the tensor, or a view of it, is changed in place."""
-        version = 0 if tensor.is_inference() else stamp(tensor)
-        return version + self._writes[storage_of(tensor)] if self._writes else version
+        return stamp(tensor) + self._writes.get(storage_of(tensor), 0) if self._writes else stamp(tensor)
 
     def note_write(self, tensor: Tensor) -> None:
         """Take note of a change in place that the tensor's views may not learn of from torch."""
@@ -144,24 +143,20 @@ class Flows:
 
     def set(self, tensor: Tensor, flow: Flow) -> Flow:
         if type(tensor) is Tensor or not isinstance(tensor, Parameter):  # The second test is slow.
-            self._entries[id(tensor)] = (
-                weakref.ref(tensor),
-                flow,
-                self.stamp(tensor),
-                tensor.__dict__.get(KEY),
-            )
+            tag = getattr(tensor, KEY, None)
+            self._entries[id(tensor)] = weakref.ref(tensor), flow, self.stamp(tensor), tag
         return flow
 
     def get(self, tensor: Tensor) -> Flow:
         entry, shape = self._entries.get(id(tensor)), sizes_of(tensor)
         if entry is None or entry[0]() is not tensor or entry[1].shape != shape:
-            if type(tensor) is Parameter or isinstance(tensor, Parameter):
+            if type(tensor) is Parameter or (type(tensor) is not Tensor and isinstance(tensor, Parameter)):
                 return _weights(shape)
             traits = LEARNED if tensor.requires_grad else 0
             flow = Flow(unknown(len(shape), Origin.LEADING), shape, traits, self._probe(tensor))
             return self.set(tensor, self._from_tag(tensor, flow) or flow)
         _, flow, then, tag = entry
-        if tensor.__dict__.get(KEY) is not tag and (tagged := self._from_tag(tensor, flow)):
+        if getattr(tensor, KEY, None) is not tag and (tagged := self._from_tag(tensor, flow)):
             return self.set(tensor, tagged)
         if then != self.stamp(tensor):
             known, traits = overwritten(flow.known), flow.traits | LEARNED * tensor.requires_grad

@@ -87,11 +87,14 @@ FEATURES, ADDED, COPIES, RANGE = (
     Axis(origin=each) for each in (Origin.FEATURES, Origin.ADDED, Origin.COPIES, Origin.RANGE)
 )
 _identities = itertools.count(1)
+_ANY = AxisKind.Any
+_make = tuple.__new__
+"""Builds a named tuple from all its fields in a third of the constructor's time."""
 
 
 def new_axis(origin: Origin = Origin.DATA) -> Axis:
     """Return an axis of the data that is no other one."""
-    return Axis("", AxisKind.Any, False, origin, next(_identities))
+    return _make(Axis, ("", _ANY, False, origin, next(_identities), ()))
 
 
 def as_steps(axis: Axis) -> Axis:
@@ -141,7 +144,7 @@ class Known(NamedTuple):
 
     def axes_of(self, role: AxisKind) -> list[int]:
         """Return the axes of a kind or, as jaxtyping has no kinds, with a usual name for it."""
-        return [at for at, each in enumerate(_roles(self.names)) if each is role]
+        return [*_axes_by_role(self.names).get(role, ())]
 
     @property
     def normalised_axes(self) -> list[int]:
@@ -154,17 +157,18 @@ class Known(NamedTuple):
         return tuple([axis[:2] for axis in self.axes])
 
     def with_axes(self, axes: Sequence[Axis]) -> Known:
-        return Known(tuple(axes), self.elements, self.inferred, self.computed)
+        return _make(Known, (tuple(axes), self.elements, self.inferred, self.computed))
 
     def as_type(self) -> NeuralType:
         return NeuralType([AxisType(axis.kind) for axis in self.axes], self.elements)
 
 
 @functools.lru_cache(maxsize=1024)
-def _roles(names: tuple[tuple[str, AxisKindAbstract], ...]) -> tuple[AxisKindAbstract, ...]:
+def _axes_by_role(names: tuple[tuple[str, AxisKindAbstract], ...]) -> dict[AxisKindAbstract, list[int]]:
     labels = sorted(label for label, _ in names)  # `a b` are still mere letters once they are transposed.
     usual = dict(zip(labels, roles_named(labels), strict=True))
-    return tuple(usual[label] if kind is AxisKind.Any else kind for label, kind in names)
+    roles = [usual[label] if kind is AxisKind.Any else kind for label, kind in names]
+    return {role: [at for at, each in enumerate(roles) if each is role] for role in roles}
 
 
 class LogWeights(LogprobsType, LogitsType):
@@ -176,7 +180,7 @@ class LogWeights(LogprobsType, LogitsType):
 
 def computed(axes: Sequence[Axis], elements: ElementType | None = None) -> Known:
     """Return what is known about the result of a computation."""
-    return Known(tuple(axes), elements, True, True)
+    return _make(Known, (tuple(axes), elements, True, True))
 
 
 def unknown(rank: int, first: Origin = Origin.DATA) -> Known:
