@@ -31,7 +31,7 @@ _CHUNK = 1 << 20
 _MIXER = 0x2545F4914F6CDD1D
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Checksum:
     """Stands for a tensor's layout and for every bit of its values."""
 
@@ -55,7 +55,7 @@ class Proof(NamedTuple):
         return self.after.matches(now) and not self.after.matches(self.before)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Allowance:
     """The checksums that one function may still take."""
 

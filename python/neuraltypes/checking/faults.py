@@ -43,7 +43,7 @@ class Bound(NamedTuple):
     """Whether a variadic name may still grow by broadcasting."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Fault:
     """A value that does not fit its node."""
 

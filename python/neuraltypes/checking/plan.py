@@ -6,7 +6,7 @@ these classes field by field in `csrc/plan.cpp`.
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Any, dataclass_transform
@@ -31,8 +31,15 @@ KEYWORD_ONLY = sys.maxsize
 
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 def immutable[T](cls: type[T]) -> type[T]:
-    """Make a dataclass that mypy holds to be frozen. A really frozen one is slow to define and to build."""
-    return dataclass(eq=False)(cls)
+    """Make a dataclass that only mypy holds to be frozen, since a frozen one is slow to define and build."""
+    cls.__repr__ = _repr  # type: ignore[method-assign, assignment]
+    return dataclass(eq=False, repr=False)(cls)
+
+
+def _repr(self: Any) -> str:
+    """Serve all classes here, since each method that `dataclass` generates adds to the time of the import."""
+    parts = (f"{part.name}={getattr(self, part.name)!r}" for part in fields(self) if part.repr)
+    return f"{type(self).__name__}({', '.join(parts)})"
 
 
 class _Node:
@@ -188,11 +195,11 @@ class Instance(_Node):
     """Of a `type[...]`: the value must be a subclass of one of these."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Recursion(_Node):
     """The place where a record or alias contains itself. `target` is set as soon as that is complete."""
 
-    target: Node | None = field(default=None, repr=False)
+    target: Node | None = None
 
     @property
     def children(self) -> tuple[Node | None, ...]:

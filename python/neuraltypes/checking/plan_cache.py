@@ -30,7 +30,7 @@ class _Row(NamedTuple):
     """Keeps alive the objects whose addresses are in the row's key."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Learnt:
     """What is known of one class."""
 
@@ -89,6 +89,8 @@ class PlanCache:
     @never_compiled
     def evaluate(self, instance: Any, known: tuple[Any, ...] = _UNKNOWN) -> tuple[Any, ...]:
         """Return what each side declares now. `known` has `ABSENT` for each side that must be read."""
+        if not self._asks_instance:
+            return self.given
         sides = zip(self.sources(instance.__class__), known, strict=True)
         sources = (source if side is ABSENT else side for source, side in sides)
         return tuple(getattr(instance, side.value) if type(side) is Attribute else side for side in sources)
@@ -121,10 +123,10 @@ class PlanCache:
         rows[guards.key_of_values(lesson.values)] = _Row(plan, lesson.sides, constants)
         return lesson._replace(guards=guards)
 
-    def plan_from(self, *sides: Any) -> Plan:
+    def plan_from(self, inputs: Any, outputs: Any) -> Plan:
         """Return the plan, given what each side declares: a dict, `None`, or `...`."""
         try:
-            key = tuple(side if side is ... else freeze(side) for side in sides)
+            key = ... if inputs is ... else freeze(inputs), ... if outputs is ... else freeze(outputs)
             plan = self._plans.get(key)
             if plan is None:
                 if len(self._plans) >= _MAX_PLANS:

@@ -59,7 +59,7 @@ class ValuePlan(NamedTuple):
         return cls(plan, extension.native.Plan(plan) if extension.LOADED else None, unresolved_in(node))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Site:
     """One use of `@typecheck`. Nothing is read until the first call."""
 

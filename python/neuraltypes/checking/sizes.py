@@ -21,7 +21,7 @@ type Bindings = dict[Any, Any]
 """The `Bound` of each name, under the key that its scope gives it. Each `_Waiting` axis is a key too."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Scope:
     """The names of one record value, or of the call itself if it has no `outer` scope."""
 
@@ -39,7 +39,7 @@ class Scope:
 _CALL = Scope()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class _Waiting:
     """An axis whose formula needs a name that is not bound yet."""
 

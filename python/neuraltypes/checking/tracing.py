@@ -47,7 +47,7 @@ class TracedTypeError(NeuralTypeError, AssertionError):
     """Dynamo lets an `AssertionError` through, and would wrap any other error in one of its own."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Call:
     """A checked call that is being traced."""
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
@@ -102,57 +102,39 @@ _FREE_NAMES = ("_nt", "_nt_ENTER", "_nt_IS_TRACED", "_nt_LEAVE", "_nt_call", "_n
 _DYNAMO_MARKS = ("_torchdynamo_", "get_compiler_config")
 
 
-class _Shape(NamedTuple):
-    """How many parameters of each kind a function has."""
-
-    positional: int
-    positional_only: int
-    keyword_only: int
-    var_positional: bool
-    var_keyword: bool
-
-
-_ANYTHING = _Shape(0, 0, 0, True, True), ("_nt_args", "_nt_kwargs")
+_VARIADIC = CO_VARARGS | CO_VARKEYWORDS
+_TAKES_ANYTHING = (lambda *_nt_args, **_nt_kwargs: None).__code__
 
 
 def make_wrapper(site: Site) -> Callable[..., Any]:
     """Return a function that checks each call and passes it on to `site.function`."""
     function: Any = site.function
     # Another decorator may treat a keyword unlike a positional argument, so it gets what the caller wrote.
-    exact = type(function) is FunctionType and vars(function).keys().isdisjoint(
-        ("__wrapped__", "__signature__")
+    exact = type(function) is FunctionType and not (
+        hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
     )
     original = function if exact else inspect.unwrap(function)
-    if not inspect.isfunction(original):
+    if type(original) is not FunctionType:
         original = make_wrapper  # Any function will do to lend its globals.
     source = original.__code__
-    shape, names = _shape_of(source) if exact else _ANYTHING
     body = _BODIES.get(kind_of(function), _SCOPED_BODY if site.scoped else _BODY)
-    template = _compile(shape, len(source.co_freevars), body)
-    constants = template.co_consts
-    if shape.keyword_only:  # Their names are among the constants.
-        constants = _renamed(constants, dict(zip(template.co_varnames, names, strict=False)))
-    free = (*source.co_freevars, *_FREE_NAMES)
-    # A code object of its own, or Dynamo would count all checked functions against one recompile limit.
-    code = template.replace(
-        co_varnames=names + template.co_varnames[len(names) :],
-        co_freevars=free,
-        co_consts=constants,
-        co_name=source.co_name,
-        co_qualname=source.co_qualname,
-        co_filename=source.co_filename,
-        co_firstlineno=source.co_firstlineno,
-    )
     entry = entry_of(site)
-    own = calls.python_call(site), entry.call if body is _BODY else entry.begin, function
-    closure = (*(original.__closure__ or ()), *_SHARED_CELLS, *map(CellType, own))
-    wrapper = FunctionType(code, original.__globals__, closure=closure)
+    closure = (
+        *(original.__closure__ or ()),
+        *_SHARED_CELLS,
+        CellType(calls.python_call(site)),
+        CellType(entry.call if body is _BODY else entry.begin),
+        CellType(function),
+    )
+    code = _code_for(source, source if exact else _TAKES_ANYTHING, body)
+    wrapper = FunctionType(code, original.__globals__, None, None, closure)
     if exact:
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     functools.update_wrapper(wrapper, function)
-    # With the marks of a compiled function, Dynamo would go straight past the wrapper.
-    for name in [name for name in vars(wrapper) if name.startswith(_DYNAMO_MARKS)]:
-        delattr(wrapper, name)
+    if len(wrapper.__dict__) > 1:  # It has more than `__wrapped__`.
+        # With the marks of a compiled function, Dynamo would go straight past the wrapper.
+        for name in [name for name in vars(wrapper) if name.startswith(_DYNAMO_MARKS)]:
+            delattr(wrapper, name)
     if wrapper.__annotate__ is None:  # `update_wrapper` copies only annotations that are deferred.
         wrapper.__annotations__ = getattr(function, "__annotations__", {})
     setattr(wrapper, SITE, site)
@@ -162,11 +144,27 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
     return wrapper
 
 
-def _shape_of(code: CodeType) -> tuple[_Shape, tuple[str, ...]]:
-    """Return the shape, and the names of the parameters in the order in which the code keeps them."""
-    more = bool(code.co_flags & CO_VARARGS), bool(code.co_flags & CO_VARKEYWORDS)
-    shape = _Shape(code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, *more)
-    return shape, code.co_varnames[: shape.positional + shape.keyword_only + sum(more)]
+def _code_for(source: CodeType, takes: CodeType, body: str) -> CodeType:
+    """Return code with the name, place and free variables of `source`, and the parameters of `takes`.
+
+    Each wrapper needs a code object of its own, or Dynamo would count them all against one recompile limit.
+    """
+    free, keyword_only = source.co_freevars, takes.co_kwonlyargcount
+    template, count, own_names = _compile(
+        takes.co_argcount, takes.co_posonlyargcount, keyword_only, takes.co_flags & _VARIADIC, len(free), body
+    )
+    names, constants = takes.co_varnames[:count], template.co_consts
+    if keyword_only:  # Their names are among the constants.
+        constants = _renamed(constants, dict(zip(template.co_varnames, names, strict=False)))
+    return template.replace(
+        co_varnames=names + own_names,
+        co_freevars=free + _FREE_NAMES,
+        co_consts=constants,
+        co_name=source.co_name,
+        co_qualname=source.co_qualname,
+        co_filename=source.co_filename,
+        co_firstlineno=source.co_firstlineno,
+    )
 
 
 def _renamed(part: Any, names: dict[str, str]) -> Any:
@@ -174,14 +172,17 @@ def _renamed(part: Any, names: dict[str, str]) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(shape: _Shape, free_count: int, body: str) -> CodeType:
-    """Return code with made-up names, which all functions of one shape share."""
-    positional = [f"_nt_p{index}" for index in range(shape.positional)]
-    keywords = [f"_nt_k{index}" for index in range(shape.keyword_only)]
-    rest, options = ["*_nt_args"] * shape.var_positional, ["**_nt_kwargs"] * shape.var_keyword
+def _compile(
+    positional_count: int, positional_only: int, keyword_only: int, flags: int, free_count: int, body: str
+) -> tuple[CodeType, int, tuple[str, ...]]:
+    """Return code with made-up names, how many parameters it has, and the names of its other variables."""
+    positional = [f"_nt_p{index}" for index in range(positional_count)]
+    keywords = [f"_nt_k{index}" for index in range(keyword_only)]
+    rest = ["*_nt_args"] if flags & CO_VARARGS else []
+    options = ["**_nt_kwargs"] if flags & CO_VARKEYWORDS else []
     parameters = [*positional, *(rest or ["*"] * bool(keywords)), *keywords, *options]
-    if shape.positional_only:
-        parameters.insert(shape.positional_only, "/")
+    if positional_only:
+        parameters.insert(positional_only, "/")
     passed = [*positional, *rest, *(f"{name}={name}" for name in keywords), *options]
     entered = f"_nt_entry({', '.join(passed)})"
     if options:  # A call with `**` builds a tuple and a dict, even for no keyword.
@@ -190,7 +191,7 @@ def _compile(shape: _Shape, free_count: int, body: str) -> CodeType:
     by_name = ", ".join([*(f"{name!r}: {name}" for name in keywords), *options])
     arguments = f"({by_position}), {{{by_name}}}" if by_name else f"({by_position})"
     source = _TEMPLATE.format(
-        # Python sorts free variables by name, and `make_wrapper` relies on these coming first.
+        # Python sorts free variables by name, and `_code_for` relies on these coming first.
         free="".join(f"_f{index:06}, " for index in range(free_count)),
         own=", ".join(_FREE_NAMES),
         parameters=", ".join(parameters),
@@ -204,4 +205,4 @@ def _compile(shape: _Shape, free_count: int, body: str) -> CodeType:
     code = compile(tree, "<typecheck>", "exec", dont_inherit=True)
     for _ in ("scope", "wrapper"):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return code
+    return code, len(passed), code.co_varnames[len(passed) :]

@@ -23,7 +23,7 @@ class Dim:
     """Whether a size of 1 passes too."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Layout:
     """A shape in the form that the walks use. It is worked out once for each type."""
 
@@ -44,25 +44,30 @@ class Layout:
 
 
 def layout_of(dims: tuple[Dim, ...]) -> Layout:
-    run = next((at for at, dim in enumerate(dims) if dim.variadic), len(dims))
-    axes = tuple((dim, at if at < run else at - len(dims)) for at, dim in enumerate(dims) if at != run)
-    formulas = tuple(dim for dim in dims if not isinstance(dim.formula, int | None))
-    parts = [part for dim in formulas for part in operands(dim.formula or 0)]
-    return Layout(
-        len(dims) if run == len(dims) else None,
-        None if run == len(dims) else (dims[run], run, len(dims) - run - 1),
-        axes,
-        tuple((dim, at) for dim, at in axes if dim.name is not None or dim.formula is not None),
-        formulas,
-        tuple(part for part in parts if isinstance(part, Lookup)),
-        frozenset(name for name in (*(dim.name for dim in dims), *parts) if isinstance(name, str)),
-    )
+    variadic, axes, sized, formulas, lookups, names = None, [], [], [], [], set()
+    for at, dim in enumerate(dims):
+        if dim.name is not None:
+            names.add(dim.name)
+        if dim.variadic:
+            variadic = dim, at, len(dims) - at - 1
+            continue
+        axis = dim, at - len(dims) if variadic else at
+        axes.append(axis)
+        if dim.name is not None or dim.formula is not None:
+            sized.append(axis)
+        if dim.formula is not None and not isinstance(dim.formula, int):
+            formulas.append(dim)
+            lookups += [part for part in operands(dim.formula) if isinstance(part, Lookup)]
+            names |= {part for part in operands(dim.formula) if isinstance(part, str)}
+    rank = None if variadic else len(dims)
+    return Layout(rank, variadic, (*axes,), (*sized,), (*formulas,), (*lookups,), frozenset(names))
 
 
 _AXIS = re.compile(r"(?P<marks>[#*_?]*)(?:[^=]*=(?P<more_marks>[#*_?]*))?(?P<body>.*)")
 _NAME_WITH_KIND = re.compile(r"([BTDCHW])(_\w+)?")
 
 
+@functools.lru_cache(maxsize=4096)
 def parse_shape(shape: str, *, kinds: bool = True) -> tuple[Dim, ...]:
     """Return the dims of `shape`, or raise `ValueError`. Without `kinds`, `B` is a name like any other."""
     dims = []

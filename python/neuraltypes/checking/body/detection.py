@@ -46,7 +46,7 @@ def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> list[Use
     code, scope = function.__code__, function.__globals__
     names = _names_in(code)
     values = _values_of(names, function)
-    uses = [_USES[id(value)] for value in values if id(value) in _USES]
+    uses = [_USES[address] for address in _USES.keys() & map(id, values)]
     if _calls_isinstance(names, scope):
         if _mentions_jaxtyping(names, values):
             _redirect(function)
@@ -63,7 +63,7 @@ def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> list[Use
 def _values_of(names: set[str], function: FunctionType) -> list[Any]:
     """Return what the names in a body stand for, as far as that is known before it runs."""
     scope = function.__globals__
-    values = [scope[name] for name in names if name in scope]
+    values = [*map(scope.get, names)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is still empty.
             values.append(cell.cell_contents)
@@ -81,8 +81,8 @@ def _inner(code: CodeType) -> list[CodeType]:
 def _names_in(code: CodeType) -> set[str]:
     """Return the globals and attributes that the code, or any code inside it, mentions."""
     names = set(code.co_names)
-    for inner in _inner(code):
-        names |= _names_in(inner)
+    if CodeType in map(type, code.co_consts):
+        names.update(*map(_names_in, _inner(code)))
     return names
 
 
