@@ -13,9 +13,10 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import chain, compress, filterfalse
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -34,8 +35,7 @@ _SMALL = 2**20
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
-_TABLES = frozenset({OrderedDict, dict, set})
-_MODULE_TABLES = frozenset(vars(nn.Module()))
+_MODULE_TABLES = frozenset(key for key, item in vars(nn.Module()).items() if isinstance(item, dict | set))
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NOT_STATE = (
     *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "pathlib", "queue", "socket"),
@@ -127,16 +127,24 @@ class _Copier:
         return self._noted(value, _copier_for(cls)(self, value))
 
     def _dict(self, value: dict[Any, Any]) -> Any:
-        """Most of the time goes here, since each module has a dozen tables. It can keep the empty ones."""
         if not _ATOMS.issuperset(map(type, value)):
             return self._container(value, dict)
+        return self._entries(value, value)
+
+    def _module_state(self, state: dict[str, Any]) -> Any:
+        """Each module has a dozen tables, most of them empty. It keeps those, and they are emptied later."""
+        if known := self._copies.get(id(state)):
+            return known[1]
+        tables = [*map(state.get, _MODULE_TABLES)]
+        self._empty_tables += filterfalse(None, tables)
+        others = filterfalse(_MODULE_TABLES.__contains__, state)
+        return self._entries(state, chain(compress(_MODULE_TABLES, tables), others))
+
+    def _entries(self, value: dict[Any, Any], keys: Iterable[Any]) -> Any:
+        """Return a copy of a dict that has copies of the items under `keys`."""
         copied = self._noted(value, value.copy())
-        for key, item in copied.items():
-            if type(item) in _ATOMS:
-                continue
-            if key in _MODULE_TABLES and type(item) in _TABLES and not item:
-                self._empty_tables.append(item)
-            else:
+        for key in keys:
+            if type(item := copied[key]) not in _ATOMS:
                 copied[key] = self._copy(item)
         return copied
 
@@ -178,7 +186,7 @@ class _Copier:
             assign(vars(copy.deepcopy(owner)))
         elif issubclass(cls, nn.Module):
             self._modules.append((owner, state))
-            assign(self._copy(state))
+            assign(self._module_state(state))
         elif threading.Thread not in map(type, state.values()):
             try:
                 assign(state)
@@ -289,7 +297,13 @@ class _Copier:
             return data.clone() if self._has_room(data.numel() * data.element_size(), is_weight) else data
         key, storage = storage_of(data), data.untyped_storage()
         if key not in self._storages:
-            self._storages[key] = storage.clone() if self._has_room(storage.nbytes(), is_weight) else storage  # type: ignore[no-untyped-call]
+            if not self._has_room(storage.nbytes(), is_weight):
+                self._storages[key] = storage
+            elif data.nbytes == storage.nbytes() and data.is_contiguous():  # This way is three times as fast.
+                self._storages[key] = (copied := data.clone()).untyped_storage()
+                return copied
+            else:
+                self._storages[key] = storage.clone()  # type: ignore[no-untyped-call]
         if self._storages[key] is storage:
             self.shared.append(data.data)
             return data

@@ -109,7 +109,7 @@ class Following(TorchFunctionMode):
         if is_dynamo_compiling() or (handling := _handling(function)).is_query:
             return function(*args, **kwargs)
         if self.is_active and self._on_operation:
-            self._on_operation(function, args)
+            self._on_operation(function, args)  # It may stop the engine.
         if not self.is_active:
             return function(*args, **kwargs)
         with _unfollowed():

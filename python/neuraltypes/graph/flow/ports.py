@@ -167,7 +167,12 @@ def _by_port(walk: Walk) -> list[tuple[str, Any]]:
 def _completed(sightings: list[Sighting], values: list[tuple[str, Any]]) -> list[Sighting]:
     """Add the tensors of a call that no declaration covers."""
     seen = {id(each.tensor) for each in sightings}
-    return sightings + [each for each in undeclared(values) if id(each.tensor) not in seen]
+    others = [each for each in values if id(each[1]) not in seen]
+    return (
+        sightings + [each for each in undeclared(others) if id(each.tensor) not in seen]
+        if others
+        else sightings
+    )
 
 
 def _shared(held: dict[int, Known], tensor: Tensor, known: Known) -> Known:
@@ -187,15 +192,17 @@ def _arrival(
         arrival.conflict, arrival.checked = objection, "shape"
     if not leaves:
         return arrival
-    options = [stated_by(leaf.type, len(flow.shape)) for leaf in leaves]
-    is_judged = switches.semantic_checks.on
-    if is_judged and not objection and not (len(options) == 1 and _is_as_stated(options[0], found)):
-        verdicts = [judge(stated, found, "result" if path == "return" else path) for stated in options]
-        if verdicts[0] and all(verdicts):
-            arrival.conflict = verdicts[0]._replace(expected=" | ".join(map(describe_node, leaves)))
-        elif len(options) > 1:
-            options = [stated for stated, verdict in zip(options, verdicts, strict=True) if not verdict]
-    stated = functools.reduce(agreed, options)
+    is_judged, rank = switches.semantic_checks.on, len(flow.shape)
+    stated = stated_by(leaves[0].type, rank)
+    if len(leaves) > 1 or not _is_as_stated(stated, found):
+        options = [stated_by(leaf.type, rank) for leaf in leaves]
+        if is_judged and not objection:
+            verdicts = [judge(each, found, "result" if path == "return" else path) for each in options]
+            if verdicts[0] and all(verdicts):
+                arrival.conflict = verdicts[0]._replace(expected=" | ".join(map(describe_node, leaves)))
+            else:
+                options = [each for each, verdict in zip(options, verdicts, strict=True) if not verdict]
+        stated = functools.reduce(agreed, options)
     arrival.declare(stated)
     arrival.order_checked = is_judged and found.is_named and stated.is_named
     if arrival.conflict or (is_judged and stated.elements and covers(stated.elements, found.elements)):

@@ -77,7 +77,9 @@ class Probe:
 def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> Probe | None:
     """Return a probe for a tensor, or `None` if it is known to be finite or cannot be looked at."""
     dtype = tensor.dtype
-    if dtype not in _FLOATS or (dtype is not torch.float16 and operation and _stays_finite(operation)):
+    if dtype not in _FLOATS:
+        return None
+    if operation and operation.name in _TAME and dtype is not torch.float16 and _stays_finite(operation):
         return None
     if not has_values(tensor):
         return None
@@ -97,8 +99,6 @@ def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> P
 
 
 def _stays_finite(operation: Operation) -> bool:
-    if operation.name not in _TAME:
-        return False
     for tensor, flow in zip(operation.tensors, operation.operands, strict=True):
         if flow.probe or type(tensor) is not Tensor:  # Parameters have no probes.
             return False
