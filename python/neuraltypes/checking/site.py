@@ -18,7 +18,7 @@ from neuraltypes.checking.declarations.planning import build_plan, value_plan
 from neuraltypes.checking.declarations.scopes import defining_function, is_in_class, with_local_owner
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side, error_for
-from neuraltypes.checking.plan import Leaf, Node, Plan, Unresolved, descendants, leaves
+from neuraltypes.checking.plan import Leaf, Node, Plan, Unresolved, descendants
 from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.walk import Walk
@@ -41,11 +41,6 @@ class TypeState(Enum):
 UNSET = TypeState.UNINITIALIZED
 
 
-def unresolved_in(node: Node | None) -> tuple[Unresolved, ...]:
-    """Return the annotations below `node` that could not be read."""
-    return () if type(node) is Leaf else tuple(each for each in descendants(node) if type(each) is Unresolved)
-
-
 class ValuePlan(NamedTuple):
     """The plan for one more value of a call, for each of the two walks."""
 
@@ -56,7 +51,8 @@ class ValuePlan(NamedTuple):
     @classmethod
     def of(cls, node: Node, name: str, *, output: bool = False, within: Plan | None = None) -> Self:
         plan = value_plan(node, name, output=output, within=within)
-        return cls(plan, extension.native.Plan(plan) if extension.LOADED else None, unresolved_in(node))
+        unresolved = tuple(part for part in descendants(node) if type(part) is Unresolved)
+        return cls(plan, extension.native.Plan(plan) if extension.LOADED else None, unresolved)
 
 
 @dataclass(eq=False, repr=False)
@@ -267,12 +263,16 @@ class Declarations:
 
     def _look_below(self, site: Site, node: Node) -> bool:
         """Note what could not be read below `node`, and tell whether it has an array."""
-        for part in unresolved_in(node):
-            kind, _, reason = part.reason.partition(": ")
-            if kind == "ValueError" and "spec(" in part.text and not site.hooked:
-                raise ValueError(f"{site.name()}: {reason}")  # Its names were found, but the spec is wrong.
-            self._unresolved += (part,)
-        return bool(leaves(node))
+        has_array = False
+        for part in descendants(node):
+            if type(part) is Leaf:
+                has_array = True
+            elif type(part) is Unresolved:
+                kind, _, reason = part.reason.partition(": ")
+                if kind == "ValueError" and "spec(" in part.text and not site.hooked:
+                    raise ValueError(f"{site.name()}: {reason}")  # Its names exist, but the spec is wrong.
+                self._unresolved += (part,)
+        return has_array
 
     @property
     def site(self) -> Site:

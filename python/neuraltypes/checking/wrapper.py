@@ -4,13 +4,13 @@ It has to be a real Python function, or `torch.compile`, export, TorchScript and
 original's parameters, so that Python binds the arguments once and no dict is built for them.
 """
 
-import ast
 import functools
 import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
+from itertools import batched
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -198,11 +198,18 @@ def _compile(
         async_="async " * (body in (_ASYNC_BODY, _ASYNC_GENERATOR_BODY)),
         body=body.format(entered=entered, passed=", ".join(passed), arguments=arguments),
     )
-    # With everything on its first line, a traceback shows the wrapper as the user's `@typecheck` line.
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        vars(node).update(lineno=1, end_lineno=1, col_offset=-1, end_col_offset=-1)
-    code = compile(tree, "<typecheck>", "exec", dont_inherit=True)
+    code = compile(source, "<typecheck>", "exec", dont_inherit=True)
     for _ in ("scope", "wrapper"):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return code, len(passed), code.co_varnames[len(passed) :]
+    return _on_first_line(code), len(passed), code.co_varnames[len(passed) :]
+
+
+def _on_first_line(code: CodeType) -> CodeType:
+    """Put every instruction on the first line, so that a traceback shows the user's `@typecheck` line.
+
+    Moving the nodes of the syntax tree would triple the time to compile it. The table's format is described
+    in CPython's `InternalDocs/code_objects.md`: each entry here is of the kind "no column info", covers up
+    to 8 code units, and adds 0 to the line.
+    """
+    entries = (bytes((0xE8 + len(units) - 1, 0)) for units in batched(code.co_code[::2], 8, strict=False))
+    return code.replace(co_linetable=b"".join(entries))

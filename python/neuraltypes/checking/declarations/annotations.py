@@ -1,6 +1,7 @@
 """Turns an annotation into a node of the plan."""
 
 import collections
+import contextlib
 import dataclasses
 import sys
 import typing
@@ -116,6 +117,9 @@ def _usual_leaf(annotation: Any) -> nodes.Leaf | None:
 
 def read_annotation(annotation: Any, context: Context) -> Node | None:
     """Return the node for an annotation, or `None` if it gives nothing to check."""
+    if type(annotation) is str:
+        with contextlib.suppress(Exception):  # `_read_text` then meets the error, and reports it.
+            annotation = eval(compiled(annotation), context.globals, context.locals)
     if leaf := _usual_leaf(annotation):
         return leaf
     if is_from_jaxtyping(annotation):
@@ -138,7 +142,7 @@ def read_annotation(annotation: Any, context: Context) -> Node | None:
 
 def _is_closed(annotation: Any) -> bool:
     """Tell whether an annotation means the same wherever it is written, and keeps no user's class alive."""
-    if is_from_jaxtyping(annotation):
+    if is_from_jaxtyping(annotation) or _usual_leaf(annotation):
         return True
     origin = get_origin(annotation)
     if origin is Annotated:
@@ -155,9 +159,10 @@ def _read_whole(annotation: Any, context: Context) -> Node | None:
     if node is None or context.plain or type(node) is nodes.Leaf:
         return node
     # A record that is still being read may turn out to declare something.
-    below = set(nodes.descendants(node))
-    declares = any(isinstance(part, nodes.Leaf | nodes.Unresolved) for part in below)
-    return node if declares or not below.isdisjoint(context.open.values()) else None
+    for part in nodes.descendants(node):
+        if isinstance(part, (nodes.Leaf, nodes.Unresolved)) or part in context.open.values():
+            return node
+    return None
 
 
 def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]]:
@@ -280,7 +285,7 @@ def _read_lazily(text: str, key: Any, evaluate: Callable[[], Any], context: Cont
         value = evaluate()
     except Exception as error:  # noqa: BLE001 - An annotation never stops a call.
         return nodes.Unresolved(text, f"{type(error).__name__}: {error}")
-    if isinstance(value, type) or _usual_leaf(value):  # A record guards itself.
+    if isinstance(value, type):  # A record has its own guard against recursion.
         return _read(value, context)
     return _guarding_recursion(key, context, lambda inside: _read(value, inside))
 

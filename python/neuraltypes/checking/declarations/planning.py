@@ -52,9 +52,19 @@ def build_plan(
     elif "return" in annotated:
         results = (Port("return", annotated["return"], KEYWORD_ONLY, True),)
     plan = Plan(tuple(ports), results, outputs is not None, positional, keywords, annotated.get("yield"))
+    has_records = has_formulas = False
     for node in declared:
-        if node.formulas if type(node) is Leaf else node.children:  # Nothing else has names to resolve.
-            return _resolving_names(plan, binds_more)
+        for part in (node,) if type(node) is Leaf else nodes.descendants(node, into_records=False):
+            if type(part) is not Leaf:
+                has_records |= nodes.is_record(part)
+            elif part.formulas:
+                has_formulas = True
+    if has_records:
+        plan = _sharing_names(plan)
+    if has_formulas:
+        if not binds_more:
+            _check_formulas(plan, (*plan.every_input, *(plan.outputs or ())), "port")
+        _check_formulas(plan, plan.every_input, "input")
     return plan
 
 
@@ -128,20 +138,6 @@ def _declared_inputs(parameters: Parameters, declared: Mapping[str, Leaf], is_me
 
 
 # Names
-
-
-def _resolving_names(plan: Plan, binds_more: bool) -> Plan:
-    """Tie the size names of records to those of the signature, and refuse formulas with unknown names."""
-    ports = (*plan.every_input, *(plan.outputs or ()))
-    distinct = {port.node for port in ports}
-    written = [node for each in distinct if each for node in nodes.descendants(each, into_records=False)]
-    if any(map(nodes.is_record, written)):
-        plan = _sharing_names(plan)
-    if any(type(node) is Leaf and node.formulas for node in written):
-        if not binds_more:
-            _check_formulas(plan, ports, "port")
-        _check_formulas(plan, plan.every_input, "input")
-    return plan
 
 
 def _sharing_names(plan: Plan) -> Plan:

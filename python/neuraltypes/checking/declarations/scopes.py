@@ -26,31 +26,36 @@ def annotations_so_far(target: Any) -> dict[str, Any]:
 def local_names(target: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
     """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
     names: dict[str, Any] = {}
-    if str not in map(type, annotations.values()) or not (used := _names_in(annotations)):
+    if str not in map(type, annotations.values()):
         return names
-    scopes = getattr(target, "__qualname__", "").split(".")[:-1]
+    scopes, used = getattr(target, "__qualname__", "").split(".")[:-1], _names_in(annotations)
     # This function's own frame would make a cycle, which would keep the variables of every caller alive.
     frame: FrameType | None = sys._getframe(1)
-    while scopes and frame is not None:
+    while used and scopes and frame is not None:
         if scopes[-1] == "<locals>":
             scopes.pop()
             continue
         if frame.f_code.co_name == scopes[-1]:
-            # A local record's own fields may use any type, module or number, and none of those is large.
             names = {
                 name: value
                 for name, value in frame.f_locals.items()
-                if name in used or isinstance(value, type | ModuleType | int) or get_origin(value)
+                if name in used or (type(value) is not FunctionType and _may_be_in_annotation(value))
             } | names
             scopes.pop()
         frame = frame.f_back
     return names
 
 
+def _may_be_in_annotation(value: Any) -> bool:
+    """The fields of a local record may name any type, module or number, and none of those is large."""
+    return isinstance(value, (type, ModuleType, int)) or get_origin(value) is not None
+
+
 def _names_in(annotations: Mapping[str, Any]) -> set[str]:
     return {name for text in annotations.values() if isinstance(text, str) for name in _names_in_text(text)}
 
 
+@functools.lru_cache(maxsize=4096)
 def _names_in_text(text: str) -> tuple[str, ...]:
     try:
         return compiled(text.strip("'\"")).co_names
