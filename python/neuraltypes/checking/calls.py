@@ -1,4 +1,4 @@
-"""A checked call on the Python walk: every call without the extension, and those that it hands over."""
+"""Checks a call in Python: every call without the extension, and otherwise each that C++ does not pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -35,14 +35,15 @@ def python_call(site: Site) -> Callable[..., Any]:
     return call
 
 
-not_compiled_itself(python_call(Site(print)))  # It marks the code, which all of them share.
+not_compiled_itself(python_call(Site(print)))  # This marks the code object, which every `call` shares.
 
 
 class Pending:
-    """A call between its arguments and its result, where the wrapper calls the function itself.
+    """A call whose arguments have been checked, and whose result is still to come.
 
-    That is the call of a coroutine, of a generator, or of a function whose body uses the call's sizes. The
-    twin in `csrc/pending.cpp` turns into one of these as soon as it has a value that it does not pass.
+    The wrapper keeps one for a coroutine, a generator, or a function whose body uses the call's sizes. Its
+    twin in `csrc/pending.cpp` has the same methods, and gives way to this class at the first value that the
+    C++ walk does not pass.
     """
 
     __slots__ = ("checks_result", "site", "walk")
@@ -51,10 +52,11 @@ class Pending:
         self.site, self.walk, self.checks_result = site, walk, checks_result
 
     def passes(self, native_plan: Any, value: Any) -> bool:
-        """Tell whether the C++ walk passes one more value."""
+        """Tell whether the C++ walk passes one more value. Here it has no part, so it never does."""
         return False
 
     def in_python(self) -> Pending:
+        """Return the same call on the Python walk."""
         return self
 
     def bound(self) -> Mapping[str, tuple[Any, Any, bool]]:
@@ -79,7 +81,7 @@ def _begin(site: Site, /, *args: Any, **kwargs: Any) -> Pending:
     if not (switches.checks.on or site.tells_sizes):
         return Pending(site, None)
     plan = site.plan(args[0] if args else None)
-    # While a tool observes, the wrapper makes an ordinary call through `python_call`, which checks it.
+    # While a tool observes, the wrapper goes on to call `python_call`, which does the checking.
     if not switches.checks.on or not (site.suspends or switches.unobserved.on):
         walk = Walk(plan, args, kwargs)
         walk.visit_inputs()  # Only to bind the sizes.

@@ -1,4 +1,4 @@
-"""What a walk finds. It becomes a message only if it turns out to be the verdict."""
+"""What a walk finds. A fault is cheap, since a union may discard it: only the last one gets a message."""
 
 import reprlib
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ type Place = tuple[Any, ...]
 
 
 class Problem(Enum):
-    """From the furthest miss to the nearest. The comment on each says what `Fault.detail` holds."""
+    """What is wrong with a value. The comment on a member says what `Fault.detail` holds.
+
+    The later the member, the nearer the value came to fitting. A union that fails reports its nearest arm.
+    """
 
     TOO_DEEP = auto()
     TOO_MANY = auto()
@@ -53,16 +56,11 @@ class Fault:
     place: Place = ()
     detail: Any = None
     sizes: dict[str, Bound] = field(default_factory=dict)
-    """The names that the value could see at the time."""
+    """The sizes that were bound in the value's scope."""
 
     @property
     def port(self) -> Port | None:
         return self.place[0] if self.place else None
-
-    @property
-    def path(self) -> str:
-        """The way from the port to the value, such as `[2].mask`."""
-        return "".join(map(_step_text, self.place[1:]))
 
 
 class Visit(NamedTuple):
@@ -95,6 +93,8 @@ def place_text(place: Place) -> str:
 
 def key_text(key: Any) -> str:
     """Show a number or a string. Any other key could be a tensor, or have a `repr` that is slow or fails."""
+    if isinstance(key, Enum):
+        return f"{type(key).__name__}.{key.name}"
     return reprlib.repr(key) if isinstance(key, int | str) else f"<{key.__class__.__name__}>"
 
 

@@ -14,9 +14,10 @@ from neuraltypes.types.dtypes import dtype_name
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.mismatches import explain_mismatch
 
-Side = Literal["input", "output", "local"]
+type Side = Literal["input", "output", "local"]
 
 _MAX_PATH = 80
+_LABELS = {key: f"  {key:<10}" for key in ("expected", "got", "sizes", "hint", "note")}
 _CLEARING = "if its values were changed through .data, clear its tag: del {}.neural_type"
 
 
@@ -28,17 +29,15 @@ def error_for(fault: Fault, plan: Plan, function: str, side: Side) -> NeuralType
     facts = {
         "expected": _expected(fault, plan),
         "got": None if fault.value is ABSENT else describe_value(fault.value),
-        "sizes": ", ".join(f"{name}={size}" for name, size in sizes.items()),
+        "sizes": ", ".join([f"{name}={size}" for name, size in sizes.items()]),
         "hint": hint,
     }
-    shown = facts | {"note": _CLEARING.format(path) if fault.problem is Problem.TAG else None}
-    subject = f"{side} {path!r} " if path else ""
-    lines = [
-        f"{function}: {subject}{problem}",
-        *(f"  {key:<10}{text}" for key, text in shown.items() if text),
-    ]
+    lines = [f"{function}: {side} {path!r} {problem}" if path else f"{function}: {problem}"]
+    lines += [_LABELS[key] + text for key, text in facts.items() if text]
+    if fault.problem is Problem.TAG:
+        lines.append(_LABELS["note"] + _CLEARING.format(path))
     error = NeuralTypeError("\n".join(lines))
-    port = fault.port and fault.port.name
+    port = fault.place[0].name if fault.place else None
     vars(error).update(
         facts, function=function, side=side, port=port, path=path, problem=problem, sizes=sizes
     )
@@ -174,7 +173,7 @@ def describe_value(value: Any) -> str:
     shape = shape_of(value)
     if shape is not None:
         dtype = dtype_name(value.dtype) if hasattr(value, "dtype") else value.__class__.__name__
-        text = f"{dtype}[{', '.join('?' if size is None else str(_concrete(size)) for size in shape[:32])}]"
+        text = f"{dtype}[{', '.join([str(_concrete(size)) for size in tuple(shape)[:32]])}]"
         tag = live_type(value) if isinstance(value, torch.Tensor) else None
         return text if tag is None else f"{tag.meaning}, {text}"
     if isinstance(value, list | tuple | dict):
@@ -183,13 +182,15 @@ def describe_value(value: Any) -> str:
 
 
 def _concrete(size: Any) -> Any:
-    """Show a symbolic size as the size that it has in the call being traced."""
+    """Show a symbolic size as the size that it has in the call being traced, and an unknown one as `?`."""
+    if type(size) is int:
+        return size
     if isinstance(size, tuple):
         return tuple(map(_concrete, size))
     if isinstance(size, torch.SymInt | torch.SymFloat):
         hint = getattr(size.node, "hint", None)  # Neither a ragged size nor one that depends on data has one.
         return str(size) if hint is None else hint
-    return size
+    return "?" if size is None else size
 
 
 def _bracket(text: str, depth: int) -> str:

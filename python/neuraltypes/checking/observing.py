@@ -8,7 +8,7 @@ from typing import Any
 from neuraltypes.checking.switches import HeldOff, unobserved
 
 type Observer = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
-"""Takes the `Site` and the arguments, checks as it sees fit, and returns what `site.function` does."""
+"""Called in place of the checker, with the `Site` and the arguments. It must call `site.function` itself."""
 
 
 class _Current(threading.local):

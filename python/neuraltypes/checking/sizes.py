@@ -18,7 +18,7 @@ MAX_OPTIONS = 64
 """How many ways of binding a call's names are followed at once."""
 
 type Bindings = dict[Any, Any]
-"""The `Bound` of each name, under the key that its scope gives it. Each `_Waiting` axis is a key too."""
+"""The `Bound` of each name, under `Scope.key(name)`. Each `_Waiting` axis is stored as a key too."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -31,6 +31,7 @@ class Scope:
     """The names that belong to the outer scope."""
 
     def key(self, name: str) -> Any:
+        """Return the name itself if it belongs to the call, or else a pair of its scope and the name."""
         if self.outer is None:
             return name
         return self.outer.key(name) if name in self.shared else (self, name)
@@ -99,7 +100,7 @@ class Sizes:
         """Go on from a copy of `options`, to try one arm of a union."""
         self.options = [dict(bindings) for bindings in options]
 
-    def is_still(self, options: list[Bindings]) -> bool:
+    def is_unchanged(self, options: list[Bindings]) -> bool:
         """Tell whether nothing has been bound or ruled out since `branch(options)`."""
         return len(options) == len(self.options) and all(
             len(old) == len(new) and all(new.get(key) is bound for key, bound in old.items())
@@ -107,11 +108,11 @@ class Sizes:
         )
 
     def state(self) -> Hashable:
-        """Return what a verdict can depend on, besides the value."""
+        """Return a key for the scope and all bindings, under which a verdict can be remembered."""
         return self.scope, *(frozenset(map(_identity, bindings.items())) for bindings in self.options)
 
     def join(self, options: list[Bindings]) -> None:
-        """Go on from all that the arms of a union have left.
+        """Go on from the options of every arm of a union that fits.
 
         Past `MAX_OPTIONS`, keep only what they agree on. That bounds the search, and rejects nothing more.
         """
@@ -139,7 +140,7 @@ class Sizes:
         return fault
 
     def finish(self) -> Fault | None:
-        """End one side of a call. An axis that still waits uses a name of an absent value, and passes."""
+        """End one side of a call. A formula that still lacks a name, of an absent argument, passes."""
         if not self._waits:
             return None
         fault, self._waits = self._check_waiting(), False
@@ -172,7 +173,7 @@ class Sizes:
                 continue
             key = dim.name if scope.outer is None else scope.key(dim.name)
             if (bound := bindings.get(key)) is None:
-                bindings[key] = tuple.__new__(Bound, (size, place, False))  # It spares a frame.
+                bindings[key] = tuple.__new__(Bound, (size, place, False))  # Faster than `Bound(...)`.
             elif size is not bound.size and self._differ(size, bound.size):
                 detail = dim, size, bound.size
                 return Fault(Problem.SIZE, leaf, value, place, detail, _visible(bindings, scope))
@@ -204,15 +205,15 @@ class Sizes:
         return Fault(problem, axis.leaf, axis.value, axis.place, detail, _visible(bindings, axis.scope))
 
     def _match_run(self, bindings: Bindings, key: Any, dim: Dim, run: tuple[Any, ...], place: Place) -> bool:
-        """Broadcast the two runs together. Each must equal the outcome unless it has a `#`."""
+        """Compare a run of axes with the one that its name has. Only a run with a `#` may be broadcast."""
         old = bindings.setdefault(key, Bound(run, place, dim.broadcast))
         merged = []
         for new_size, old_size in zip_longest(reversed(run), reversed(old.size)):
             if new_size is not None and old_size is not None and not self._differ(new_size, old_size):
                 merged.append(new_size)
-            elif dim.broadcast and old_size is not None and self._stretches(new_size):
+            elif dim.broadcast and old_size is not None and self._broadcasts(new_size):
                 merged.append(old_size)
-            elif old.broadcast and new_size is not None and self._stretches(old_size):
+            elif old.broadcast and new_size is not None and self._broadcasts(old_size):
                 merged.append(new_size)
             else:
                 return False
@@ -220,7 +221,7 @@ class Sizes:
             bindings[key] = Bound(tuple(reversed(merged)), old.place, dim.broadcast)
         return True
 
-    def _stretches(self, size: Any) -> bool:
+    def _broadcasts(self, size: Any) -> bool:
         return size is None or not self._differ(size, 1)
 
     def _value_of(self, operand: str | Lookup, bindings: Bindings, scope: Scope) -> Any:
@@ -262,7 +263,7 @@ class Sizes:
 
 
 def _visible(bindings: Bindings, scope: Scope) -> dict[str, Bound]:
-    """Return the bindings that a value in `scope` can see, by name."""
+    """Return the bindings that apply to a value in `scope`, by name."""
     names = {key: key[1] if type(key) is tuple else key for key in bindings if type(key) is not _Waiting}
     return {name: bindings[key] for key, name in names.items() if scope.key(name) == key}
 

@@ -14,7 +14,7 @@ _lock = fork_safe_lock()
 
 
 class Switch:
-    """An on-off setting that any number of overlapping blocks can hold off. The C++ walk reads `on`."""
+    """A setting that stays off until the last of any overlapping blocks has ended. The C++ walk reads `on`."""
 
     __slots__ = ("_before", "_holders", "on")
 
@@ -33,7 +33,7 @@ class Switch:
 
     def hold(self, step: int) -> None:
         """Count a block in (+1) or out (-1). The last one out restores the state from before the first."""
-        if is_dynamo_compiling():  # It cannot trace a lock.
+        if is_dynamo_compiling():  # Dynamo cannot trace a lock.
             self._hold(step)
         else:
             with _lock:

@@ -20,50 +20,43 @@ from neuraltypes.checking.tags import KEY, Tag, clock, rejected_type, tag_output
 from neuraltypes.checking.walk_containers import ContainerWalk
 from neuraltypes.torch_internals.version_counters import UNKNOWN, stamp
 
-__all__ = ["Visit", "Walk", "share_result", "visit_value"]
-
 
 class Walk(ContainerWalk):
     """The check of one call.
 
     `check_inputs` and `check_outputs` return the first fault, or `None`. `visit_inputs` and `visit_outputs`
-    carry on past a fault, and tell of every value that reaches a leaf.
+    carry on past a fault, and list every value that reaches a leaf.
 
     Args:
         plan: What is declared about the call.
         args: Its positional arguments, the instance included.
         kwargs: Its keyword arguments.
         guard: Whether comparing symbolic sizes may add guards.
-        before_input: Called with an input tensor and its leaf, just before the tensor's tag is compared.
-        after_output: Called with an output tensor and its leaf, once all the outputs have their tags.
     """
 
+    # A walk under `torch.compile` replaces these three.
     semantic_checks = switches.semantic_checks
-    """The switch for comparing tags. Traced code has its own, as it sets the real one only when it runs."""
+    """The switch for comparing tags. Traced code changes the real one only after its graph has run."""
+    before_input: Callable[[Tensor, Leaf], None] | None = None
+    """Called with an input tensor and its leaf, just before the tensor's tag is compared."""
+    after_output: Callable[[Tensor, Leaf], None] | None = None
+    """Called with an output tensor and its leaf, once all the outputs have their tags."""
 
     def __init__(
-        self,
-        plan: Plan,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        *,
-        guard: bool = False,
-        before_input: Callable[[Tensor, Leaf], None] | None = None,
-        after_output: Callable[[Tensor, Leaf], None] | None = None,
+        self, plan: Plan, args: Sequence[Any], kwargs: Mapping[str, Any], *, guard: bool = False
     ) -> None:
         super().__init__()
         self.plan = plan
         self.args = args
         self.kwargs = kwargs
         self.guard = guard
-        self.before_input = before_input
-        self.after_output = after_output
         self.seen: dict[int, int] = {}
         """The stamp of each tensor that came in, by address. Holding the tensors would keep them alive."""
         self.started = clock[0]
+        """The tags' clock when the call began."""
         self._uses_tags = True
-        self._watched: list[Any] = []
-        self._came_in: dict[int, Checksum | None] = {}
+        self._weak_references: list[Any] = []
+        self._input_checksums: dict[int, Checksum | None] = {}
 
     @property
     def sizes(self) -> Sizes:
@@ -72,11 +65,12 @@ class Walk(ContainerWalk):
         return self._sizes
 
     def check_inputs(self) -> Fault | None:
+        """Check the arguments, and bind their sizes."""
         self._begin(outputs=False)
         return self._end(self._inputs(), self.plan)
 
     def check_outputs(self, result: Any) -> Fault | None:
-        """Also tags the outputs, if all of them pass."""
+        """Check the result, and tag the outputs if all of them pass."""
         self._begin(outputs=True)
         fault = self._end(self._outputs(result), self.plan)
         if fault and fault.problem is Problem.SIZE:
@@ -86,7 +80,7 @@ class Walk(ContainerWalk):
     def check_value(self, extra: Plan, value: Any) -> Fault | None:
         """Check one more value against the call's sizes. `extra` comes from `value_plan`.
 
-        An input that passes keeps the names that it binds. An output does not, and is tagged.
+        If it is an input and passes, the names that it binds stay bound. If it is an output, it is tagged.
         """
         before = self.sizes.options
         self.sizes.branch(before)
@@ -106,10 +100,11 @@ class Walk(ContainerWalk):
         self.started = sys.maxsize
 
     def visit_inputs(self) -> list[Visit]:
+        """Return a visit for each value in the arguments, whether or not it fits."""
         return self._visit(self.check_inputs)
 
     def visit_outputs(self, result: Any) -> list[Visit]:
-        """Also tags the outputs that fit."""
+        """Return a visit for each value in the result, and tag the outputs that fit."""
         return [] if self.plan.outputs is None else self._visit(partial(self.check_outputs, result))
 
     def _visit(self, check: Callable[[], Fault | None]) -> list[Visit]:
@@ -122,14 +117,16 @@ class Walk(ContainerWalk):
     # Ports
 
     def _end(self, fault: Fault | None, plan: Plan) -> Fault | None:
+        """Finish one side of the call: check the formulas that waited for a name, and tag the outputs."""
         if self._sizes is not None and (late := self._sizes.finish()):
             fault = fault or self._past(late)
         passed, self._passed = self._passed, None
         if passed is not None and fault is None and plan.output_tags:
             outputs = [(tensor, stamp(tensor), leaf.type) for tensor, leaf in passed]
-            tag_outputs(outputs, self.seen, self.started, plan.allowance, self._came_in)
-            for tensor, leaf in passed if self.after_output else ():
-                self.after_output(tensor, leaf)  # type: ignore[misc]
+            tag_outputs(outputs, self.seen, self.started, plan.allowance, self._input_checksums)
+            if self.after_output is not None:
+                for tensor, leaf in passed:
+                    self.after_output(tensor, leaf)
         return fault
 
     def _inputs(self) -> Fault | None:
@@ -227,23 +224,23 @@ class Walk(ContainerWalk):
 
     def _shape_and_dtype(self, leaf: Leaf, value: Any, place: Place) -> Fault | None:
         declared, shape = leaf.type, shape_of(value)
-        if shape is None or (declared.strict and not hasattr(value, "dtype")):
+        if shape is None or (type(value) is not Tensor and declared.strict and not hasattr(value, "dtype")):
             return Fault(Problem.CLASS, leaf, value, place) if declared.strict else None
-        if len(shape) < len(leaf.axes) or (leaf.rank is not None and len(shape) != leaf.rank):
+        if len(shape) != leaf.rank and (leaf.rank is not None or len(shape) < len(leaf.axes)):
             return Fault(Problem.RANK, leaf, value, place)
         if declared.dtypes is not None and not _has_dtype(leaf, value.dtype):
             return Fault(Problem.DTYPE, leaf, value, place)
         if leaf.sized or leaf.variadic:
-            return self.sizes.match(leaf, value, shape, place)
+            return (self._sizes or self.sizes).match(leaf, value, shape, place)
         return None
 
     def _remember(self, tensor: Tensor, depth: int) -> None:
         """Note the state of an argument, to know later whether it is returned unchanged."""
         now = self.seen[id(tensor)] = stamp(tensor)
-        if depth:  # The function may drop it from its container, and an output then get its address.
-            self._watched.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
+        if depth:  # If the function drops it from its container, an output may be allocated at its address.
+            self._weak_references.append(weakref.ref(tensor, partial(self.seen.pop, id(tensor))))
         if now == UNKNOWN and self.plan.outputs is not None and self.plan.allowance.calls > 0:
-            self._came_in[id(tensor)] = checksum_of(tensor)
+            self._input_checksums[id(tensor)] = checksum_of(tensor)
 
     def _input_tag(self, leaf: Leaf, tensor: Tensor, place: Place) -> Fault | None:
         if self.before_input is not None:
@@ -285,12 +282,13 @@ def _output_values(plan: Plan, result: Any) -> Sequence[Any] | None:
     if not plan.unpack or isinstance(result, Tensor):
         return (result,)
     if isinstance(result, (tuple, list)):
+        # NeMo's spelling lets a function wrap its one list in a tuple, as in `return (items,)`.
         boxed = result.__class__ is tuple and len(result) == 1 and isinstance(result[0], (tuple, list))
         return result if boxed or not plan.lone_container else (result,)
     ports = plan.outputs or ()
     if isinstance(result, torch.fx.Proxy) or (result is None and not ports):
         return None
-    # A mapping or record that has the ports' names is shared out by name.
+    # A mapping or record that has the ports' names is matched to them by name.
     values = [named_part(result, port.name) for port in ports]
     missing = [port for port, value in zip(ports, values, strict=True) if value is ABSENT]
     return (result,) if len(missing) == len(ports) or any(port.required for port in missing) else values

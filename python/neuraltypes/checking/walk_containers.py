@@ -23,6 +23,7 @@ MAX_SEARCHES = 256
 
 _FATAL = (Problem.TOO_DEEP, Problem.TOO_MANY)
 _LARGE = 10_000
+"""After this many values, a walk remembers its verdicts on containers, in case it meets them again."""
 
 type _Outputs = list[tuple[Tensor, Leaf]]
 
@@ -35,11 +36,11 @@ class ContainerWalk:
         self._passed: _Outputs | None = None
         """The outputs that have passed and wait for their tags. `None` while inputs are checked."""
         self._visits: dict[Place, Visit] | None = None
-        """What the walk has met, if it is to carry on past a fault."""
+        """The values that the walk has met. If this is `None`, it stops at the first fault."""
         self._unions = 0
         """How many unions are around the value."""
         self._progress = 0
-        """How many arrays have fitted. The arm of a union that gets furthest is the nearest."""
+        """How many arrays have fitted. If a union fails, the error is about the arm that fitted most."""
 
     @property
     @abstractmethod
@@ -51,9 +52,12 @@ class ContainerWalk:
     def _begin(self, *, outputs: bool) -> None:
         self._passed = [] if outputs else None
         self._budget = self._plain_budget = MAX_VALUES
+        """How many more values may be looked at, in containers that declare arrays and in the others."""
         self._searches = 0
         self._misses: dict[tuple[Any, ...], tuple[Fault, Any]] = {}
+        """The faults of unions. Each entry holds its value, so that no other can get that address."""
         self._costs: dict[tuple[int, ...], tuple[int, Any]] | None = None
+        """How much of the budget each container that passed has used."""
 
     def _check(self, node: nodes.Node | None, value: Any, place: Place, depth: int) -> Fault | None:
         if node is None:
@@ -62,8 +66,8 @@ class ContainerWalk:
         return fault and self._past(fault)
 
     def _past(self, fault: Fault) -> Fault | None:
-        """Return the fault, unless the walk goes on past it."""
-        if isinstance(fault.value, torch.fx.Proxy):  # It could stand for anything.
+        """Return the fault if it stops the walk, or `None` if the walk goes on past it."""
+        if isinstance(fault.value, torch.fx.Proxy):  # fx's placeholder could stand for any value.
             return None
         if self._visits is None or self._unions or fault.problem in _FATAL:
             return fault
@@ -103,24 +107,30 @@ class ContainerWalk:
         ):
             return fault
         if MAX_VALUES - self._budget > _LARGE:
-            # A container that passed once passes again. Charging for it without walking it gets a small
-            # nest with a billion paths refused at once.
+            # A container that passed once passes again, so it is only charged for. A few shared lists can
+            # have a billion paths, and this gets them to the limit without walking each path.
             self._costs = self._costs or {}
             self._costs[identity] = budget - self._budget, (value, record)
         return None
 
     def _items(self, node: Any, value: Any, place: Place, depth: int, level: int = 0) -> Fault | None:
         if level:
-            for index, item in enumerate(tuple(value)):
-                fault = self._leaf(node, item, place + (index,), depth + 1, level)  # noqa: RUF005 - Faster.
-                if fault and self._past(fault):
-                    return fault
-            return None
+            return self._leaves(node, value, place, depth, level)
         keyed = node.keyed
+        if not keyed and type(leaf := node.item) is Leaf:
+            return self._leaves(leaf, value, place, depth, 0)
         for key, item in [(key, value[key]) for key in tuple(value)] if keyed else enumerate(tuple(value)):
             if keyed and node.key and not self._fits(node.key, key, place, depth + 1):
                 return Fault(Problem.KEY, node, value, place, key)
             if fault := self._check(node.item, item, (*place, key), depth + 1):
+                return fault
+        return None
+
+    def _leaves(self, leaf: Leaf, value: Any, place: Place, depth: int, level: int) -> Fault | None:
+        check, depth = self._leaf, depth + 1
+        for index, item in enumerate(tuple(value)):
+            fault = check(leaf, item, place + (index,), depth, level)  # noqa: RUF005 - Faster.
+            if fault and self._past(fault):
                 return fault
         return None
 
@@ -155,7 +165,7 @@ class ContainerWalk:
     def _record(self, node: nodes.Record, value: Any, place: Place, depth: int) -> Fault | None:
         if not isinstance(value, Mapping if node.keyed else node.cls):
             return Fault(Problem.CLASS, node, value, place)
-        if node.plain:  # Its fields only lead back to itself, or could not be resolved.
+        if node.plain:  # No field holds an array: each refers to the record itself, or is unresolved.
             return None
         if node.keyed:
             steps = ((field.name, field, named_part(value, field.name)) for field in node.fields)
@@ -189,7 +199,7 @@ class ContainerWalk:
         spent = 2 * MAX_VALUES - self._budget - self._plain_budget
         if spent <= _LARGE or isinstance(value, Tensor):
             return self._try_arms(node, value, place, depth)
-        # Each arm around a value may lead to it again, which doubles the work at every level of a nest.
+        # Each arm of an outer union may reach this value again, which would double the work at every level.
         key = node, id(value), depth, self.sizes.state()
         if key in self._misses:
             return self._misses[key][0]
@@ -206,7 +216,7 @@ class ContainerWalk:
         for arm in node.arms:
             if fits and type(arm) is not Leaf and type(arm) is not nodes.Instance:
                 self._searches += 1
-                if self._searches > MAX_SEARCHES:  # Give up: as if an arm that says nothing had fitted.
+                if self._searches > MAX_SEARCHES:  # Give up, and keep none of the union's sizes or tags.
                     fits.append((before, [], {}))
                     break
             sizes.branch(before)
@@ -217,7 +227,7 @@ class ContainerWalk:
                 self._budget = budget
             if fault is None:
                 fits.append((sizes.options, self._passed, self._visits))
-                if not node.overlaps or (not self._passed and not self._visits and sizes.is_still(before)):
+                if not node.overlaps or (not self._passed and not self._visits and sizes.is_unchanged(before)):
                     break
             elif fault.problem in _FATAL and not fits:
                 misses = [(0, fault)]

@@ -28,7 +28,7 @@ ACCEPTED = (NeuralTypeComparisonResult.SAME, NeuralTypeComparisonResult.GREATER)
 
 
 def same_class(first: type, second: type) -> bool:
-    """Tell whether two classes are one, or one is the other as a rerun cell or a reload defined it again."""
+    """Compare classes by name too, since rerunning a notebook's cell or reloading a module makes new ones."""
     return first is second or all(
         getattr(first, name) == getattr(second, name) for name in ("__name__", "__qualname__", "__module__")
     )

@@ -11,7 +11,7 @@ from neuraltypes.torch_internals.dynamo_frames import never_compiled
 
 type DTypeLike = torch.dtype | Literal["float", "int", "bool", "complex"]
 
-_FAMILIES = {"float": r"b?float\d", "int": r"u?int\d", "bool": r"bool", "complex": r"b?complex\d"}
+FAMILIES = {"float": r"b?float\d", "int": r"u?int\d", "bool": r"bool", "complex": r"b?complex\d"}
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ def parse_dtypes(dtype: DTypeLike | tuple[DTypeLike, ...] | DTypes) -> DTypes:
         return dtype
     choices = dtype if isinstance(dtype, tuple) else (dtype,)
     if not choices or not all(
-        isinstance(choice, torch.dtype) or (isinstance(choice, str) and choice in _FAMILIES)
+        isinstance(choice, torch.dtype) or (isinstance(choice, str) and choice in FAMILIES)
         for choice in choices
     ):
-        families = ", ".join(map(repr, _FAMILIES))
+        families = ", ".join(map(repr, FAMILIES))
         raise ValueError(
             f"dtype must be a torch.dtype, one of {families}, or a tuple of those, not {dtype!r}"
         )
     return DTypes(
         " | ".join(map(dtype_name, choices)),
         tuple(
-            re.compile(_FAMILIES[choice]) if isinstance(choice, str) else named(dtype_name(choice))
+            re.compile(FAMILIES[choice]) if isinstance(choice, str) else named(dtype_name(choice))
             for choice in choices
         ),
     )

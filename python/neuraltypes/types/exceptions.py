@@ -20,11 +20,15 @@ class NeuralTypeError(TypeError):
     path: str | None = None
     """Where the value is inside the port, such as `"features[2]"`."""
     problem: str | None = None
+    """What is wrong, such as `"has 2 axes, not 3"`."""
     expected: str | None = None
+    """The declared type, as text."""
     got: str | None = None
+    """The value's tag, dtype and shape, as text."""
     sizes: Mapping[str, Any] = MappingProxyType({})
     """The named sizes that the call had bound."""
     hint: str | None = None
+    """The usual fix, such as `"x.transpose(1, 2)"`."""
 
 
 class NeuralPortNameMismatchError(NeuralTypeError):

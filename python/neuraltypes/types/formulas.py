@@ -1,6 +1,7 @@
 """Arithmetic in a shape, such as `T//4` or `2*{self.width}`."""
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -97,13 +98,8 @@ def _formula(node: ast.expr) -> Formula:
             return Operation("-", 0, _formula(operand))
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
             return Operation(_SYMBOLS[type(op)], _formula(left), _formula(right))
-        case ast.Call(func=ast.Name(id="min" | "max" as symbol), args=[first, *others], keywords=[]) if (
-            others
-        ):
-            result = _formula(first)
-            for other in others:
-                result = Operation(symbol, result, _formula(other))
-            return result
+        case ast.Call(func=ast.Name(id="min" | "max" as symbol), args=[_, _, *_] as args, keywords=[]):
+            return functools.reduce(functools.partial(Operation, symbol), map(_formula, args))
     raise ValueError(
         f"{ast.unparse(node)!r} is not allowed: use whole numbers, names, {{...}} and {' '.join(OPERATORS)}"
     )

@@ -1,5 +1,6 @@
 """Says why a port rejects a type, and what usually fixes it."""
 
+import functools
 from itertools import product
 
 from neuraltypes.types import elements
@@ -17,8 +18,10 @@ _CONVERSIONS = {
     (elements.TokenDurationType, elements.TokenLogDurationType): "log()",
     (elements.TokenLogDurationType, elements.TokenDurationType): "exp()",
 }
+_H_IS_HEIGHT = "H is a height: for a hidden size or heads, use a lower-case name"
 
 
+@functools.lru_cache(maxsize=256)
 def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str, str | None]:
     """Return what is wrong with the tensor called `name`, as a phrase that follows it, and a hint if any."""
     axes = compare_kinds(port.dims, tag.dims)
@@ -28,12 +31,7 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
     comparison = wanted.compare(actual)
     if axes is not Result.SAME or comparison in ACCEPTED or isinstance(actual, elements.VoidType):
         has_h = any(dim.text == "H" for dim in (*(port.dims or ()), *(tag.dims or ())))
-        return (
-            "has other axes",
-            "H is a height: for a hidden size or heads, use a lower-case name"
-            if has_h and port.strict
-            else None,
-        )
+        return "has other axes", _H_IS_HEIGHT if has_h and port.strict else None
     if comparison is Result.SAME_TYPE_INCOMPATIBLE_PARAMS:
         ours, theirs = wanted.type_parameters, actual.type_parameters
         differing = elements.conflicting_parameters(wanted, actual) or sorted(ours.keys() ^ theirs.keys())
@@ -58,11 +56,12 @@ def explain_mismatch(port: NeuralType, tag: NeuralType, name: str) -> tuple[str,
 
 
 def _reordering(port: NeuralType, tag: NeuralType, name: str) -> str | None:
+    """Return the `transpose` or `permute` that puts the tag's axes in the port's order."""
     if port.axes is None or tag.axes is None:
         return None
     wanted, unused = dict(enumerate(port.axes)), dict(enumerate(tag.axes))
     order = list(wanted)
-    # Axes of one kind pair up first, those in place before the others. What is left has no kind on one side.
+    # Pair axes of the same kind first, then those with no kind. In each round, prefer those that stay put.
     for same_kind, in_place in product((True, False), repeat=2):
         for position, index in product(list(wanted), list(unused)):
             free = position in wanted and index in unused and (position == index or not in_place)

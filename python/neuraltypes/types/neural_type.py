@@ -62,11 +62,12 @@ class NeuralType(Interned):
 
     @cached_property
     def layout(self) -> Layout:
+        """The shape in the form that the checker reads."""
         return Layout() if self.dims is None else layout_of(self.dims)
 
     @property
     def is_void(self) -> bool:
-        """Whether the type says nothing at all, as `NeuralType()` does."""
+        """Whether the type has neither axes nor a meaning, like `NeuralType()`."""
         return self.dims is None and isinstance(self.elements_type, VoidType)
 
     def compare(self, second: NeuralType) -> Result:
@@ -85,7 +86,8 @@ class NeuralType(Interned):
     def accepts(self, tag: NeuralType) -> bool:
         """Tell whether a tensor tagged `tag` may enter a port of this type.
 
-        It may if `compare` gives `SAME` or `GREATER`, taking on trust whatever the tag leaves unsaid.
+        It may if `compare` gives `SAME` or `GREATER`. A tag with no axes, or with `VoidType`, passes on that
+        part.
         """
         changes: dict[str, Any] = {}
         if isinstance(tag.elements_type, VoidType):
@@ -102,7 +104,7 @@ class NeuralType(Interned):
                 parent_type_name, port_name, str(self), str(second_object), result
             )
 
-    @property
+    @cached_property
     def meaning(self) -> str:
         """The axes and elements as messages show them, such as `(B, T, D) LogitsType`."""
         parts = [] if self.dims is None else [f"({', '.join(dim.text for dim in self.dims)})"]
@@ -164,7 +166,7 @@ def compare_kinds(ours: tuple[Dim, ...] | None, theirs: tuple[Dim, ...] | None) 
 
 
 def _kinds_agree(ours: tuple[Dim, ...], theirs: tuple[Dim, ...]) -> bool:
-    """Compare from the left, for as long as it is known which axes face each other."""
+    """Compare from the left, up to the first run of axes, after which the positions are unknown."""
     for our, their in zip(ours, theirs, strict=False):
         if our.variadic or their.variadic:
             break

@@ -1,4 +1,4 @@
-"""The shape grammar: from `"B T {self.width}"` to one `Dim` an axis."""
+"""The shape grammar: from `"B T {self.width}"` to a `Dim` for each axis."""
 
 import functools
 import re

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from neuraltypes.types.axes import AxisType
-from neuraltypes.types.dtypes import DTypeLike, DTypes, parse_dtypes
+from neuraltypes.types.dtypes import FAMILIES, DTypeLike, DTypes, parse_dtypes
 from neuraltypes.types.elements import ElementType, VoidType
 from neuraltypes.types.neural_type import NeuralType
 from neuraltypes.types.shapes import Dim, parse_shape
@@ -27,8 +27,8 @@ class StrictType(NeuralType):
     ) -> None:
         if not isinstance(shape, str):
             raise TypeError(f"a shape is a string such as 'B T D', not {shape!r}")
-        if isinstance(elements, torch.dtype):
-            raise ValueError(f"the second argument is the element type: write dtype={elements}")  # noqa: TRY004
+        if isinstance(elements, torch.dtype) or (isinstance(elements, str) and elements in FAMILIES):
+            raise ValueError(f"the second argument is the element type: write dtype={elements!r}")
         if isinstance(elements, type) and issubclass(elements, ElementType):
             elements = elements()
         dims = parse_shape(shape, kinds=kinds)
