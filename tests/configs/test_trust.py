@@ -312,7 +312,7 @@ def test_a_function_that_uses_anything_else_needs_trust_and_the_refusal_names_th
         "def f(width): return nn.LayerNorm(width, eps=1e-6)",
         "def f(layer):\n    if isinstance(layer, nn.Linear): nn.init.zeros_(layer.bias)",
         "def f(x):\n    assert x.ndim in (2, 3), f'got {x.shape}'\n    return x.mul_(2)",
-        "def f(xs):\n    if not xs: raise ValueError('empty')\n    return sum(x * i for i, x in enumerate(xs))",
+        "def f(xs):\n    if not xs: raise ValueError\n    return sum(x * i for i, x in enumerate(xs))",
         "def f(x, dims=(1, 2)): return nn.functional.gelu(x.mean(dims), approximate=KIND)\nKIND = 'tanh'",
         "def f(x, n): return f(x.tanh(), n - 1) if n else x",
     ],

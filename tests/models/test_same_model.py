@@ -377,6 +377,108 @@ def test_the_settings_of_torchs_layers_come_back(any_path):
     assert torch.equal(again.conv(x), model.conv(x))
 
 
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+class Mish(nn.Module): ...
+
+
+PARTS = {
+    "relu": nn.ReLU,
+    "swish": Swish,
+    "mish": Mish,
+    "layer norm": lambda: nn.LayerNorm(4),
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "batch norm": lambda: nn.BatchNorm1d(4),
+    "synced batch norm": lambda: nn.SyncBatchNorm(4),
+    "conv": lambda: nn.Conv1d(3, 2, 3),
+    "reflecting conv": lambda: nn.Conv1d(3, 2, 3, padding=2, padding_mode="reflect"),
+    "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5),
+    "transformer without dropout": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0, norm_first=True),
+    "leaky": lambda: nn.LeakyReLU(np.float64(0.1)),
+    "leakier": lambda: nn.LeakyReLU(np.float32(0.7)),
+}
+
+
+class Swappable(NeuralModule):
+    def __init__(self, part):
+        super().__init__()
+        self.part = PARTS[part]()
+
+
+def saved_after_a_swap(built, swapped, path):
+    model = Swappable(built)
+    model.part = PARTS[swapped]()
+    model.save_to(path)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("built", "swapped"),
+    [("relu", "swish"), ("swish", "relu"), ("swish", "mish"), ("layer norm", "group norm")],
+)
+def test_a_layer_of_another_class_does_not_pass_unnoticed(built, swapped, path):
+    kind = type(saved_after_a_swap(built, swapped, path).part).__name__
+    with pytest.raises(WeightsMismatchError, match=f"part is a .*{kind} in the archive"):
+        Swappable.restore_from(path)
+
+
+def test_a_layer_whose_class_was_renamed_is_the_same_layer(path, monkeypatch):
+    saved_after_a_swap("swish", "mish", path)
+    monkeypatch.delitem(globals(), "Mish")
+    assert type(Swappable.restore_from(path).part) is Swish
+
+
+def test_a_batch_norm_that_was_converted_for_distributed_training_is_the_same_layer(path):
+    model = saved_after_a_swap("batch norm", "synced batch norm", path)
+    assert everything(Swappable.restore_from(path)) == everything(model)
+
+
+@pytest.mark.parametrize(
+    ("built", "swapped"),
+    [("conv", "reflecting conv"), ("transformer", "transformer without dropout"), ("leaky", "leakier")],
+)
+def test_a_layer_with_other_settings_computes_as_it_did(built, swapped, any_path):
+    model, x = saved_after_a_swap(built, swapped, any_path), torch.randn(3, 4)
+    assert torch.equal(Swappable.restore_from(any_path).part(x), model.part(x))
+
+
+class Fitted(NeuralModule):
+    """Learns its buffers from data."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+        self.register_buffer("centres", torch.empty(0))
+        self.register_buffer("graph", torch.eye(3).to_sparse_csr())
+        self.register_buffer("mask", torch.ones(3, 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+def test_buffers_that_the_constructor_leaves_for_later_come_back(any_path):
+    model = Fitted()
+    model.mean, model.centres = torch.rand(3).double(), torch.rand(70, 70).t()
+    model.graph, model.mask = torch.rand(3, 3).to_sparse_csr(), torch.eye(3).to_sparse()
+    model.save_to(any_path)
+    assert everything(Fitted.restore_from(any_path)) == everything(model)
+
+
+class Deferred(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        with torch.device("meta"):
+            self.stack = Stack(70, ["norm", "unsaved noise", "halves"], tie="weight")
+
+
+def test_a_model_that_is_built_on_the_meta_device_gets_its_values(any_path):
+    model = Deferred()
+    model.stack = Stack(70, ["norm", "unsaved noise", "halves"], tie="weight").double()
+    model.save_to(any_path)
+    assert everything(Deferred.restore_from(any_path)) == everything(model)
+
+
 def test_a_layer_that_does_not_fit_keeps_its_own_settings(path):
     model = Mixed()
     model.conv = nn.Conv2d(4, 2, 5, stride=2)

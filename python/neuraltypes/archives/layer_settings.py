@@ -1,25 +1,46 @@
-"""What no tensor shows about one of torch's own layers: which layer it is, and settings such as a rate.
+"""What a layer's tensors do not show: its class and, for one of torch's, settings such as a dropout rate."""
 
-The user's classes are left out. They may be renamed and rewritten between a save and a restore.
-"""
-
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from neuraltypes.configs.constructors import class_of
+from neuraltypes.configs.trust import already_imported, name_of
 
-def kind_of(module: nn.Module) -> str | None:
-    """The class of a layer that has no tensors, so that no key would show that it was replaced."""
-    is_bare = not (module._modules or module._parameters or module._buffers)
-    return type(module).__name__ if is_bare and _is_torchs(module) else None
+_CONV_PADDING = "_reversed_padding_repeated_twice"
+"""A convolution pads by this, and not by `padding`, unless it pads with zeros."""
+
+
+def kind_of(module: nn.Module, model: nn.Module) -> str | None:
+    """The class name of a layer of torch's, or the dotted name of a weightless one from the model's package.
+
+    Other layers have no kind. Libraries replace them with equivalent ones, between releases or for speed.
+    """
+    if module._modules:
+        return None
+    if not _is_torchs(module):
+        is_own = _package(type(module)) == _package(class_of(model))
+        return name_of(type(module)) if is_own and not (module._parameters or module._buffers) else None
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return "BatchNorm"  # distributed training converts it to a SyncBatchNorm
+    return (getattr(module, "cls_to_become", None) or type(module)).__name__  # a lazy layer changes its class
+
+
+def are_different(saved_kind: str, kind: str) -> bool:
+    """Whether two kinds are two classes. A saved class that no longer exists may have been renamed."""
+    if kind.rpartition(".")[2] == saved_kind.rpartition(".")[2]:
+        return False
+    return "." not in saved_kind or already_imported(saved_kind) not in (None, already_imported(kind))
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The attributes that torch calls the layer's constants, as JSON values."""
-    names = getattr(type(module), "__constants__", ()) if _is_torchs(module) else ()
-    values = {name: vars(module)[name] for name in names if name in vars(module)}
-    return {name: list(v) if type(v) is tuple else v for name, v in values.items() if is_setting(v)}
+    """The plain attributes of one of torch's layers, as JSON values."""
+    attributes = vars(module) if _is_torchs(module) else {}
+    names = [name for name in attributes if name == _CONV_PADDING or not name.startswith("_")]
+    values = {name: _plain(attributes[name]) for name in names if name != "training"}
+    return {name: value for name, value in values.items() if is_setting(value)}
 
 
 def apply_settings(module: nn.Module, settings: Mapping[str, Any]) -> None:
@@ -28,10 +49,20 @@ def apply_settings(module: nn.Module, settings: Mapping[str, Any]) -> None:
             vars(module)[name] = tuple(saved) if type(saved) is list else saved
 
 
-def is_setting(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) and type(value) in (list, tuple) else [value]
+def is_setting(value: Any) -> bool:
+    items = value if type(value) is list else [value]
     return all(item is None or type(item) in (bool, int, float, str) for item in items)
 
 
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value  # NumPy's
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
 def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
+    return type(module).__module__.startswith("torch.nn.modules.")

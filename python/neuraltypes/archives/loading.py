@@ -20,6 +20,7 @@ from neuraltypes.archives import merging, structure
 from neuraltypes.archives.archive import Archive
 from neuraltypes.archives.formats import open_weights
 from neuraltypes.archives.layout import BUFFERS
+from neuraltypes.archives.placeholders import allocate_buffers, allocate_meta_tensors
 from neuraltypes.archives.portable_state import State, metadata_of, with_metadata, with_numpy
 from neuraltypes.archives.structure import COMPILED, Structure
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, view_of
@@ -84,7 +85,11 @@ class Loader:
 
     def restore(self, model: nn.Module, hooks: Hooks, build: Build, *, strict: bool) -> None:
         """Make a newly built model the one that was saved."""
-        saved = self._saved
+        saved, outline = self._saved, _renamed(self._state, model)
+        allocate_meta_tensors(model, outline)
+        if build is not Build.CHANGED:
+            allocate_buffers(model, outline)
+        del outline  # it would keep memory alive that loading frees
         if saved is None:
             self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
             return

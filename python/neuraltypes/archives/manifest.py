@@ -139,6 +139,7 @@ def _module_entry(**fields: Any) -> ModuleEntry:
     flags = [entry.training, *(entry.trainable_before_freeze or {}).values()]
     if not (
         type(entry.module) is int
+        and isinstance(entry.kind, str | None)
         and all(isinstance(flag, bool) for flag in flags)
         and all(map(is_setting, (entry.settings or {}).values()))
     ):

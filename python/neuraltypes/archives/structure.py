@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives.layer_settings import apply_settings, kind_of, settings_of
+from neuraltypes.archives.layer_settings import apply_settings, are_different, kind_of, settings_of
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed
 
 COMPILED = "_orig_mod"
@@ -88,7 +88,7 @@ def structure_of(model: nn.Module) -> Structure:
         name: ModuleEntry(
             bool(module.training),
             numbers.setdefault(id(module), len(numbers)),
-            kind_of(module),
+            kind_of(module, model),
             settings_of(module) or None,
             vars(module).get("_frozen_grad_map"),
         )
@@ -113,14 +113,17 @@ def record(model: nn.Module) -> tuple[Structure, bytes]:
 
 
 def replaced_layers(model: nn.Module, saved: Structure) -> list[str]:
-    """Describes each layer without tensors that was replaced, or was added to a sequence or taken from it."""
+    """Describe each layer that was replaced, added or removed, where the tensors' keys would not show it."""
     built, found = dict(_modules(model)), []
+    misfits = _misfit_layers(model, saved)
     for name in [*saved.modules, *(name for name in built if name not in saved.modules)]:
         was = saved.modules[name].kind if name in saved.modules else None
-        now = kind_of(built[name]) if name in built else None
+        now = kind_of(built[name], model) if name in built else None
         parent = name.rpartition(".")[0]
         is_in_sequence = parent in saved.modules and type(built.get(parent)) is nn.Sequential
-        if was and now and was != now:
+        if not name or name in misfits:
+            continue
+        if was and now and are_different(was, now):
             found.append(f"{name} is a {was} in the archive, but a {now} in the model")
         elif was and is_in_sequence and name not in built:
             found.append(f"{name} is a {was} in the archive, but the model has no such layer")
@@ -130,17 +133,22 @@ def replaced_layers(model: nn.Module, saved: Structure) -> list[str]:
 
 
 def set_settings(model: nn.Module, saved: Structure) -> None:
-    """Give torch's layers their saved settings. One whose tensors do not fit the archive keeps its own."""
+    """Give torch's layers their saved settings. One that does not fit the archive keeps its own."""
+    misfits = _misfit_layers(model, saved)
+    for name, module in _modules(model):
+        entry = saved.modules.get(name)
+        if entry and entry.settings and entry.kind in (None, kind_of(module, model)) and name not in misfits:
+            apply_settings(module, entry.settings)
+
+
+def _misfit_layers(model: nn.Module, saved: Structure) -> set[str]:
+    """The modules whose own tensors have other names or shapes than the saved ones."""
     built = _entries(_slots(model))
-    misfits = {
+    return {
         name.rpartition(".")[0]
         for name in built.keys() | saved.tensors.keys()
         if name not in built or name not in saved.tensors or built[name].shape != saved.tensors[name].shape
     }
-    for name, module in _modules(model):
-        entry = saved.modules.get(name)
-        if entry and entry.settings and entry.kind == kind_of(module) and name not in misfits:
-            apply_settings(module, entry.settings)
 
 
 def convert_modules(model: nn.Module, saved: Structure) -> None:
@@ -242,10 +250,14 @@ def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:
         entry, slot = saved.tensors.get(name), slots[name]
         if entry is None or entry.saved_at is None or slot.is_persistent:
             continue
-        if built.storage is not None and (entry.shape, entry.dtype) == (built.shape, built.dtype):
+        has_room = built.storage is not None or slot.tensor.is_meta
+        if has_room and (entry.shape, entry.dtype) == (built.shape, built.dtype):
             values = torch.empty(slot.tensor.shape, dtype=entry.dtype, device="cpu")
             memory_of(values)[:] = memoryview(data)[entry.saved_at : entry.saved_at + entry.nbytes]
-            slot.tensor.detach().copy_(values)
+            if slot.tensor.is_meta:
+                slot.table[slot.key] = values.to(torch.get_default_device())
+            else:
+                slot.tensor.detach().copy_(values)
 
 
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
