@@ -3,4 +3,4 @@
 import time
 
 IMPORTED_AT = time.time()
-"""Tells a distributed save which posts are from before a restart. What saves is imported too late to tell."""
+"""When this process started, roughly. `ranks.py` needs it, but is imported only at the first save."""
