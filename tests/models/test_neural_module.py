@@ -1,9 +1,11 @@
+import typing
+
 import pytest
 import torch
 from probes import rejection, tag_of
 from torch import nn
 
-from neuraltypes import LogitsType, NeuralModule, NeuralType, Typing, typecheck
+from neuraltypes import LogitsType, Model, NeuralModule, NeuralType, Typing, typecheck
 
 
 class Classifier(NeuralModule):
@@ -96,6 +98,11 @@ def test_as_frozen_restores_the_module_even_after_an_error(model, training):
         assert (trainable(model), model.training) == (set(), False)
         raise ZeroDivisionError
     assert (trainable(model), model.training) == (before, training)
+
+
+@pytest.mark.parametrize("base", [NeuralModule, Model])
+def test_the_annotations_of_the_base_classes_can_be_evaluated_as_transformers_does(base):
+    assert typing.get_type_hints(base)["unsaved_arguments"] == typing.ClassVar[tuple[str, ...]]
 
 
 def test_as_frozen_nests(model):

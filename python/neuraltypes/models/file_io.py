@@ -1,6 +1,6 @@
 """The base class for objects that are saved to files and restored from them.
 
-This is imported with the package, so the work is imported only when it is called.
+This module is imported with the package, so each method imports what it needs when it is called.
 """
 
 from collections.abc import Mapping
@@ -17,24 +17,22 @@ if TYPE_CHECKING:
 
 
 class FileIO:
-    """Gives an `nn.Module` that is also a `Serialization` its archives and its config files.
+    """Adds `save_to`, `restore_from` and config files to an `nn.Module` that is also a `Serialization`.
 
     `NeuralModule` inherits from this. An object that is no module, such as a tokenizer, may do so to register
     artifacts for the model that holds it.
 
     Examples:
         >>> from torch import nn
-        >>> from neuraltypes import NeuralModule
-        >>> class Head(NeuralModule):
-        ...     def __init__(self, classes):
-        ...         super().__init__()
-        ...         self.linear = nn.Linear(4, classes)
-        >>> Head(3).save_to("head.nemo")
-        >>> Head.restore_from("head.nemo").linear
-        Linear(in_features=4, out_features=3, bias=True)
+        >>> from neuraltypes import FileIO, Serialization
+        >>> class Dense(nn.Linear, Serialization, FileIO): ...
+        >>> Dense(4, 3).save_to("dense.nemo")
+        >>> Dense.restore_from("dense.nemo")
+        Dense(in_features=4, out_features=3, bias=True)
     """
 
-    _save_restore_connector: "SaveRestoreConnector | None" = None
+    # Not a SaveRestoreConnector: libraries such as transformers evaluate the annotations of a class's bases.
+    _save_restore_connector: Any = None
 
     def save_to(
         self, save_path: StrPath, save_restore_connector: "SaveRestoreConnector | None" = None
@@ -82,8 +80,8 @@ class FileIO:
             return_config: Return the config, and build nothing.
             trainer: Goes to a constructor that has a parameter of this name.
             save_restore_connector: What does the work. The model keeps it for `save_to`.
-            trusted: The packages, classes and functions that the stored config may use, beyond the modules
-                that are already imported.
+            trusted: The packages, classes and functions that the stored config may import and call. Without
+                it, the config may build only `nn.Module` and `Serialization` classes that are imported.
             arguments: Constructor arguments, by name, that replace stored ones or could not be stored.
 
         Returns:
@@ -165,15 +163,11 @@ class FileIO:
             The object.
 
         Examples:
-            >>> from torch import nn
+            >>> from pathlib import Path
             >>> from neuraltypes import NeuralModule
-            >>> class Head(NeuralModule):
-            ...     def __init__(self, classes):
-            ...         super().__init__()
-            ...         self.linear = nn.Linear(4, classes)
-            >>> Head(3).to_config_file("head.yaml")
-            >>> Head.from_config_file("head.yaml").linear.out_features
-            3
+            >>> _ = Path("run.yaml").write_text("model: {_target_: torch.nn.Dropout, p: 0.2}")
+            >>> NeuralModule.from_config_file("run.yaml")
+            Dropout(p=0.2, inplace=False)
         """
         from neuraltypes.models import config_files
 
@@ -186,15 +180,12 @@ class FileIO:
             path2yaml_file: The file, which is replaced all at once.
 
         Examples:
-            >>> from torch import nn
-            >>> from neuraltypes import NeuralModule
-            >>> class Head(NeuralModule):
-            ...     def __init__(self, classes):
-            ...         super().__init__()
-            ...         self.linear = nn.Linear(4, classes)
-            >>> Head(3).to_config_file("head.yaml")
             >>> from pathlib import Path
-            >>> "classes: 3" in Path("head.yaml").read_text()
+            >>> from neuraltypes import FileIO, Serialization
+            >>> class Filter(Serialization, FileIO):
+            ...     def __init__(self, taps): ...
+            >>> Filter(9).to_config_file("filter.yaml")
+            >>> "taps: 9" in Path("filter.yaml").read_text()
             True
         """
         from neuraltypes.models import config_files
