@@ -1,5 +1,6 @@
 """A restore gives back the model that was saved: its tensors, dtypes, ties, flags, modes and outputs."""
 
+import abc
 import copy
 import random
 from collections import OrderedDict
@@ -11,6 +12,7 @@ from models.networks import CONFIG, everything, unpacked
 from torch import nn
 
 from neuraltypes import Model, NeuralModule, NeuralTypeWarning
+from neuraltypes.models.describing import describe_archive
 from neuraltypes.models.errors import WeightsMismatchError
 
 
@@ -463,6 +465,25 @@ def test_buffers_that_the_constructor_leaves_for_later_come_back(any_path):
     model.graph, model.mask = torch.rand(3, 3).to_sparse_csr(), torch.eye(3).to_sparse()
     model.save_to(any_path)
     assert everything(Fitted.restore_from(any_path)) == everything(model)
+
+
+class Rotation(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+        nn.utils.parametrizations.orthogonal(self)
+
+
+class AbstractRotation(Rotation, abc.ABC): ...
+
+
+@pytest.mark.parametrize("cls", [Rotation, AbstractRotation])
+def test_a_model_whose_class_torch_has_replaced_is_saved_as_its_own_class(cls, path):
+    model = cls()
+    model.save_to(path)
+    assert describe_archive(path).model_class == f"{__name__}.{cls.__name__}"
+    for caller in cls, type(model):
+        assert torch.equal(caller.restore_from(path).weight, model.weight)
 
 
 class Deferred(NeuralModule):

@@ -9,10 +9,11 @@ from neuraltypes.configs.values import Config
 from neuraltypes.signatures import signature_of
 
 _KIND = inspect.Parameter
+_TORCH_PREFIXES = "Parametrized", "FSDP", "Replicate", "DDP"
 
 
 class Configurable:
-    """What this package needs of `Serialization`, which is built on it."""
+    """The base of `Serialization`, by which this folder knows one without importing `models/`."""
 
     unsaved_arguments: ClassVar[tuple[str, ...]] = ()
     """The names of the constructor's arguments, such as a token, that no archive or pickle may hold."""
@@ -25,7 +26,7 @@ class Configurable:
 
 
 def unsaved_names(cls: type) -> set[str]:
-    """A subclass adds to the `unsaved_arguments` of its bases."""
+    """The `unsaved_arguments` of a class and of all its bases."""
     lists = [vars(base).get("unsaved_arguments", ()) for base in cls.__mro__]
     return {name for names in lists for name in ([names] if isinstance(names, str) else names)}
 
@@ -36,7 +37,7 @@ def initializers(cls: type) -> Iterator[FunctionType]:
 
 
 def own_signature(target: Any) -> inspect.Signature | None:
-    """Looks past constructors that pass on `*args` and `**kwargs`. None where nothing says more."""
+    """The first signature in the MRO that does more than pass on `*args` and `**kwargs`, or None."""
     is_class = isinstance(target, type)
     added: dict[str, inspect.Parameter] = {}
     for function in initializers(target) if is_class else filter(inspect.isfunction, [target]):
@@ -96,7 +97,7 @@ def accepts(target: Any, args: list[Any], keywords: Config) -> bool:
 
 
 def has_own(target: Any, method: str) -> bool:
-    """Whether a class has this method, and from elsewhere than this package."""
+    """Whether a class overrides this method of ours."""
     owners = [base for base in getattr(target, "__mro__", ()) if method in vars(base)]
     return bool(owners) and not owners[0].__module__.startswith("neuraltypes.")
 
@@ -107,5 +108,15 @@ def require_config(cls: type) -> None:
 
 
 def class_of(model: object) -> type:
+    return users_class(type(model))
+
+
+def users_class(cls: type) -> type:
     """The user's class, and not the subclass that FSDP or a parametrization has put in its place."""
-    return next(base for base in type(model).__mro__ if not base.__module__.startswith("torch."))
+
+    def is_torchs(base: type) -> bool:
+        # A class that `type()` derives from an abstract base class says that it is from `abc`.
+        is_generated = base.__module__ == "abc" and base.__name__.startswith(_TORCH_PREFIXES)
+        return is_generated or base.__module__.startswith("torch.")
+
+    return next(base for base in cls.__mro__ if not is_torchs(base))

@@ -16,7 +16,7 @@ from neuraltypes.archives.archive import Archive, open_archive
 from neuraltypes.archives.loading import Build, Hooks, Loader, LoadResult, loading
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import containers
-from neuraltypes.configs.constructors import class_of, unsaved_names
+from neuraltypes.configs.constructors import class_of, unsaved_names, users_class
 from neuraltypes.configs.trust import Trust, name_of
 from neuraltypes.configs.values import Config, Override, Trusted
 from neuraltypes.models import overrides, ranks, restoring, saving
@@ -68,7 +68,7 @@ class SaveRestoreConnector:
             if return_config:
                 return containers.dict_config(choice.config)
             archive.verify_files()
-            trust = Trust.of(archive.source, calling_cls, trusted, choice.vouched)
+            trust = Trust.of(archive.source, users_class(calling_cls), trusted, choice.vouched)
             target = restoring.chosen_class(archive, choice.config, trust)
             unpacker = Unpacker(archive, choice.vouched)
             config = unpacker.localized(choice.config)
@@ -101,7 +101,7 @@ class SaveRestoreConnector:
 
 
 def hooks_of(connector: Any, stock: type, config: Callable[[], Config]) -> Hooks:
-    """A connector's steps. Those that it inherits from `stock` are known to look at no tensor's values."""
+    """A connector's loading methods. `stock` is the base class whose own versions read no tensor's values."""
 
     def is_from(base: type, hook: str) -> bool:
         return getattr(getattr(connector, hook), "__func__", None) is getattr(base, hook)
@@ -143,7 +143,7 @@ def _as_saved(
         return None
     given = {name: value for name, value in choice.arguments.items() if name in _lacking(archive, model)}
     for device in torch.device("meta"), nullcontext():  # some constructors need the values of their tensors
-        # A config may be overridden just because it no longer builds.
+        # The stored config may fail: that can be why the user overrides it.
         with suppress(Exception), torch.random.fork_rng(devices=[]):
             stored = overrides.choose(archive, None, copy.deepcopy(given))  # the constructor may change them
             unpacker = Unpacker(archive, stored.vouched)
