@@ -115,7 +115,7 @@ def test_eight_processes_share_one_download_even_if_the_first_try_breaks_off(ser
     server.replies["/tiny.nemo"] = slowly
     program = """
         import multiprocessing, sys
-        import neuraltypes.models.downloads
+        import neuraltypes.models.connector, neuraltypes.models.downloads
         from models.networks import Net
         from neuraltypes import ModelError, PretrainedModelInfo
 

@@ -1,4 +1,4 @@
-"""Work that goes on beside a save or a restore."""
+"""Runs a function in a background thread during a save or a restore."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 
 def in_background[T](work: Callable[[], T]) -> Future[T]:
-    """Start `work` in a thread. An executor would refuse to while Python exits, when many programs save."""
+    """Start `work` in a thread. Unlike an executor, this works in an `atexit` handler."""
     future = Future[T]()
 
     def run() -> None:

@@ -24,7 +24,7 @@ from neuraltypes.models.errors import ArchiveError, UntrustedError
 
 _LARGE = 2**14
 _LOCAL_HEADER = struct.Struct("<26xHH")
-_BLIND_GLOBALS = re.compile(
+_DEFERRABLE_GLOBALS = re.compile(
     r"collections OrderedDict|torch\._utils _rebuild_(tensor_v2|tensor_v3|parameter)"
     r"|torch(\.storage)? \w+Storage|torch (b?float|u?int|complex)\d\w*"
 )
@@ -75,7 +75,7 @@ class CheckpointReader(WeightsReader):
         if self._checksum not in (None, _frame_checksum(file, records)):
             raise self._damage("a checksum does not match")
         self._protocol = _protocol(pickled)
-        can_wait = order == sys.byteorder.encode() and _unpickles_blindly(pickled)
+        can_wait = order == sys.byteorder.encode() and _ignores_values(pickled)
         large = {
             r for name, r in records.items() if can_wait and name.startswith("data/") and r.size >= _LARGE
         }
@@ -165,17 +165,17 @@ def _protocol(pickled: bytes) -> int:
     return pickled[1] if len(pickled) > 1 and pickled.startswith(pickle.PROTO) else 1
 
 
-def _unpickles_blindly(pickled: bytes) -> bool:
-    """Sparse and quantized tensors, and classes that the user allows, may look at values as they load."""
+def _ignores_values(pickled: bytes) -> bool:
+    """Whether unpickling reads no tensor's values. Sparse tensors and the user's `safe_globals` may."""
     try:
         names = {name for operation, name, _ in pickletools.genops(pickled) if "GLOBAL" in operation.name}
     except ValueError:
         return False
-    return all(_BLIND_GLOBALS.fullmatch(str(name)) for name in names)
+    return all(_DEFERRABLE_GLOBALS.fullmatch(str(name)) for name in names)
 
 
 def _with_one_dtype_per_storage(state: State) -> State:
-    """torch cannot save views of one storage that differ in dtype. The manifest has a restore join them."""
+    """Copy the views whose dtype differs from their storage's, which torch refuses. A restore ties them."""
     dtypes: dict[UntypedStorage, torch.dtype] = {}
 
     def clashes(value: Any) -> bool:
@@ -185,7 +185,7 @@ def _with_one_dtype_per_storage(state: State) -> State:
 
 
 class _Skipping(io.RawIOBase):
-    """A file that only pretends to read a large record, and says which one it was."""
+    """A file that skips over a large record instead of reading it, and keeps that record in `skipped`."""
 
     def __init__(self, file: Window, records: Mapping[int, Record]) -> None:
         self._file, self._records = file, records

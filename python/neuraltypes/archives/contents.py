@@ -1,4 +1,4 @@
-"""What a writer is given."""
+"""The contents of an archive, as the writer of either format takes them."""
 
 import hashlib
 from collections.abc import Iterator, Mapping

@@ -49,12 +49,12 @@ class LoadResult(NamedTuple):
 
 
 class Hooks(NamedTuple):
-    """A connector's steps."""
+    """A connector's `modify_state_dict` and `load_instance_with_state_dict`."""
 
     modify: Callable[[State], State]
     load: Callable[[nn.Module, State, bool], Any]
     are_stock: bool
-    """Whether they are known to look at no tensor's values."""
+    """Whether neither is overridden, so that neither reads a tensor's values."""
 
 
 class Build(enum.Enum):
@@ -242,7 +242,7 @@ class Loader:
 
 @contextmanager
 def loading(archive: Archive) -> Iterator[Loader]:
-    """Build and load the model inside this. If the block ends well, all the weights were sound."""
+    """Build and load the model inside this block. It raises at the end if a checksum was wrong."""
     reader = open_weights(archive)
     loader = Loader(archive, reader, reader.outline())
     with reader.reading():

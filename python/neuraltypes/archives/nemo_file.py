@@ -41,7 +41,7 @@ def write_nemo(path: StrPath, contents: Contents, advance: Advance) -> None:
 
 @contextmanager
 def _member(file: BinaryIO, name: str) -> Iterator[None]:
-    """Makes what the block writes a member. A GNU header's length does not depend on the size in it."""
+    """Wrap what the block writes as a member. Its GNU header has a fixed length, and gets the size last."""
     entry = tarfile.TarInfo(name)
     entry.mtime = int(time.time())
     header_start = file.tell()
@@ -56,7 +56,7 @@ def _member(file: BinaryIO, name: str) -> Iterator[None]:
 
 
 class _EagerWriter:
-    """Has the disk take what is written while torch computes the next checksums, not only at the end."""
+    """Starts the write-back of each chunk at once, so that the final sync has little left to do."""
 
     def __init__(self, file: BinaryIO, advance: Advance) -> None:
         self._file, self._advance = file, advance

@@ -12,7 +12,8 @@ from neuraltypes.archives.tensor_memory import is_dense
 def allocate_buffers(model: nn.Module, outline: State) -> None:
     """Replace each buffer that `load_state_dict` could not copy into: None, an empty one or a sparse one."""
     for module, name, saved in _saved_tensors(model, outline):
-        if name not in module._buffers or nn.parameter.is_lazy(built := module._buffers[name]):
+        built = module._buffers.get(name)
+        if name not in module._buffers or isinstance(built, nn.UninitializedBuffer):
             continue
         device = torch.get_default_device() if built is None else built.device
         if saved.layout is not torch.strided and (built is None or built.shape in (saved.shape, (0,))):

@@ -9,7 +9,7 @@ from pathlib import Path
 from neuraltypes.archives.background import in_background
 
 type Advance = Callable[[int], object]
-"""Is told how many more bytes are done."""
+"""Called with the number of bytes done since the last call."""
 
 _LARGE = 2**28
 """A bar for this many bytes appears at once. Any other appears after a second."""

@@ -244,7 +244,7 @@ def set_flags(model: nn.Module, saved: Structure) -> None:
 
 
 def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:
-    """Give the non-persistent buffers their saved values. One that has grown, as a cache does, is left."""
+    """Give the non-persistent buffers their saved values, except those that have grown, such as caches."""
     slots = _slots(model)
     for name, built in _entries(slots).items():
         entry, slot = saved.tensors.get(name), slots[name]

@@ -43,6 +43,6 @@ def memory_of(owner: Tensor | torch.UntypedStorage) -> memoryview:
 
 
 def view_of(tensor: Tensor) -> tuple[object, ...]:
-    """Is equal for two dense tensors that show the same memory in the same way."""
+    """A key that is equal for two dense tensors if they are the same view of the same storage."""
     place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     return *place, tensor.dtype, tensor.is_conj(), tensor.is_neg()

@@ -1,8 +1,8 @@
-"""What the readers of weights share: each tensor is read only when it has somewhere to go, and is checked.
+"""The base of both readers of weights. It reads each tensor only when it is needed, and checks its CRC.
 
 The libraries' own readers check no checksums, and put every tensor in new memory, from which it is copied
-into the model. Here a reader first gives an outline of the state dict. The bytes of each large tensor are
-then read straight into the model's parameter, so a restore needs no second copy of the weights.
+into the model. Here a reader first gives an *outline*: the state dict, with its large tensors allocated but
+not filled. Their bytes are then read straight into the model, so a restore needs no second copy of them.
 """
 
 import threading
@@ -30,7 +30,7 @@ _WORTH_A_THREAD = 2**24
 
 @dataclass(frozen=True)
 class Record:
-    """A stretch of the file, such as the bytes of one storage."""
+    """A range of the file, such as the bytes of one storage."""
 
     start: int
     size: int
@@ -60,7 +60,7 @@ class WeightsReader(ABC):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Put this around the work that follows `outline`. If it ends well, all that was read is sound.
+        """Put this around the work that follows `outline`. It raises at the end if a checksum was wrong.
 
         A thread checks the records meanwhile, which also has the disk busy while a constructor runs.
         """

@@ -31,11 +31,11 @@ _FACTORIES = {
     *("empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full", "eye"),
     *("rand", "randn", "randint", "randperm", "normal", "arange", "linspace", "logspace"),
 }
-"""What these would allocate is worked out from their arguments, since constructors call them so often."""
+"""Constructors call these often, so their sizes come from their arguments, not from a meta-device call."""
 
 
 class Budget(TorchFunctionMode):
-    """Inside this, the step that goes past the limit raises `refusal(what it has built)`."""
+    """Inside this mode, the call that exceeds a limit raises `refusal(description)`."""
 
     def __init__(self, tensors: int, nbytes: int, refusal: Callable[[str], Exception]) -> None:
         """The archive holds `tensors` tensors in `nbytes` bytes."""
@@ -81,14 +81,14 @@ class Budget(TorchFunctionMode):
         else:
             more = _may_allocate(name, args, kwargs, tensors)
         if self._bytes + more > self._max_bytes and not _is_for_meta(kwargs):
-            more = more if name in _FACTORIES else _rehearsed_bytes(func, args, kwargs)
+            more = more if name in _FACTORIES else _bytes_on_meta(func, args, kwargs)
             if more:  # After a refusal, the exit of a `no_grad` block comes here too, and it must run.
                 self._check(more)
 
     def _add_part(self, frame: FrameType) -> None:
         if threading.get_ident() == self._thread:
             self._calls[frame.f_code.co_name] += 1
-            self._modules = max(self._calls.values())  # most are both made and added
+            self._modules = max(self._calls.values())  # not the sum: most are made and then added
             self._check(0)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
@@ -133,7 +133,7 @@ def _may_allocate(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Te
     return 8 * math.prod(map(float, lengths))
 
 
-def _rehearsed_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+def _bytes_on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The new memory in the result of one of torch's operators, from a call on the meta device."""
     if not (only_computes(func) or inspect.ismethoddescriptor(func)):
         return 0

@@ -42,7 +42,7 @@ _STORED_DEFAULTS: ContextVar[Mapping[str, Any] | None] = ContextVar("stored defa
 
 
 def build(caller: type, config: Config, trainer: object) -> Any:
-    """What `caller.from_config_dict` gives."""
+    """Do the work of `caller.from_config_dict`."""
     config = modernized(config)
     name = named_by(config)
     if name is None or name == name_of(caller):
@@ -65,7 +65,7 @@ def unwrapped(config: Config) -> Config:
 
 
 def most_specific(caller: type, named: Callable[..., Any]) -> Callable[..., Any]:
-    """A calling subclass wins over its base."""
+    """The calling class if it is a subclass of the one that the config names, or else the named one."""
     return caller if isinstance(named, type) and issubclass(caller, named) else named
 
 
@@ -101,7 +101,7 @@ def restore(
     note = check_note(config.get(TYPES))
     is_own = has_own(target, "from_config_dict")
     defaults = {**(_STORED_DEFAULTS.get() or {}), **note.get("parts", {})}
-    if is_own:  # it may hand the config on to ours, which then has no note
+    if is_own:  # it may pass the config, without the note, on to our `from_config_dict`
         defaults[name_of(target)] = note.get("defaults", {})
     token = _STORED_DEFAULTS.set(defaults)
     try:
@@ -182,7 +182,7 @@ class _Call:
         return self._rebuilder.typed(config, self.note, place)
 
     def run(self, args: list[Any], keywords: Config, config: Config | None = None) -> Any:
-        """What is built keeps `config` as its origin, or else its arguments."""
+        """Make the call. The result records `config` as its origin or, without one, its arguments."""
         target, keywords = self.target, keywords | self.extra
         if not (isinstance(target, type) and issubclass(target, Configurable)):
             built = self._invoke(args, keywords, {})
@@ -204,7 +204,7 @@ class _Call:
         return [parameter.name for parameter in positional_parameters(self.target)[:count]] if count else []
 
     def _by_position(self, count: int, defaults: Config) -> list[Any]:
-        """Takes out the defaults that no keyword can set, as the arguments after the first `count`."""
+        """Pop the positional-only `defaults`, and return the arguments that follow the first `count`."""
         if not defaults:
             return []
         rest = [p for p in positional_parameters(self.target)[count:] if p.kind is p.POSITIONAL_ONLY]
@@ -212,7 +212,7 @@ class _Call:
         return [defaults.pop(p.name, p.default) for p in rest if is_needed]
 
     def _changed_defaults(self, passed: set[str]) -> Config:
-        """The stored defaults that the constructor still takes, and no longer has."""
+        """The stored defaults that differ from today's, for the parameters that the constructor still has."""
         stored = self.note.get("defaults") or (_STORED_DEFAULTS.get() or {}).get(name_of(self.target), {})
         now = origins.current_defaults(self.target)
         return {
@@ -227,7 +227,7 @@ class _Call:
         try:
             return self.target(*args, **keywords, **defaults)
         except TypeError as error:
-            # A base's default plays no part where the subclass passes that argument by position.
+            # Drop a base class's default if the subclass passes that argument by position.
             for name in defaults:
                 if "multiple values" in str(error) and str(error).endswith(repr(name)):
                     del defaults[name]
@@ -282,9 +282,9 @@ def _directives(node: Config, place: Place, convert: str) -> tuple[str, bool, bo
 
 
 def _nested(node: Any, place: Place, convert: str, is_recursive: bool, *, is_needed: bool) -> Any:
-    """The value with its targets built. If it `is_needed`, no container will report that it is missing."""
+    """The value with its targets built. If it `is_needed`, a `???` raises here, and not when it is read."""
     trust = IN_FORCE.get()
-    # In an archive it is a value that the constructor was given, such as an unknown word's label.
+    # In an archive, `???` is text that the constructor was given, such as the label of an unknown word.
     if is_needed and is_missing(node) and (trust is None or node in trust.vouched):
         raise ConfigError(f"{dotted(place)} is ???: it needs a value")
     if not is_container(node):

@@ -38,7 +38,7 @@ OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _ESCAPES_MISSING = OmegaConf.create(["\\???"])[0] == MISSING
 _TUPLE: Any = type(OmegaConf.to_container(OmegaConf.create([()]))[0])  # type: ignore[index]
 _MAPPINGS = dict, MappingProxyType, ChainMap, UserDict
-"""Any other `Mapping` may be a data set or a file, which reading would load."""
+"""The mappings that are converted. Any other may be a lazy data set or a file, which would be loaded."""
 
 
 def from_user(config: object) -> Config:

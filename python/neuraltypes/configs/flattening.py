@@ -72,12 +72,12 @@ def flatten_arguments(arguments: Mapping[Any, Any]) -> tuple[Config, dict[str, N
 
 
 def flatten(value: object) -> Flat:
-    """It never raises: the note of a value that cannot be stored says why."""
+    """A value's plain form and its note. If it cannot be stored, the note says why, and nothing is raised."""
     return _Flattener(SCALARS).whole(value)
 
 
 def flatten_for_json(value: object) -> Flat:
-    """For a value that is kept inside a note, where there are no bytes and all keys are text."""
+    """Like `flatten`, for a value inside a note. JSON has no bytes, and only strings as keys."""
     return _Flattener(SCALARS - {bytes}).whole(value)
 
 
@@ -91,7 +91,7 @@ class _Flattener:
 
     def whole(self, value: object) -> Flat:
         try:
-            self._charge([value])
+            self._count([value])
             return self._flat(value)
         except _TooLargeError:
             return unstored(TOO_LARGE)
@@ -110,7 +110,7 @@ class _Flattener:
             return self._by_type(value)
         except _TooLargeError:
             raise
-        except Exception as error:  # noqa: BLE001  (whatever it is, it matters only to a save)
+        except Exception as error:  # noqa: BLE001  (a constructor must not fail; a save reports it)
             return unstored(str(error) or type(error).__name__)
         finally:
             self._enclosing.remove(id(value))
@@ -154,7 +154,7 @@ class _Flattener:
             raise ConfigError(f"the function {value.__qualname__} cannot be imported by its name")
         raise ConfigError(f"a config cannot hold a value of type {cls.__name__}")
 
-    def _charge(self, items: Collection[Any]) -> bool:
+    def _count(self, items: Collection[Any]) -> bool:
         """Count the items towards the limits. Returns whether they are all scalars."""
         self._values += len(items)
         if self._values > MAX_CONFIG_VALUES:
@@ -168,14 +168,14 @@ class _Flattener:
         return types <= self._scalars
 
     def _sequence(self, items: Collection[object], note: Note) -> tuple[list[Any], Note]:
-        if self._charge(items):
+        if self._count(items):
             return list(items), note
         flats = list(map(self._flat, items))
         notes = {str(index): inner for index, (_, inner) in enumerate(flats) if inner}
         return [value for value, _ in flats], note | {"items": notes} if notes else note
 
     def _mapping(self, items: Mapping[Any, Any], note: Note) -> tuple[Any, Note]:
-        is_flat, kinds = self._charge(items.values()), set(map(type, items))
+        is_flat, kinds = self._count(items.values()), set(map(type, items))
         if not kinds <= self._keys or (len(kinds) > 1 and len(set(map(str, items))) < len(items)):
             return self._sequence([list(pair) for pair in items.items()], note | {"pairs": True})
         values, notes = dict(items), {}
@@ -258,7 +258,7 @@ class _Flattener:
 
 
 def _layer_arguments(layer: nn.Module) -> Config:
-    """torch's containers, and layers with no weights, such as `nn.GELU()`, show what built them."""
+    """The constructor arguments of one of torch's containers, or of a layer with no weights."""
     cls, children = type(layer), layer._modules
     parameters = keyword_parameters(cls)
     buffers = [tensor for name, tensor in layer._buffers.items() if name not in parameters]

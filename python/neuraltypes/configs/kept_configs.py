@@ -18,7 +18,7 @@ from neuraltypes.torch_internals.call_events import on_calls
 
 
 def flat(model: Any, cls: type) -> Flat | None:
-    """None for an object that keeps no config."""
+    """The kept config, flattened, or None if the object keeps none."""
     if (kept := _kept(model, cls)) is None:
         return None
     edits = vars(model).get("_cfg_edits")
@@ -46,10 +46,10 @@ def watch_constructor(model: Any, origin: origins.Origin, name: str) -> None:
 
 
 def _record_edits(model: Any, name: str, given: Flat) -> None:
-    # No property is asked: the constructor may have raised.
+    # This avoids properties, which may fail if the constructor has raised.
     kept = vars(model).get("_cfg", vars(model).get("cfg") if name == "cfg" else None)
     left = flatten(kept)[0]
-    # With one of these keys, it describes the whole call and not this argument.
+    # A kept config that has gained one of these keys describes the whole call, not this argument.
     if isinstance(left, dict) and not {"_target_", name} & (left.keys() - given[0].keys()):
         left = origins.scrubbed(({name: left}, {}), type(model))[0][name]
         if _undone((left, None), left, given)[0] != left:

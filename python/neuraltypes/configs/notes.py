@@ -179,12 +179,12 @@ def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
 
 def unstored(why: str) -> tuple[str, Note]:
     """What stands in for a value that cannot be stored."""
-    # The reason may quote the value, and must not be refused in its place.
+    # The reason may quote the value, so remove whatever a reader would refuse.
     return MISSING, {"type": "unstored", "why": why.replace("${", "$ {").encode(errors="replace").decode()}
 
 
 def check_note(note: Any, depth: int = 0) -> Note:
-    """The note, or an empty one for None. It comes from a file, so it may be anything."""
+    """Validate a note that came from a file. None gives an empty note."""
     if note is None:
         return {}
     is_valid = isinstance(note, dict) and "type" in note and depth <= 2 * MAX_CONFIG_DEPTH

@@ -73,7 +73,7 @@ def unsaved_places(names: set[str]) -> list[list[str]]:
 
 
 def origin_of(model: Any, cls: type) -> Origin | None:
-    """None for an object that compiled code made."""
+    """The recorded origin. It is None if the object was constructed inside `torch.compile`."""
     match model._origin:
         # The first two are in pickles from 0.1.0, which kept no types and no defaults.
         case dict(config):
@@ -122,6 +122,7 @@ def _named(constructor: _Constructor, args: tuple[Any, ...]) -> Config:
 
 
 def _blanked(constructor: _Constructor, args: list[Any]) -> list[Any]:
+    """Positional arguments, with None for each unsaved one."""
     hidden = {index for index, name in enumerate(constructor.positional) if name in constructor.unsaved}
     return [None if index in hidden else value for index, value in enumerate(args)]
 

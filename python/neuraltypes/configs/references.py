@@ -39,7 +39,7 @@ def read(data: bytes, source: str) -> Config:
 
 
 def refuse_resolvers(config: Config, source: str) -> None:
-    """Even an escaped one is refused: it would run in a constructor that copies its config."""
+    """Raise for a resolver call. Even an escaped one would run if a constructor copied its config."""
     for place, text in texts(config):
         if calls_resolver(text):
             raise UntrustedError(

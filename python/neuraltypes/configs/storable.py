@@ -26,23 +26,25 @@ from neuraltypes.configs.values import (
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Checker:
+class Sanitizer:
     """Copies a flat config. What no reader would accept is marked as unstored in the copy."""
 
     def __init__(self, unregistered: set[str], *, is_archive: bool = True) -> None:
+        """`unregistered` names the classes of modules whose weights are not in the state dict."""
         self.unstored: dict[str, str] = {}
+        """The arguments that were left out, with the reason."""
         self.local: dict[str, str] = {}
-        """What only this process can restore."""
+        """The arguments whose classes only this process can find, with the reason."""
         self._unregistered, self._is_archive = unregistered, is_archive
         self._values = self._bytes = self._note_bytes = 0
         self._ids: dict[int, int] = {}
 
-    def top(self, config: Config, note: Note, place: Place) -> Origin:
+    def sanitized(self, config: Config, note: Note, place: Place) -> Origin:
         if note["type"] == "unstored":
             self.unstored["cfg" if place else "NAME"] = note["why"]
         self._note_local(note.get("class"), place)
         if not all(map(_is_unicode, config)):
-            return self.top({}, note | unstored("one of its keys is no Unicode text")[1], place)
+            return self.sanitized({}, note | unstored("one of its keys is no Unicode text")[1], place)
         values, items = {}, {}
         for key, value in config.items():
             before = self._values, self._bytes, self._note_bytes

@@ -12,17 +12,17 @@ from neuraltypes.configs.constructors import Configurable, accepts, class_of, ha
 from neuraltypes.configs.flattening import flatten
 from neuraltypes.configs.notes import TYPES, Flat, Note, is_record, note_at, notes_in, unstored
 from neuraltypes.configs.origins import Origin
-from neuraltypes.configs.storable import Checker
+from neuraltypes.configs.storable import Sanitizer
 from neuraltypes.configs.trust import is_dotted_name, name_of, remember
 from neuraltypes.configs.values import Config, is_missing, texts
 from neuraltypes.models.errors import ConfigError
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
-_SPELLED_IN_YAML = {
+_PLAIN_IS_ENOUGH = {
     *("call", "config", "dict", "OrderedDict", "defaultdict", "mappingproxy", "dataclass", "structured"),
     *("list", "tuple", "Size", "path", "str", "int", "float"),
 }
-"""The types whose plain form serves a constructor in their place, as it does under Hydra."""
+"""The types for which a constructor can be given the plain value instead, as Hydra would give it."""
 
 
 @dataclass(frozen=True)
@@ -47,25 +47,25 @@ class StoredConfig:
 
 
 def config_to_store(model: Any) -> StoredConfig:
-    """What cannot be stored is marked and listed. It does not make this raise."""
+    """The config for an archive. An argument that cannot be stored is listed in the result, not raised."""
     require_config(type(model))
     config, note = _for_class(flat_config(model), class_of(model))
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if parts := _defaults_of_parts(modules[1:]):
         note = note | {"parts": parts}
     has_modules = sum("owner" in inner for inner in notes_in(note)) > 1
-    checker = Checker(_unregistered_classes(modules) if has_modules else set())
+    sanitizer = Sanitizer(_unregistered_classes(modules) if has_modules else set())
     is_cfg = "_target_" not in config and takes(class_of(model), "cfg")
-    config, note = checker.top(config, note, ("cfg",) if is_cfg else ())
-    return StoredConfig(config, note, checker.unstored | checker.local)
+    config, note = sanitizer.sanitized(config, note, ("cfg",) if is_cfg else ())
+    return StoredConfig(config, note, sanitizer.unstored | sanitizer.local)
 
 
 def config_for_user(model: Any, *, is_overridable: bool = False) -> Config:
     """What `to_config_dict` holds. If `is_overridable`, the class's own version of that method is asked."""
     require_config(type(model))
-    checker = Checker(set(), is_archive=False)
-    config, note = checker.top(*flat_config(model, is_overridable=is_overridable), ())
-    for name, why in checker.unstored.items():
+    sanitizer = Sanitizer(set(), is_archive=False)
+    config, note = sanitizer.sanitized(*flat_config(model, is_overridable=is_overridable), ())
+    for name, why in sanitizer.unstored.items():
         raise ConfigError(
             f"{class_of(model).__name__} has no config, because of its argument {name!r}: {why}. "
             "Build it with from_config_dict, or have its constructor set self._cfg"
@@ -76,13 +76,13 @@ def config_for_user(model: Any, *, is_overridable: bool = False) -> Config:
 def with_types(config: Config, note: Note | None) -> Config:
     """The config, with its note under `_types_` if its plain values would mislead a constructor."""
 
-    def is_spelled(inner: Note) -> bool:
+    def is_plain_enough(inner: Note) -> bool:
         is_scalar = array_values.is_scalar(inner) and "complex" not in inner.get("dtype", "complex")
         is_special = "pairs" in inner or "state" in inner or (inner is not note and "owner" in inner)
         is_named_tuple = inner["type"] == "tuple" and "class" in inner
-        return (inner["type"] in _SPELLED_IN_YAML or is_scalar) and not is_special and not is_named_tuple
+        return (inner["type"] in _PLAIN_IS_ENOUGH or is_scalar) and not is_special and not is_named_tuple
 
-    return config if all(map(is_spelled, notes_in(note))) else config | {TYPES: note}
+    return config if all(map(is_plain_enough, notes_in(note))) else config | {TYPES: note}
 
 
 def flat_config(model: Any, *, is_overridable: bool = True) -> Origin:
@@ -112,7 +112,7 @@ def _own_config(model: Any, origin: Origin | None) -> Origin:
 
 
 def _as_called(config: Config, note: Note | None, origin: Origin | None) -> Origin:
-    """Keywords that the object gives itself. Those that equal its arguments have the types that these had."""
+    """Add a note to keywords that the object supplies. One that equals its argument gets that one's type."""
     given, known = origin or ({}, {})
     same = {str(key): note_at(known, key) for key in config if key in given and given[key] == config[key]}
     items = (note or {}).get("items", {}) | {key: inner for key, inner in same.items() if inner}
@@ -132,7 +132,7 @@ def _from_kept(kept: Flat, origin: Origin | None, cls: type) -> Origin:
     takes_cfg = takes(cls, "cfg")
     name = "config" if takes(cls, "config") and not takes_cfg else "cfg"
     values, whole = origin or ({}, {"type": "call"})
-    if "_target_" in config:  # it builds this object, unless it is only the argument of that name
+    if "_target_" in config:  # the config describes this object, unless it is just the `cfg` argument
         is_whole = name in config or not (takes_cfg or name in values)
     else:
         is_whole = not takes_cfg and _is_keywords(config, cls)
@@ -157,7 +157,7 @@ def _as_given(kept: Origin, given: Origin) -> Origin:
     if len(kinds) == 1 or any(inner["type"] == "unstored" for inner in notes_in(given_note)):
         return kept
     if not given_values.keys() <= values.keys():
-        return given  # what is kept is no version of it
+        return given  # the kept config was not made from the argument
     same = [key for key in given_values if values[key] == given_values[key]]
     items = note.get("items", {}) | {str(key): note_at(given_note, key) for key in same}
     return values, given_note | {"items": {key: inner for key, inner in items.items() if inner}}
@@ -185,7 +185,7 @@ def _from_origin(origin: Origin | None, cls: type) -> Origin:
         return cfg, cfg_note  # type: ignore[return-value]
     config: Config = {"_target_": name_of(cls)}
     if any(isinstance(value, dict | list) for value in values.values()):
-        # These matter to one who builds the config without its note.
+        # These directives are for Hydra and NeMo, which build the config without its note.
         is_dotted = any("omegaconf" in inner or inner["type"] == "dataclass" for inner in notes_in(note))
         config |= {"_recursive_": False, "_convert_": "none" if is_dotted else "all"}
     return config | values, note
@@ -219,7 +219,7 @@ def _defaults_of_parts(modules: list[nn.Module]) -> dict[str, Any]:
 
 
 def _unregistered_classes(modules: list[nn.Module]) -> set[str]:
-    """Those of the modules that a model holds, in a list or a record, whose weights it does not save."""
+    """The classes of the modules whose weights are not saved, since they are in a list or a record."""
     registered, found = set(map(id, modules)), set()
     queue = [value for module in modules for key, value in vars(module).items() if key != "_origin"]
     for value in queue:

@@ -1,4 +1,4 @@
-"""Finds what a dotted name stands for, within what an archive is allowed to import and to build."""
+"""Resolves dotted names, and limits what an archive may import, build and pass to a constructor."""
 
 import importlib
 import importlib.util
@@ -21,7 +21,7 @@ from neuraltypes.models.errors import ConfigError, UntrustedError
 
 _ABSENT = object()
 _LOCAL_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-"""The classes that arguments have had, and that no import leads to, such as those defined in a function."""
+"""The classes of recorded arguments that cannot be imported, such as those defined in a function."""
 _TRANSFORMERS_CONFIG = re.compile(r"transformers\.models(\.\w+(\.configuration_\w+)?)?")
 """transformers imports these only on demand, as it does itself for the `model_type` in any config.json."""
 
@@ -35,9 +35,9 @@ class Trust:
     packages: tuple[str, ...]
     objects: tuple[object, ...]
     vouched: frozenset[str]
-    """The texts that the user wrote, in an override. A name among them may be anything."""
+    """The strings that the user wrote in an override or in `arguments`. They are not restricted."""
     enclosing: tuple[type, ...] = ()
-    """The calling classes of the restores that this one is a part of."""
+    """The calling classes of the outer restores, if a constructor has started this one."""
     is_packed: Callable[[str], object] = lambda path: False
     """Whether a file came out of the archive, and so is as untrusted as its config."""
 
@@ -98,12 +98,12 @@ class Trust:
 
 
 IN_FORCE: ContextVar[Trust | None] = ContextVar("trust", default=None)
-"""Set while a model is being restored, so that it also binds the configs that constructors build."""
+"""Set during a restore, so that the limits also apply to the configs that constructors build."""
 
 
 def name_of(target: Any) -> str:
     """The dotted name of where a class or function was defined."""
-    name = "__name__" if inspect.isbuiltin(target) else "__qualname__"  # torch's are in a class that it hides
+    name = "__name__" if inspect.isbuiltin(target) else "__qualname__"  # torch's name a private class
     return f"{getattr(target, '__module__', None)}.{getattr(target, name, '')}"
 
 
@@ -151,7 +151,7 @@ def find(name: object, trust: Trust | None) -> Callable[..., Any]:
         if name_of(known) == name:  # this also finds a class that was defined inside a function
             return known  # type: ignore[return-value]
     for known in already_imported(name), _LOCAL_CLASSES.get(str(name)):
-        if isinstance(known, type):  # it may have a name that no import could, as pydantic's `Box[int]` has
+        if isinstance(known, type):  # its name need not be an identifier, as with pydantic's `Box[int]`
             return known
     if not isinstance(name, str) or not is_dotted_name(name):
         raise ConfigError(f"{name!r} is not the name of a class that can be imported, like torch.nn.Linear")
@@ -188,16 +188,16 @@ def is_dotted_name(value: object) -> bool:
 
 def _member(owner: object, part: str, name: str, trust: Trust | None) -> object:
     # A module's __getattr__ may import, and any other object's may do anything.
-    is_open = trust is None or (
+    may_run_code = trust is None or (
         isinstance(owner, ModuleType) and trust.may_import(f"{owner.__name__}.{part}")
     )
-    found = getattr(owner, part, _ABSENT) if is_open else _static_member(owner, part, _ABSENT)
+    found = getattr(owner, part, _ABSENT) if may_run_code else _static_member(owner, part, _ABSENT)
     if found is not _ABSENT:
         return found
     if isinstance(owner, ModuleType):
         module = f"{owner.__name__}.{part}"
         is_lazy = "__getattr__" in vars(owner) or hasattr(type(owner), "__getattr__")
-        if trust and is_lazy and not is_open:
+        if trust and is_lazy and not may_run_code:
             raise trust.refusal(f"import {module}", name.partition(".")[0])
         if "__path__" in vars(owner):
             return _module(module, name, trust)

@@ -27,7 +27,7 @@ class _Loader(_SafeLoader):  # type: ignore[misc]
         self._seen: set[yaml.Node] = set()
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        # Once merges are flattened into a mapping, its keys repeat for good reason.
+        # Check each mapping once, before `<<` merges add keys that may legally repeat.
         if node not in self._seen:
             self._seen.add(node)
             _check_keys(node)
@@ -116,7 +116,7 @@ def _measure(data: bytes) -> None:
             count += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, count))
-            sizes[event.anchor] = MAX_CONFIG_VALUES  # what holds itself has no end
+            sizes[event.anchor] = MAX_CONFIG_VALUES  # an alias inside its own anchor is infinite
             count += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = unclosed.pop()

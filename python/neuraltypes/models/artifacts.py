@@ -74,7 +74,7 @@ class Artifact:
     """The file's path, relative to `folder` if there is one."""
     folder: Folder | None
     spellings: frozenset[str] = frozenset()
-    """What the config or the constructor has called the file, or the files that it replaced."""
+    """The paths by which the config or the constructor has named this file, or one that it replaced."""
     snapshot: bytes | tuple[int, str] | None = field(default=None, repr=False)
     """The file as it was when it was registered: its bytes or, if it is large, its size and its SHA-256."""
 
@@ -167,7 +167,7 @@ def pack(model: Any, config: Config) -> tuple[dict[str, Source], dict[str, str]]
 
 
 def digest(key: str, spelling: str) -> str:
-    """A digest keeps the paths of the machine that saved a model out of its archive."""
+    """The manifest's key for a `register_artifact` call. It is a hash, so that no local path is saved."""
     return hashlib.sha256(f"{key}\0{spelling}".encode(errors="surrogateescape")).hexdigest()[:32]
 
 
@@ -216,9 +216,8 @@ class _Files:
     def add(self, artifact: Artifact) -> str:
         source, name = artifact.source(), os.fsencode(artifact.path.name).decode(errors="replace")
         prefix = checksum_of(source)[:32]
-        while (
-            f"{ARTIFACT_PREFIX}{prefix}_{name}" in self._texts
-        ):  # a restore would take that text for the file
+        # If the config already has this text, a restore would take it for the file.
+        while f"{ARTIFACT_PREFIX}{prefix}_{name}" in self._texts:
             prefix = digest(prefix, name)
         self.sources[f"{prefix}_{name}"] = source
         return f"{prefix}_{name}"

@@ -110,7 +110,7 @@ def _chosen(repository: str, files: Collection[str]) -> str | None:
 
 
 def _has_manifest(repository: str, name: str, commit: str | None) -> bool:
-    """This fetches only the file's header."""
+    """Whether `save_to` wrote a safetensors file. Only its header is fetched."""
     try:
         header = hub.parse_safetensors_file_metadata(repository, name, revision=commit)
     except errors.SafetensorsParsingError:
@@ -130,10 +130,8 @@ def _checked(repository: str, path: Path) -> Path:
     verify_archive(path)
     snapshots = (_folder(repository) / "snapshots").resolve()
     commit = next(part.name for part in (path, *path.parents) if part.parent.resolve() == snapshots)
-    with (
-        suppress(OSError),
-        replacing(_folder(repository) / "refs" / _REF) as file,
-    ):  # the cache may be read-only
+    # The cache may be read-only.
+    with suppress(OSError), replacing(_folder(repository) / "refs" / _REF) as file:
         file.write(commit.encode())
     return path
 

@@ -91,8 +91,9 @@ class Model(Typing, Serialization, FileIO):
             other = None  # it would ignore them
         if options and other is None:
             raise TypeError(f"from_pretrained() got an unexpected keyword argument {next(iter(options))!r}")
-        shared = {"map_location": map_location, "force_download": refresh_cache}
-        passed_on = {key: value for key, value in shared.items() if value} | dict(arguments or {}) | options
+        shared = {"map_location": map_location, "force_download": refresh_cache or None}
+        passed_on = {key: value for key, value in shared.items() if value is not None}
+        passed_on |= {**(arguments or {}), **options}
         if other and (options or os.path.isdir(model_name)):
             return other(model_name, **passed_on)
         try:

@@ -75,7 +75,7 @@ class NeuralModule(nn.Module, Typing, Serialization, FileIO):
             >>> model.num_weights, model.training
             (0, False)
         """
-        # A second call must not record the first one's work as the state to go back to.
+        # After a second call, `unfreeze(partial=True)` still returns to the state before the first.
         self._frozen_grad_map: dict[str, bool] = self._trainable() | getattr(self, "_frozen_grad_map", {})
         self.requires_grad_(False).eval()
 

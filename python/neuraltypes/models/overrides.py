@@ -49,7 +49,7 @@ def choose(archive: Archive, override: Override, arguments: Mapping[str, Any] | 
         config = building.modernized(read(override))
         try:
             stored = _stored_config(archive)
-        except ModelError:  # so `return_config` has not given it, and an override is the way to mend it
+        except ModelError:  # an override is how the user repairs a stored config that cannot be read
             stored = {}
         if archive.manifest is None or "model" not in stored:
             config = building.unwrapped(config)

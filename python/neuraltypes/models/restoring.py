@@ -1,4 +1,4 @@
-"""The steps of a restore: which class, and the rules in force while it is built."""
+"""Chooses the class that a restore builds, and builds it within the limits on an untrusted archive."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,7 +21,7 @@ from neuraltypes.models.unpacking import Unpacker
 
 @contextmanager
 def in_force(trust: Trust, unpacker: Unpacker) -> Iterator[None]:
-    """Applies to each `from_config_dict` and `register_artifact` inside the block."""
+    """Make each `from_config_dict` in the block obey `trust`, and each `register_artifact` use `unpacker`."""
     trust = replace(trust, is_packed=unpacker.unpacked_at)
     trust_token, unpacker_token = IN_FORCE.set(trust), UNPACKER.set(unpacker)
     try:

@@ -1,4 +1,4 @@
-"""Turns a model into the contents of an archive, and sees to it that a failed save loses no weights."""
+"""Turns a model into the contents of an archive, and keeps the weights if the rest cannot be saved."""
 
 from dataclasses import replace
 from pathlib import Path

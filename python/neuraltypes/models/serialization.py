@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class _InitSignature:
-    """A `__signature__` that is that of `__init__`, which the `__new__` that records arguments would hide."""
+    """Makes `inspect.signature(cls)` show `__init__`, and not the `__new__` that records the arguments."""
 
     def __get__(self, instance: object, owner: type) -> inspect.Signature | None:
         if instance is not None:

@@ -36,7 +36,7 @@ class Unpacker:
         return dict(map_texts(self._localized, config))
 
     def unpack(self, member: str) -> Artifact:
-        """The file gets its original name back, in a directory of its own."""
+        """Write a member to a temporary directory of its own, under its original name."""
         if member not in self._unpacked:
             name = os.fsdecode(_original(member).encode(errors="surrogateescape"))  # in any locale
             with unpacking(self._archive.source), self.folder.new_file(name).open("wb") as file:
@@ -59,7 +59,7 @@ class Unpacker:
             return found
         if (found := artifacts.local(text)) and self.may_read(text):
             return found
-        member = self._table.get(digest(key, text)) or self._namesake(key, text, required=required)
+        member = self._table.get(digest(key, text)) or self._member_by_name(key, text, required=required)
         if member and member in self._archive.members:
             return self.unpack(member)
         self.refuse_escape(key, text)
@@ -96,11 +96,11 @@ class Unpacker:
             "by a path that the archive's config does not hold"
         )
 
-    def _namesake(self, key: str, text: str, *, required: bool) -> str | None:
+    def _member_by_name(self, key: str, text: str, *, required: bool) -> str | None:
         """The member for a path that is not the one that was saved, such as one beside `__file__`."""
         name = PurePath(text).name
         if self._archive.manifest is None and name in self._archive.members:
-            return name  # early NeMo releases packed a file so, and left its path in the config
+            return name  # early NeMo releases used the bare file name, and left the path in the config
         if not required or any(own and own in text for own in self._vouched):
             return None
         members = (

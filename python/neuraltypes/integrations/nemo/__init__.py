@@ -1,4 +1,4 @@
-"""Ties to NeMo. Importing this package does not import NeMo, since `patch_nemo` has to run first."""
+"""The NeMo integration. Importing this package does not import NeMo, since `patch_nemo` has to run first."""
 
 from typing import TYPE_CHECKING
 

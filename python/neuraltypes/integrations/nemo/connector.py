@@ -90,7 +90,7 @@ def _build(calling_cls: Any, config: Config, trainer: object) -> Any:
 def _refuse_escapes(choice: overrides.Choice, archive: Archive, unpacker: Unpacker) -> None:
     for place, text in texts(choice.config):
         unpacker.refuse_escape(dotted(place), text)
-        # NeMo resolves a config several times over, and each pass would bring more escaped text to life.
+        # NeMo resolves a config several times over, and each pass removes one level of escaping.
         if "${" in text and text not in choice.vouched:
             raise UntrustedError(f"{archive.source}: NeMo would take {dotted(place)} for an interpolation")
 
