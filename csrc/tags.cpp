@@ -84,15 +84,15 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
 }
 
 void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_argument) {
-  // Others hold an argument, a parameter, and a tensor that was tagged outside this call.
-  bool handed_on = is_argument || is_parameter(tensor);
+  // Other code already holds an argument, a parameter, or a tensor that was tagged outside this call.
+  bool passed_through = is_argument || is_parameter(tensor);
   const Tag tag(tensor);
   const bool live = tag && tag.stamp() == now;
   if (live && tag.counts() && tag.type() == head.type) return;
-  handed_on = handed_on || (live && !is_from_this_call(tag));
-  if (!handed_on) return tag_anew(head, tensor, now);
+  passed_through = passed_through || (live && !is_from_this_call(tag));
+  if (!passed_through) return tag_anew(head, tensor, now);
 
-  // Its holders know it by its old type, so now either type is right, unless the new one says no more.
+  // The other holders still use it as its old type, so both are right, unless the new one is more general.
   if (!live) {
     const py::object stamp = as_int(now);
     return set_tag(

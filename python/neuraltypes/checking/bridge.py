@@ -10,8 +10,8 @@ from neuraltypes import extension
 from neuraltypes.checking import arrays, calls, plan, site, switches, tags
 from neuraltypes.checking.plan_cache import PlanCache
 from neuraltypes.checking.typing_mixin import Typing
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
-from neuraltypes.torch_internals.version_counters import out_of_sight
 from neuraltypes.types.exceptions import NeuralTypeError
 
 
@@ -28,7 +28,7 @@ def _native_plan(plans: PlanCache, inputs: Any, outputs: Any) -> Any:
 
 
 if extension.LOADED:
-    with out_of_sight():
+    with unobserved():
         _probe = torch.empty(0, device="cpu")
     extension.native.use_module_getattr(torch.nn.Module.__getattr__)
     extension.native.configure(

@@ -1,4 +1,4 @@
-"""Checksums, by which a tag stays sound on a tensor whose version does not tell of its changes.
+"""Checksums, which show that a tagged tensor has changed where its version counter cannot.
 
 An inference tensor has no version, and NumPy writes to a tensor's memory without moving its version. A
 checksum costs a pass over the values, so only a function's first calls take any. It stays on the tensor's
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
 from neuraltypes.torch_internals.execution_state import (
     dispatches_to_python,
@@ -20,12 +21,13 @@ from neuraltypes.torch_internals.execution_state import (
     storage_of,
     without_torch_function,
 )
-from neuraltypes.torch_internals.version_counters import UNKNOWN, out_of_sight
+from neuraltypes.torch_internals.version_counters import UNKNOWN
 
 FIRST_CALLS = 64
 """How many calls of a function take checksums. The layers of a deep model share one `forward`."""
 
 _PER_CALL = 16
+"""How many checksums count as one call."""
 _CHUNK = 1 << 20
 """How many words are summed at once, which bounds the memory that a checksum needs."""
 _MIXER = 0x2545F4914F6CDD1D
@@ -33,25 +35,27 @@ _MIXER = 0x2545F4914F6CDD1D
 
 @dataclass(eq=False, repr=False)
 class Checksum:
-    """Stands for a tensor's layout and for every bit of its values."""
+    """A tensor's shape, strides, dtype and device, and weighted sums of all its bits."""
 
     layout: tuple[Any, ...]
     sums: Tensor
 
     def matches(self, other: Checksum | None) -> bool:
         """Tell whether the two are of equal tensors. This waits for their device."""
-        with out_of_sight():
+        with unobserved():
             return other is not None and self.layout == other.layout and torch.equal(self.sums, other.sums)
 
 
 class Proof(NamedTuple):
-    """The values that a tag was given to."""
+    """The checksums by which a tag can show that it still applies."""
 
     after: Checksum
+    """The tensor's values when it was tagged."""
     before: Checksum | None = None
-    """For an argument that was returned, its values on the way in. The tag counts only if they differ."""
+    """If it was also an argument, its values then. If they are the same, it was only passed through."""
 
     def holds(self, now: Checksum | None) -> bool:
+        """Tell whether the function gave the tensor the values that it has `now`."""
         return self.after.matches(now) and not self.after.matches(self.before)
 
 
@@ -61,7 +65,7 @@ class Allowance:
 
     calls: int = FIRST_CALLS
     probing: bool = True
-    """Whether its outputs may be in NumPy's memory. One call without any settles it."""
+    """Whether to look for outputs in NumPy's memory. It stops after the first call that has none."""
 
     @never_compiled
     def wants(self, tensor: Tensor, stamp: int) -> bool:
@@ -69,7 +73,7 @@ class Allowance:
         return self.calls > 0 and (stamp == UNKNOWN or (self.probing and is_exposed(tensor)))
 
     def charge(self, checksums: int) -> None:
-        """Count a call that has wanted so many checksums. One with a long list of tensors counts as many."""
+        """Count a call that needed this many checksums. One with a long list of tensors counts as several."""
         self.calls -= math.ceil(checksums / _PER_CALL)
         self.probing = self.probing and checksums > 0
 
@@ -87,7 +91,7 @@ def is_exposed(tensor: Tensor) -> bool:
 @never_compiled
 def checksum_of(tensor: Tensor) -> Checksum | None:
     """Return the checksum without waiting for the device, or `None` if the tensor has no values to read."""
-    with out_of_sight():
+    with unobserved():
         if not _is_readable(tensor):
             return None
         flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
@@ -107,7 +111,7 @@ def _is_readable(tensor: Tensor) -> bool:
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
     stored = 0 if (storage := storage_of(tensor)) is None else storage.nbytes()
-    # FSDP frees the storage under a live tensor, and an expanded tensor can be vast at no cost.
+    # FSDP frees the storage under a live tensor, and the copy of an expanded tensor could exhaust memory.
     return 0 < tensor.nbytes <= max(stored, _CHUNK) and stored > 0
 
 

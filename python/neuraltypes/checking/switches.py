@@ -14,7 +14,7 @@ _lock = fork_safe_lock()
 
 
 class Switch:
-    """A setting that stays off until the last of any overlapping blocks has ended. The C++ walk reads `on`."""
+    """A setting that stays off until the last of its blocks has ended. The C++ walk reads `on`."""
 
     __slots__ = ("_before", "_holders", "on")
 

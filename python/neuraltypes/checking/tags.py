@@ -26,17 +26,17 @@ _STALE_UNTIL = "_neural_tags_stale_until"
 """An attribute of a storage: the tags that its tensors got up to this `clock` time are stale."""
 
 clock = array("Q", [0])
-"""Moves on whenever either walk sets tags. A call reads it when it starts, to know which tags are older."""
+"""Counts the calls that have set tags. A call reads it when it starts, to know which tags are older."""
 
 
 class Tag(NamedTuple):
-    """`csrc/tags.h` reads these fields by position."""
+    """What a tensor keeps behind `neural_type`. `csrc/tags.h` reads these fields by position."""
 
     neural_type: Any
     stamp: int
     """The tensor's stamp when it was tagged. Under any other, the tag is stale."""
     counts: bool = True
-    """False for a foreign value, and for a tensor that was since handed on unchanged as another type."""
+    """Whether a port may reject it: not if it is no `NeuralType`, or was passed through as another type."""
     time: int = 0
     """The `clock` when the tensor was tagged."""
     thread: int = 0
@@ -82,7 +82,7 @@ def accepts(port: NeuralType, tag: NeuralType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def says_no_more(declared: NeuralType, tag: NeuralType) -> bool:
-    """Tell whether a tensor that keeps `tag` can go wherever one of the type `declared` can."""
+    """Tell whether `declared` is at least as general as `tag`, so that a tensor may keep that tag."""
     # NeMo's "any" axis fits every `spec`, but no axis of a known kind in NeMo's own spelling.
     vague = not tag.strict and any(axis.kind is AxisKind.Any for axis in tag.axes or ())
     return accepts(declared, tag) and not (vague and declared.strict and declared.axes is not None)
@@ -96,28 +96,28 @@ def tag_outputs(
     seen: dict[int, int],
     started: int,
     allowance: Allowance,
-    came_in: Mapping[int, Checksum | None] | None = None,
+    input_checksums: Mapping[int, Checksum | None] | None = None,
 ) -> None:
     """Tag the outputs of a call, which have all passed. Its twin is `Tagger` in `csrc/tags.h`.
 
     Args:
         outputs: Each tensor with its stamp and its declared type.
-        seen: The stamps of the tensors that the call has come across, by address. It gets the outputs too.
+        seen: The stamps of the tensors that the call has come across, by address. The outputs are added.
         started: The `clock` when the call began.
-        allowance: The function's.
-        came_in: The checksums of the arguments that have no version, by address.
+        allowance: The checksums that the function may still take.
+        input_checksums: Those of the arguments that have no version, by address.
     """
     time, thread = clock[0] + 1, get_ident()
     clock[0] = time
-    checksums = len(came_in) if came_in else 0
+    checksums = len(input_checksums) if input_checksums else 0
     for tensor, now, declared in outputs:
-        # To ask for `__dict__` builds it, which is slow. Only a subclass could intercept the attribute.
+        # Reading `__dict__` would build it, which is slow. It is needed only where a subclass may intercept.
         is_exact, address = type(tensor) is Tensor, id(tensor)
         old: Any = getattr(tensor, KEY, None) if is_exact else tensor.__dict__.get(KEY)
         if type(old) is not Tag or old[1] != now:
             old = None
-        # Others hold an argument, a parameter, and a tensor that was tagged outside this call.
-        handed_on = (
+        # Other code already holds an argument, a parameter, or a tensor that was tagged outside this call.
+        passed_through = (
             seen.get(address) == now
             or (old is not None and (old[3] <= started or old[4] != thread))
             or (not is_exact and isinstance(tensor, Parameter))
@@ -125,15 +125,15 @@ def tag_outputs(
         proofs: tuple[Proof, ...] = ()
         if (now == UNKNOWN or allowance.probing) and allowance.wants(tensor, now):
             checksums += 1
-            before = came_in.get(address) if came_in else None
-            if (before or not handed_on) and (after := checksum_of(tensor)):
+            before = input_checksums.get(address) if input_checksums else None
+            if (before or not passed_through) and (after := checksum_of(tensor)):
                 proofs = (Proof(after, before),)
         seen[address] = now
         if old is not None and old[0] is declared and old[2] and not proofs:
             continue
-        tag = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))  # It spares a frame.
-        if handed_on:
-            tag = _handed_on(old, tag)
+        tag = tuple.__new__(Tag, (declared, now, True, time, thread, proofs))  # Faster than `Tag(...)`.
+        if passed_through:
+            tag = _passed_through(old, tag)
         if is_exact:
             setattr(tensor, KEY, tag)
         else:
@@ -142,8 +142,8 @@ def tag_outputs(
         allowance.charge(checksums)
 
 
-def _handed_on(old: Tag | None, new: Tag) -> Tag:
-    """Return the tag for an output that others hold."""
+def _passed_through(old: Tag | None, new: Tag) -> Tag:
+    """Return the tag for an output that other code already holds."""
     if old is not None and old.counts:
         if old.neural_type is new.neural_type:
             return old._replace(proofs=(*old.proofs[:FIRST_CALLS], *new.proofs))
@@ -151,7 +151,7 @@ def _handed_on(old: Tag | None, new: Tag) -> Tag:
             return old
     if new.proofs:  # They will tell whether the function changed it.
         return new if old is None else new._replace(time=old.time, thread=old.thread)
-    # Its holders know it by its old type, so now either type is right.
+    # The other holders still use it as its old type, so both types are right and neither may reject it.
     if old is None:
         return new._replace(counts=False)
     return old._replace(counts=False, neural_type=(new if new.stamp == UNKNOWN else old).neural_type)
@@ -187,7 +187,7 @@ def _get(tensor: Tensor) -> Any:
 def _is_current(tag: Tag, tensor: Tensor) -> bool:
     if tag.stamp != stamp(tensor):
         return False
-    if not (tag.proofs and tensor.is_cpu):  # Merely to look at a tag never waits for a device.
+    if not (tag.proofs and tensor.is_cpu):  # Reading a tag must never wait for a GPU.
         return True
     now = checksum_of(tensor)
     return now is None or any(proof.after.matches(now) for proof in tag.proofs)
@@ -205,7 +205,7 @@ def set_tag(tensor: Tensor, value: Any) -> None:
 
 @not_compiled_itself
 def _set(tensor: Tensor, value: Any) -> None:
-    if torch.compiler.is_dynamo_compiling():  # From torch 2.16 it looks inside a setter.
+    if torch.compiler.is_dynamo_compiling():  # From torch 2.16, Dynamo traces a property's setter.
         at_trace_time(_assign, tensor, value)
     else:
         set_tag(tensor, value)
@@ -216,11 +216,11 @@ def _assign(tracer: Any, tensor: Any, value: Any) -> None:
 
 
 def _delete(tensor: Tensor) -> None:
-    if torch.compiler.is_dynamo_compiling():  # It can replay an assignment, but not this.
+    if torch.compiler.is_dynamo_compiling():  # Dynamo can replay an assignment, but not a deletion.
         tensor.neural_type = None  # type: ignore[attr-defined]
     else:
         tensor.__dict__.pop(KEY, None)  # A compiled graph may delete a tag that only its trace had.
 
 
-# A property, so that a tag which a user sets is stamped too, and so that no pickle ever holds a type.
+# It is a property, so that a type which a user assigns is wrapped in a `Tag` too.
 Tensor.neural_type = property(_get, _set, _delete)  # type: ignore[attr-defined]

@@ -1,7 +1,11 @@
 """Checks a call while `torch.compile` traces it, and carries tags in and out of the compiled code.
 
-The ordinary Python walk runs on Dynamo's fake tensors, so the graph gets no node and the compiled code no
-call. Inside a trace a tag sits on the fake tensor, whose version moves as the real one's will.
+The ordinary Python walk runs on Dynamo's fake tensors, so nothing is added to the graph. During a trace, tags
+are set on the fake tensors, whose versions start at 0 and move as the real ones will.
+
+Guards and compiled code can reach a real tensor only through its attributes. So a tag enters a trace through
+a property that a guard reads (`_import_rejected_tag`), and leaves through one that the compiled code assigns
+after its graph (`_export_tag`).
 """
 
 import uuid
@@ -39,8 +43,11 @@ from neuraltypes.types.neural_type import NeuralType
 if TYPE_CHECKING:
     from neuraltypes.torch_internals.dynamo_variables import Tracer, Variable
 
+# Attributes of a fake tensor.
 _IMPORTED = "_neural_tag_source"
-_HANDED_ON = "_neural_tag_handed_on"
+"""The address of the last value that the traced code assigned to `neural_type`."""
+_PASSED_THROUGH = "_neural_tag_passed_through"
+"""For an input of the graph: its latest tag, and the types that functions have returned it as."""
 
 
 class TracedTypeError(NeuralTypeError, AssertionError):
@@ -53,12 +60,12 @@ class Call:
 
     site: Site
     token: Variable
-    """Held, since its address names the call."""
+    """What `enter` returned. It is kept alive because its address is the key of this call."""
     is_checked: bool
-    """False if it only binds sizes for its body."""
+    """False while checks are off. The call then only binds sizes, for a body that calls `sizes()`."""
     walk: Any = None
     untouched: list[tuple[Variable, int]] = field(default_factory=list)
-    """Undeclared arguments, with the stamps that they came with. Looking at one would add a guard for it."""
+    """The arguments that are not checked, with their stamps. Reading one would add a needless guard."""
     arguments: dict[str, Variable] = field(default_factory=dict)
     """Those of `untouched` that have a name."""
     tensors: dict[int, tuple[Variable, torch.Tensor]] = field(default_factory=dict)
@@ -76,7 +83,7 @@ class Call:
         self.semantic_checks.on = tracer.flag(switches.semantic_checks, "on")
 
     def show_arguments(self, tracer: Tracer, plan: Plan) -> None:
-        """Let the walk see the untouched arguments that the `{...}` of one more value read."""
+        """Give the walk those untouched arguments that a `{...}` in `plan` reads."""
         for name in _looked_up(plan) & self.arguments.keys():
             position = self.walk.plan.by_name[name].position
             value = tracer.view(self.arguments[name], guard_text=True)
@@ -86,8 +93,8 @@ class Call:
                 self.walk.kwargs[name] = value
 
 
-_promised: dict[str, tuple[tuple[NeuralType, ...], bool, Allowance]] = {}
-"""By the key that it was compiled with: the types of an output, and whether the graph made the tensor."""
+_output_types: dict[str, tuple[tuple[NeuralType, ...], bool, Allowance]] = {}
+"""The types of each output of a graph, and whether the graph made it, by a key in the compiled code."""
 
 
 def enter(*token: Any) -> tuple[Any, ...]:
@@ -100,13 +107,13 @@ def enter(*token: Any) -> tuple[Any, ...]:
 
 
 def leave(token: tuple[Any, ...], result: Any) -> Any:
-    """Dynamo traces this to have the result of a call checked and tagged."""
+    """Check and tag the result of a traced call."""
     at_trace_time(_leave, token, result)
     return result
 
 
 def yielded(token: tuple[Any, ...], item: Any) -> Any:
-    """Dynamo traces this to have an item of a generator checked and tagged."""
+    """Check and tag an item of a traced generator."""
     at_trace_time(_yielded, token, item)
     return item
 
@@ -133,6 +140,7 @@ def _enter(tracer: Tracer, token: Variable) -> None:
     looked_up = _looked_up(plan)
 
     def view(port: Port | None, variable: Variable) -> Any:
+        """Return what the walk sees of an argument. It skips one that it sees as the port's default."""
         if port is not None and (port.name in looked_up or _names_values(port)):
             return tracer.view(variable, guard_text=True)
         if port is None or _takes_anything(port):
@@ -202,11 +210,11 @@ def _check_output(tracer: Tracer, call: Call, result: Any, check: Callable[[Any]
     tracer.on_tensor = note
     _raise(call, check(tracer.view(result)), "output")
     for variable, fake, before in outputs:
-        earlier = _handed_on_as(fake, before)
+        earlier = _passed_through_as(fake, before)
         if tracer.is_input(variable) and earlier is not None and stamp(fake) == 0 and id(fake) in declared:
             # It comes from outside the graph, as an argument or a buffer does, and may have an older tag.
             tag = vars(fake)[tags.KEY] = vars(fake)[tags.KEY]._replace(counts=False)
-            vars(fake)[_HANDED_ON] = tag, tuple(dict.fromkeys((*earlier, *declared.pop(id(fake)))))
+            vars(fake)[_PASSED_THROUGH] = tag, tuple(dict.fromkeys((*earlier, *declared.pop(id(fake)))))
         if vars(fake).get(tags.KEY) is not before:
             _export_tag(tracer, variable, fake)
 
@@ -219,7 +227,10 @@ def _raise(call: Call, fault: Fault | None, side: Side) -> None:
 
 
 def _takes_anything(port: Port) -> bool:
-    """A trace cannot tell an argument from its default, and would guard on all that an `Unresolved` holds."""
+    """Tell whether the port passes every value, so that its argument need not be read.
+
+    That includes an undeclared argument with a default, since a trace cannot tell whether it was passed.
+    """
     match port.node:
         case Leaf(type=declared):
             return declared.is_void
@@ -252,9 +263,9 @@ def _import_assigned_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor)
         tags.set_tag(fake, tracer.constant(assigned) if stamp(fake) == 0 else None)
 
 
-def _handed_on_as(fake: torch.Tensor, tag: tags.Tag | None) -> tuple[NeuralType, ...] | None:
+def _passed_through_as(fake: torch.Tensor, tag: tags.Tag | None) -> tuple[NeuralType, ...] | None:
     """Return the types that the trace has returned a tensor as, or `None` if `tag` replaces the real one."""
-    noted, types = vars(fake).get(_HANDED_ON, (None, ()))
+    noted, types = vars(fake).get(_PASSED_THROUGH, (None, ()))
     return () if tag is None else types if tag is noted else None
 
 
@@ -264,15 +275,15 @@ def _import_rejected_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor,
     The guard is then on the verdict, so one graph serves every tag that passes.
     """
     # At any version but 0, the traced code may have changed the tensor since it came in.
-    handed_on = _handed_on_as(fake, vars(fake).get(tags.KEY))
-    if variable is None or handed_on is None or stamp(fake) != 0:
+    passed_through = _passed_through_as(fake, vars(fake).get(tags.KEY))
+    if variable is None or passed_through is None or stamp(fake) != 0:
         return
 
     def rejected(tensor: torch.Tensor) -> NeuralType | None:
         live = tags.rejected_type(tensor, port)
-        return live if live and all(tags.says_no_more(each, live) for each in handed_on) else None
+        return live if live and all(tags.says_no_more(each, live) for each in passed_through) else None
 
-    name = f"_neural_tag_rejected_by_{'_'.join(str(id(each)) for each in (port, *handed_on))}"
+    name = f"_neural_tag_rejected_by_{'_'.join(str(id(each)) for each in (port, *passed_through))}"
     if not hasattr(torch.Tensor, name):
         setattr(torch.Tensor, name, property(never_compiled(rejected)))
     if live := tracer.attribute(variable, name):
@@ -283,24 +294,23 @@ def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
     """Have the real tensor tagged after the graph has run, unless the rest of the graph changes it."""
     key = uuid.uuid4().hex
 
-    def settle() -> None:
+    def record_final_tag() -> None:
         tag = vars(fake).get(tags.KEY)
         if tag and tag.stamp == stamp(fake) and isinstance(tag.neural_type, NeuralType):
-            _promised[key] = _handed_on_as(fake, tag) or (tag.neural_type,), tag.counts, Allowance()
+            _output_types[key] = _passed_through_as(fake, tag) or (tag.neural_type,), tag.counts, Allowance()
 
-    # An operation in place gives a new variable, but the caller holds the tensor by the one that came in.
+    # An in-place operation gives Dynamo a new variable, but the caller's tensor is the input's variable.
     for each in (variable, *(tracer.inputs_with(fake) if stamp(fake) else ())):
         tracer.assign_afterwards(each, "_neural_tag_out", key)
-    tracer.when_finished(settle)
+    tracer.when_finished(record_final_tag)
 
 
 @never_compiled
-def _redeem(tensor: torch.Tensor, key: str) -> None:
-    if promise := _promised.get(key):
-        (types, is_new, allowance), now = promise, stamp(tensor)
+def _tag_output(tensor: torch.Tensor, key: str) -> None:
+    if recorded := _output_types.get(key):
+        (types, is_new, allowance), now = recorded, stamp(tensor)
         outputs = [(tensor, now, each) for each in types]
         tags.tag_outputs(outputs, {} if is_new else {id(tensor): now}, 0, allowance)
 
 
-# Guards and compiled code reach a tensor only through its attributes.
-torch.Tensor._neural_tag_out = property(lambda tensor: None, _redeem)  # type: ignore[attr-defined]
+torch.Tensor._neural_tag_out = property(lambda tensor: None, _tag_output)  # type: ignore[attr-defined]

@@ -216,7 +216,7 @@ class ContainerWalk:
         for arm in node.arms:
             if fits and type(arm) is not Leaf and type(arm) is not nodes.Instance:
                 self._searches += 1
-                if self._searches > MAX_SEARCHES:  # Give up, and keep none of the union's sizes or tags.
+                if self._searches > MAX_SEARCHES:  # Give up, and keep no sizes or tags.
                     fits.append((before, [], {}))
                     break
             sizes.branch(before)
@@ -227,7 +227,9 @@ class ContainerWalk:
                 self._budget = budget
             if fault is None:
                 fits.append((sizes.options, self._passed, self._visits))
-                if not node.overlaps or (not self._passed and not self._visits and sizes.is_unchanged(before)):
+                if not node.overlaps or (
+                    not self._passed and not self._visits and sizes.is_unchanged(before)
+                ):
                     break
             elif fault.problem in _FATAL and not fits:
                 misses = [(0, fault)]

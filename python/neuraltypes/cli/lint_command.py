@@ -101,12 +101,13 @@ class _Linter:
             # Nothing checks this `forward`, but example inputs and exports pass it the ports.
             forward = members.get("forward", nn.Module.forward)
             sites = {} if forward is nn.Module.forward else {"forward": Site(forward)}
-        for setting in (0, 1):  # Either way for a flag.
+        for setting in (0, 1):  # So that each flag of the instance is tried off and on.
             readable = [self._side(cls, side, StandIn(cls, setting)) for side in sides]
             for name, site in sites.items() if all(readable) else ():
                 self.function(site, f"{cls.__name__}.{name}", StandIn(cls, setting))
 
     def _side(self, cls: type, side: str, instance: StandIn) -> bool:
+        """Read `input_types` or `output_types`, and tell whether that worked."""
         owner = next(base for base in cls.__mro__ if side in vars(base))
         self.read.add((owner, side))
         try:
@@ -128,7 +129,7 @@ class _Linter:
         except Exception as error:  # noqa: BLE001
             self._raised(place, name, error, instance)
             return
-        if problem := _misfit(site, plan):
+        if problem := _signature_problem(site, plan):
             self.note(place, name, problem)
         for problem in site.warned:  # An annotation that cannot be evaluated may well name no tensor.
             self.note(place, name, problem, certain=False)
@@ -143,14 +144,14 @@ class _Linter:
 
 
 def _declares(attribute: Any, is_typing: bool) -> bool:
-    """Outside of `Typing`, as in data sets, an attribute of this name counts only if it builds our types."""
+    """Tell whether an attribute declares types. Outside of `Typing`, as in a data set, it must build them."""
     if is_typing:
         return attribute is not None
     getter = getattr(attribute, "fget", None)
     return inspect.isfunction(getter) and not {"NeuralType", "spec"}.isdisjoint(getter.__code__.co_names)
 
 
-def _misfit(site: Site, plan: Plan) -> str | None:
+def _signature_problem(site: Site, plan: Plan) -> str | None:
     """Return what keeps the ports from fitting the signature."""
     extra = [port for port in plan.inputs if port.name not in site.parameters]
     lacking = [port.name for port in extra if port.position == KEYWORD_ONLY and not plan.more_keywords]

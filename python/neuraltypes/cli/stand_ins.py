@@ -29,7 +29,7 @@ class StandIn:
             return found.__get__(self, self.__cls)
         if name in ("input_types", "output_types"):
             return found
-        # Even a value on the class may be a mere default.
+        # A value on the class counts as a guess too, since an instance may override it.
         self.guessed.append(name)
         return _Guess(self.__setting) if found is ABSENT else found
 
@@ -38,14 +38,14 @@ class StandIn:
         if not self.guessed or isinstance(error, NameError):
             return False
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        # Our own refusal of an axis or a shape shows the value that it is about, or that value's class.
+        # Our own errors about an axis or a shape name the bad value, so they show whether it was a guess.
         is_ours = frame.f_globals["__name__"].startswith(("neuraltypes.types.", "neuraltypes.checking."))
         shows_guess = _GUESS in str(error) or _Guess.__name__ in str(error)
         return shows_guess or not (is_ours and isinstance(error, ValueError | NeuralTypeError))
 
 
 class _Guess(int):
-    """A flag, size or rate, at the end of any chain of attributes, calls and keys."""
+    """Stands for a flag, size or rate. Its attributes, items and results are the same guess."""
 
     def __getattr__(self, name: str) -> _Guess:
         if name.startswith("__"):

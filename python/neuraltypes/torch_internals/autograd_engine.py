@@ -1,4 +1,4 @@
-"""The private parts of autograd that `watch` reads."""
+"""The private parts of autograd: its backward passes and the numbers of its nodes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +34,6 @@ def roots_of(backward_pass: FrameType) -> list[Tensor] | None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide operations from autograd and from every mode, such as a selective checkpoint's, which counts."""
+    """Hide operations from autograd, modes and subclasses. A selective checkpoint would count them."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield

@@ -24,6 +24,7 @@ def compiled_call_around(frame: FrameType | None) -> FrameType | None:
 
 
 def function_of(compiled_call: FrameType) -> object:
+    """Return the function that was given to `torch.compile`."""
     return compiled_call.f_locals["fn"]
 
 
@@ -48,4 +49,5 @@ class Stances:
         eval_frame._stance = eval_frame.DynamoStance("force_eager") if eager else self._before[0]
 
     def leave(self) -> None:
+        """Restore the stance from before the matching `enter`."""
         eval_frame._stance = self._before.pop()

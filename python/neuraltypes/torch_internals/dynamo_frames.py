@@ -20,12 +20,13 @@ _causes: list[str] = []
 """Why the warning was given, if it has been."""
 _results = ModuleType(f"{__name__}.results")
 _this = sys.modules[__name__]
+"""This module. Only an attribute lookup, and not a global one, runs `__getattr__`."""
 
 
 def __getattr__(name: str) -> Any:
     if name != "comptime":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:  # With this module, the import would take seconds.
+    try:  # Importing Dynamo takes seconds, so it waits until now.
         from neuraltypes.torch_internals.dynamo_variables import comptime
     except (ImportError, AttributeError) as error:
         _warn(error)
@@ -50,7 +51,8 @@ def _warn(cause: BaseException | None) -> None:
 
 
 def _skip(function: Callable[..., Any], *, callees: bool) -> None:
-    with contextlib.suppress(AttributeError, TypeError):  # Dynamo then wastes time on the function.
+    # If this interface has changed, Dynamo tries to compile the function, which only wastes time.
+    with contextlib.suppress(AttributeError, TypeError):
         frames: Any = torch._C._dynamo.eval_frame
         actions = (
             frames._FrameAction.SKIP,
@@ -77,7 +79,7 @@ def never_compiled[F: Callable[..., Any]](function: F) -> F:
 
 def constant_result(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """From traced code, call a function on constants once, now. This works where `at_trace_time` does not."""
-    # Dynamo takes a literal from nowhere, but can use an object only if guards have a way to reach it.
+    # Dynamo can use an object only if guards can reach it, so the result goes through a module's attribute.
     return getattr(_results, _name_of_result(function, *args, **kwargs))
 
 
@@ -93,6 +95,7 @@ _name_of_result._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def graph_break() -> None:
+    """From traced code, end the graph here."""
     torch._dynamo.graph_break()
 
 

@@ -1,6 +1,6 @@
 """Lets plain Python look at the values of the code that Dynamo is tracing.
 
-Dynamo knows each value as a `VariableTracker`. Every look goes through Dynamo's own model of Python, so
+Dynamo represents each value by a `VariableTracker`. Every read goes through Dynamo's own model of Python, so
 it installs the same guards as traced code would, and the graph is recompiled when an answer changes.
 """
 
@@ -26,7 +26,7 @@ __all__ = ["InterfaceChanged", "Tracer", "Variable", "comptime", "decide"]
 
 Variable = Any
 
-# A guard finds its value by a path of attributes, so whatever of ours needs one is kept in these two.
+# A guard finds its value by a path of attributes. These two give our own objects and conditions such a path.
 _objects = ModuleType(f"{__name__}.objects")
 _conditions = type("Conditions", (), {})()
 
@@ -35,7 +35,7 @@ class InterfaceChanged(BaseException):
     """Dynamo did not behave as expected. No `except Exception` may take this for a fault of the model."""
 
 
-def _private[F: Callable[..., Any]](function: F) -> F:
+def _uses_internals[F: Callable[..., Any]](function: F) -> F:
     """Turn a failure in the use of Dynamo's internals into `InterfaceChanged`.
 
     Dynamo's own exceptions steer the trace, and pass. So do those from the rest of this package, which traced
@@ -59,14 +59,14 @@ def _private[F: Callable[..., Any]](function: F) -> F:
     return guarded  # type: ignore[return-value]
 
 
-def _all_private[T](cls: type[T]) -> type[T]:
+def _methods_use_internals[T](cls: type[T]) -> type[T]:
     for name, member in vars(cls).items():
         if isinstance(member, FunctionType):
-            setattr(cls, name, _private(member))
+            setattr(cls, name, _uses_internals(member))
     return cls
 
 
-@_private
+@_uses_internals
 def decide(unequal: torch.SymBool) -> bool:
     """Return whether two sizes differ, and have the code traced again when the answer may be another.
 
@@ -83,7 +83,7 @@ def decide(unequal: torch.SymBool) -> bool:
 
 
 def _is_unread_text(variable: Variable) -> bool:
-    """To read a string, or a list of them, would guard on its value, and so recompile for each new one."""
+    """Tell whether this is text, or a list of it, with no guard yet. A guard would recompile for each text."""
     if variable.is_realized():
         return False
     value = variable.peek_value()
@@ -92,11 +92,11 @@ def _is_unread_text(variable: Variable) -> bool:
 
 
 def _is_plain(tensor: Variable) -> bool:
-    """Dynamo cannot use a property on a subclass that has a `__torch_function__`."""
+    """Tell whether Dynamo can use our properties on it. It cannot if there is a `__torch_function__`."""
     return type(tensor) is variables.TensorVariable
 
 
-@_all_private
+@_methods_use_internals
 class Tracer:
     """The trace in progress."""
 
@@ -105,12 +105,13 @@ class Tracer:
         self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._graph = self._translator.output
         self.on_tensor: Callable[[Variable, torch.Tensor], None] = lambda variable, fake: None
-        """Told of each tensor that `view` comes across."""
+        """Called with each tensor that `view` comes across."""
         self.exporting = bool(self._graph.export or torch.compiler.is_exporting())
         self.memo: dict[Hashable, Any] = vars(self._graph).setdefault("_neuraltypes_memo", {})
         """Keeps things for as long as this graph is being traced."""
 
     def local(self, name: str) -> Variable:
+        """Return a local variable of the frame that is being traced."""
         return self._translator.symbolic_locals[name]
 
     def frames(self) -> list[tuple[CodeType, str, dict[str, Variable]]]:
@@ -137,7 +138,7 @@ class Tracer:
     def globals_of(self, function: Variable) -> dict[str, Any]:
         return function.get_globals()  # type: ignore[no-any-return]
 
-    def hollow_function(self, function: Variable) -> FunctionType | None:
+    def copy_without_closure(self, function: Variable) -> FunctionType | None:
         """Return a function like one that the trace has defined, but with an empty closure."""
         if not isinstance(function, variables.NestedUserFunctionVariable):
             return None
@@ -215,6 +216,7 @@ class Tracer:
         return self._variable(variable).source is not None
 
     def class_of(self, variable: Variable) -> Any:
+        """Return the class of the value, or `object` if Dynamo does not know it."""
         try:
             return variable.python_type()
         except NotImplementedError:
@@ -238,19 +240,20 @@ class Tracer:
         )
 
     def inputs_with(self, fake: torch.Tensor) -> list[Variable]:
-        """Return the inputs of the graph that have this fake."""
+        """Return the inputs of the graph that have this fake tensor."""
         return [each for each in self._graph.input_source_to_var.values() if self.fake_so_far(each) is fake]
 
     def call_method(self, owner: Variable, name: str, *arguments: Any) -> None:
+        """Trace a call of a method, for its side effect."""
         owner.call_method(self._translator, name, [*map(self._variable, arguments)], {})
 
     def unpack(self, variable: Variable) -> list[Variable]:
-        """Return the items of an iterable, without touching them."""
+        """Return the items of an iterable, with no guard on their values."""
         sequence = variable if isinstance(variable, BaseListVariable) else self.call(list, variable)
         return list(sequence.items)
 
     def unpack_keywords(self, variable: Variable) -> dict[str, Variable]:
-        """Return the entries of a dict of keyword arguments, without touching the values."""
+        """Return the entries of a dict of keyword arguments, with no guard on their values."""
         return {key.vt.as_python_constant(): value for key, value in variable.items.items()}
 
     def constant(self, variable: Variable) -> Any:
@@ -294,7 +297,7 @@ class Tracer:
         fake = node.meta["example_value"]
         if node.op != "placeholder" or node.graph is self._graph.root_tracer.graph:
             return fake
-        # The argument of a subgraph may borrow another value's fake: a gradient has that of the output.
+        # In a subgraph, Dynamo reuses an output's fake for its gradient. They must not share a tag.
         return vars(fake).setdefault(f"_neuraltypes_as_{id(node)}", fake.detach())
 
     def is_value(self, variable: Variable, value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Adds and removes a torch function mode at any point of a program, whatever `with` blocks are open.
 
-A block that ends pops the top of the stack without looking, so a mode that outlives it must lie below.
+When such a block ends it pops whichever mode is on top, so a mode that is to outlive it must lie below.
 Only `set_default_device` puts its mode at the very bottom, and later asserts that it is still there.
 """
 
@@ -13,7 +13,7 @@ def _pop_all() -> list[object]:
     return [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())][::-1]
 
 
-def slip_under(mode: TorchFunctionMode) -> None:
+def insert_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` below all other modes of this thread, but above that of `set_default_device`."""
     modes = _pop_all()
     # `with torch.device(...)` pushes a `DeviceContext` like any other mode, and never enters it.
@@ -23,8 +23,8 @@ def slip_under(mode: TorchFunctionMode) -> None:
         _push_on_torch_function_stack(each)
 
 
-def take_out(mode: TorchFunctionMode) -> bool:
-    """Remove `mode` from wherever it is, and tell whether it was there. While it runs, it is not."""
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Remove `mode` from wherever it is, and tell whether it was there. torch pops it while it runs."""
     modes = _pop_all()
     for each in modes:
         if each is not mode:

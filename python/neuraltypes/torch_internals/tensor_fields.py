@@ -2,7 +2,7 @@
 
 That costs a few loads, where `.shape` builds a tuple. No offset is assumed and no symbol is looked up, so any
 compiler's build of torch will do. Each field is found by comparing probe tensors with what torch reports, and
-the result is proved on other probes. If a step fails, the walk uses the public getters.
+the result is verified on other probes. If a step fails, the walk uses the public getters.
 """
 
 import ctypes
@@ -56,7 +56,7 @@ def _version_offsets() -> tuple[int, int]:
         return own == shared != new and own != 0 and new != 0 and none == 0
 
     field = _field(is_counter)
-    for _ in range(7):  # Past any reference count.
+    for _ in range(7):  # So that the version differs from the reference counts beside it.
         torch.autograd.graph.increment_version(probe)
     counter = _read(probe._cdata + field)
     return field, next(
@@ -70,14 +70,14 @@ def _lists_sizes(probe: torch.Tensor, offset: int) -> bool:
 
 
 def _size_layout() -> tuple[int, int]:
-    """Return where the rank is, and how many sizes follow it. A pointer stands there for more than that."""
+    """Return where the rank is, and how many sizes fit after it. More sizes than that are on the heap."""
     probes = [_probe(*_SIZES[:rank]) for rank in range(len(_SIZES))]
     field = _field(lambda offset: _lists_sizes(probes[2], offset) and _lists_sizes(probes[3], offset))
     return field, next(probe.ndim for probe in probes if not _lists_sizes(probe, field)) - 1
 
 
 def _dtype_offset(rank_offset: int) -> int:
-    """Return where two bytes differ between all dtypes, and for no other reason."""
+    """Return where two bytes depend on the dtype alone, and differ for each dtype."""
     pairs = [(_probe(2, dtype=dtype), _probe(3, 5, dtype=dtype)[1:]) for dtype in _DTYPES]
 
     def is_dtype(offset: int) -> bool:

@@ -1,25 +1,21 @@
-"""Stamps, by which a tag knows that its tensor has been changed in place."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Reads a tensor's *stamp*: its version counter, which tells a tag that the tensor was changed in place."""
 
 import torch
 
 from neuraltypes import extension
 from neuraltypes.torch_internals import tensor_fields
 from neuraltypes.torch_internals.dynamo_frames import never_compiled
+from neuraltypes.torch_internals.execution_state import is_transforming
 
 UNKNOWN = -1
-"""The stamp of a tensor whose changes do not move its version. Its tag needs a checksum to count."""
-
+"""The stamp of a tensor whose changes do not move its version. Its tag needs a checksum."""
 
 _functorch = torch._C._functorch
-_transforming = torch._C._are_functorch_transforms_active
 
 
 def _stamp(tensor: torch.Tensor) -> int:
     try:
-        return _version_inside_transforms(tensor) if _transforming() else tensor._version
+        return _version_inside_transforms(tensor) if is_transforming() else tensor._version
     except RuntimeError, ValueError:  # An inference tensor has no version.
         return UNKNOWN
 
@@ -32,13 +28,6 @@ def _version_inside_transforms(tensor: torch.Tensor) -> int:
         changes = torch._functionalize_has_data_mutation, torch._functionalize_has_metadata_mutation  # type: ignore[attr-defined]
         return UNKNOWN if any(changed(tensor) for changed in changes) else 0
     return tensor._version
-
-
-@contextmanager
-def out_of_sight() -> Iterator[None]:
-    """Hide the operations in the block from autograd, and from every mode and subclass that could watch."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
-        yield
 
 
 if extension.LOADED:

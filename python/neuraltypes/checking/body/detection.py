@@ -1,4 +1,4 @@
-"""Finds out whether a function's body uses the sizes of its call, so that no other pays for keeping them."""
+"""Finds out whether a function's body uses the sizes of its call. Only then does a call keep them."""
 
 import builtins
 import contextlib
@@ -18,6 +18,8 @@ _ISINSTANCE = "__neuraltypes_isinstance__"
 
 
 class Use(Enum):
+    """What a body does with the sizes of its call."""
+
     CHECK = auto()
     SIZES = auto()
     VARIABLES = auto()
@@ -39,7 +41,7 @@ _USES = {
 def prepare_body(function: Any, declares_arrays: Callable[[], bool]) -> list[Use]:
     """Return what a function uses. If that may be jaxtyping's `isinstance`, point the name at ours.
 
-    Only a function that `declares_arrays` is given the benefit of a doubt.
+    A name that cannot be resolved yet counts only in a function that `declares_arrays`.
     """
     if type(function) is not FunctionType:
         return []
@@ -93,12 +95,12 @@ def _globals_in(code: CodeType) -> frozenset[str]:
     return frozenset(own).union(*map(_globals_in, _inner(code)))
 
 
-# jaxtyping's `isinstance`. It keeps sizes on a stack of its own, where a caller's may lie, and Dynamo cannot
-# trace it.
+# `isinstance(x, Float[...])` is redirected to our checker. jaxtyping's own would read the sizes from its own
+# stack, where it might find those of another call, and Dynamo cannot trace it.
 
 
 def _calls_isinstance(names: set[str], scope: dict[str, Any]) -> bool:
-    """Leave out a body that opens contexts of its own with `jaxtyped`."""
+    """Tell whether a body may pass jaxtyping's types to `isinstance`, and does not use `jaxtyped` itself."""
     has_jaxtyping = "jaxtyping" in names or "jaxtyping" in sys.modules
     return "isinstance" in names and has_jaxtyping and "isinstance" not in scope and "jaxtyped" not in names
 
@@ -111,7 +113,7 @@ def _mentions_jaxtyping(names: set[str], values: list[Any]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _tested(code: CodeType) -> list[list[str]]:
-    """Return the dotted name of each class that `isinstance` is given. One that has none is empty."""
+    """Return the dotted name of each class that `isinstance` is given, or `[[]]` if one is computed."""
     paths = [path for inner in _inner(code) for path in _tested(inner)]
     instructions = list(dis.get_instructions(code))
     for at, instruction in enumerate(instructions):

@@ -1,4 +1,4 @@
-"""Turns what a body checks a value against into a plan, and holds the value to it."""
+"""Builds the plans for `check`, local variables and `isinstance`, and checks a value against one."""
 
 import functools
 from annotationlib import type_repr
@@ -17,8 +17,8 @@ from neuraltypes.types.shapes import Dim
 from neuraltypes.types.strict import spec
 
 _MAX_PLANS = 4096
-_of_variables: dict[int, tuple[CodeType, ValuePlan | None]] = {}
-"""By the address of the code of the lambda that holds the annotation."""
+_variable_plans: dict[int, tuple[CodeType, ValuePlan | None]] = {}
+"""The plans of local variables, by the address of the code of the lambda that returns the annotation."""
 
 
 def plan_for_check(declared: Any) -> ValuePlan:
@@ -38,10 +38,14 @@ def _plan_for_check(declared: Any) -> ValuePlan:
     return ValuePlan.of(node, "value")
 
 
+def _is_jaxtypings(cls: Any) -> bool:
+    return type(cls).__module__ == "jaxtyping._array_types"
+
+
 def jaxtyping_parts(cls: Any) -> tuple[Any, ...]:
     """Return the classes in the second argument of `isinstance`, or nothing if none is jaxtyping's."""
     if type(cls) is not tuple and type(cls) is not Union:  # type: ignore[comparison-overlap]
-        return (cls,) if type(cls).__module__ == "jaxtyping._array_types" else ()
+        return (cls,) if _is_jaxtypings(cls) else ()
     parts = cls if type(cls) is tuple else get_args(cls)
     return parts if any(map(jaxtyping_parts, parts)) else ()
 
@@ -49,7 +53,7 @@ def jaxtyping_parts(cls: Any) -> tuple[Any, ...]:
 def plan_for_isinstance(cls: Any) -> ValuePlan | None:
     """Return the plan for one of jaxtyping's annotations, or `None` if only jaxtyping can judge it."""
     try:
-        return _plan_for_check(cls) if type(cls).__module__ == "jaxtyping._array_types" else None
+        return _plan_for_check(cls) if _is_jaxtypings(cls) else None
     except NeuralTypeError:
         return None
 
@@ -57,14 +61,14 @@ def plan_for_isinstance(cls: Any) -> ValuePlan | None:
 def plan_for_variable(annotation: FunctionType, name: str, plain: bool) -> ValuePlan | None:
     """Return the plan for a local variable, whose annotation is the result of a lambda."""
     code = annotation.__code__
-    if known := _of_variables.get(id(code)):
+    if known := _variable_plans.get(id(code)):
         return known[1]
     if code.co_freevars:  # It uses other variables, so it may differ each time.
         return plan_for_annotation(annotation, annotation.__globals__, name, plain)
-    if len(_of_variables) >= _MAX_PLANS:
-        _of_variables.clear()
+    if len(_variable_plans) >= _MAX_PLANS:
+        _variable_plans.clear()
     plan = plan_for_annotation(annotation, annotation.__globals__, name, plain)
-    _of_variables[id(code)] = code, plan
+    _variable_plans[id(code)] = code, plan
     return plan
 
 
@@ -89,7 +93,10 @@ def lone_walk(*, guard: bool = False) -> Walk:
 
 
 def require(walk: Walk, expected: ValuePlan, value: Any, function: str, *, whole: bool = True) -> None:
-    """Raise unless the value fits. If the walk has the `whole` call, a name that it lacks is an error too."""
+    """Raise unless the value fits.
+
+    An unbound name in a formula is an error too, if the walk has the sizes of the `whole` call.
+    """
     if fault := walk.check_value(expected.plan, value):
         raise error_for(fault, expected.plan, function, "local")
     formulas = [dim for dim in _dims(expected.plan) if dim.formula is not None] if whole else []

@@ -26,7 +26,7 @@ def call_around(frame: FrameType | None, code: CodeType) -> Any:
 
 
 def is_written_in(code: CodeType, site: Site) -> bool:
-    """Compare lines, not code objects: Dynamo runs a function as several that it has generated."""
+    """Tell whether `code` is part of the site's function. Compare lines, since Dynamo rewrites code."""
     body = getattr(defining_function(site.function), "__code__", None)
     if body is None or not site.scoped or body.co_filename != code.co_filename:
         return False

@@ -104,11 +104,12 @@ def _fits(tracer: Tracer, value: Variable, cls: Variable) -> bool:
 
 
 def _fill(tracer: Tracer, found: Variable) -> bool:
+    """Put the call's sizes in the traced dict `found`. The result tells `sizes` that this has run."""
     if (call := _call(tracer, needed=True)) is None:
         return True
 
     def variable_for(size: Any) -> Any:
-        """A symbolic size gets into the traced code as the size of a tensor that has it."""
+        """The traced code can get a symbolic size only from a tensor that has it."""
         if isinstance(size, tuple):
             return tracer.call(_as_tuple, *map(variable_for, size))
         if not isinstance(size, torch.SymInt):

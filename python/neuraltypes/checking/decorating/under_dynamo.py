@@ -38,7 +38,7 @@ def check_in_trace(function: Any, check: Callable[..., Any], options: dict[str, 
 
 
 def _python_call(tracer: Tracer, function: Variable, check: Variable, options: Variable) -> Any:
-    copy = tracer.hollow_function(function)
+    copy = tracer.copy_without_closure(function)
     if copy is None or kind_of(copy):
         return None
     site = getattr(tracer.constant(check)(copy, **tracer.constant(options)), SITE, None)

@@ -91,12 +91,12 @@ class Engine:
 
     def _push(self) -> None:
         if self.is_gone:
-            mode_stack.slip_under(self._mode)
+            mode_stack.insert_mode(self._mode)
             self.is_gone = False
 
     def _step_aside(self, frame: FrameType) -> None:
         if threading.get_ident() == self._thread and not self.is_gone and _may_fuse(frame.f_locals["self"]):
-            self.is_gone = mode_stack.take_out(self._mode)
+            self.is_gone = mode_stack.remove_mode(self._mode)
             self._fused_frame = id(frame) if self.is_gone else None
 
     def _come_back(self, frame: FrameType) -> None:
@@ -113,7 +113,7 @@ class Engine:
         mode = self._mode
         mode.is_active = False
         self._observing.close()
-        self.is_gone = self.is_gone or mode_stack.take_out(mode)
+        self.is_gone = self.is_gone or mode_stack.remove_mode(mode)
         try:
             mode.settle()
         finally:
