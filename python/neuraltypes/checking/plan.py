@@ -32,7 +32,7 @@ KEYWORD_ONLY = sys.maxsize
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 def immutable[T](cls: type[T]) -> type[T]:
     """Make a dataclass that only mypy holds to be frozen, since a frozen one is slow to define and build."""
-    cls.__repr__ = _repr  # type: ignore[method-assign, assignment]
+    cls.__repr__ = _repr  # type: ignore[method-assign]
     return dataclass(eq=False, repr=False)(cls)
 
 
@@ -234,7 +234,7 @@ class Port:
     default: Any = ABSENT
 
 
-@immutable
+@dataclass(eq=False, repr=False)
 class Plan:
     """All that is declared about one call."""
 
@@ -256,6 +256,8 @@ class Plan:
     """How many different tags the outputs, and what is yielded, can get."""
     lone_container: bool = field(init=False, repr=False)
     """Whether a returned list or tuple belongs, whole, to the only output port."""
+
+    __repr__ = _repr
 
     def __post_init__(self) -> None:
         self.allowance = Allowance()
