@@ -24,6 +24,21 @@ for step in range(1, 6):
         pass
 """
 
+TWO_HEADS = """
+import torch
+
+class Model(torch.nn.ModuleList):
+    def forward(self, x, task):
+        return self[task](x)
+
+model = Model(torch.nn.Linear(4, 1) for _ in range(2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(5):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4), task=0).mean().backward()
+    optimizer.step()
+"""
+
 SURROUNDINGS = """
 import pickle, sys
 
@@ -50,6 +65,12 @@ def test_a_finding_gives_the_status_1(run):
     assert ran.status == 1
     assert "hint      call optimizer.zero_grad()" in ran.err and "train.py:13" in ran.err
     assert run("run", "--ignore", "stale gradient@train.py:13", "train.py", "--forget").status == 0
+
+
+@pytest.mark.parametrize(("options", "status"), [(["--steps", "3"], 0), ([], 1)])
+def test_a_head_that_has_not_had_its_turn_is_reported_only_if_the_script_ends(run, write, options, status):
+    write("heads.py", TWO_HEADS)
+    assert run("run", *options, "heads.py").status == status
 
 
 def test_json_has_stdout_to_itself(run):

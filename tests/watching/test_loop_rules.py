@@ -124,6 +124,20 @@ def test_a_generator_that_never_steps_is_found(steps, generator_turn):
 
 
 @sound
+def saliency_of_a_model_that_has_an_optimizer():
+    _optimizer = sgd(model := mlp().eval())
+    for _ in range(4):
+        model.zero_grad()
+        loss_of(model).backward()
+
+
+@sound
+def a_later_batch_that_is_as_long_as_a_vector():
+    model, weights, sizes = nn.Linear(4, 1), torch.rand(3), iter([5] * 7 + [3])
+    train(model, steps=8, loss=lambda _: (model(torch.rand(next(sizes), 4)) * weights).mean())
+
+
+@sound
 def saliency_with_no_optimizer():
     model = mlp()
     for _ in range(4):

@@ -69,6 +69,7 @@ class LoopRules:
         self._lines: list[tuple[int, CodeType, int, int]] = []
         """For each operation: the number of its first node, its code and line, and its module's `id`."""
         self._searched: set[int] = set()
+        self.sound_lines: set[tuple[str, str | None]] = set()
         self.running: list[int] = []
         """The `id` of each module that is being called, from the outermost."""
 
@@ -196,8 +197,11 @@ class LoopRules:
             self._idle.wasted |= self._step.reached
         with unobserved():
             parameters = [*holder.parameters()] if isinstance(holder, nn.Module) else parameters_of(holder)
-            if is_model:  # With no optimizer, it is a program that only wants the gradients.
-                parameters = [each for each in parameters if id(each) in self._idle.waiting]
+            if isinstance(holder, nn.Module):
+                # With no optimizer, or in evaluation mode, the program only wants the gradients.
+                parameters = [
+                    each for each in parameters if holder.training and id(each) in self._idle.waiting
+                ]
             if self.unoptimised.held.isdisjoint(map(id, parameters)):
                 self._idle.clearing(parameters, self._step.modules.owners(), _own_location())
 

@@ -61,8 +61,8 @@ class UnreachedParameters:
         self._updated_by_hand: set[str] = set()
         """The branches in which a parameter has changed without a gradient, as a moving average does."""
         self._uses_training_mode = self._draws_lots = False
-        self._is_selective = False
-        """Whether the model has shown that it picks which of its parts to run."""
+        self.is_selective = False
+        """Whether the model may pick which of its parts to run, so that a part may get its turn later."""
 
     def applying(
         self,
@@ -79,7 +79,7 @@ class UnreachedParameters:
         parameters = parameters_of(optimizer)
         is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
         cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
-        self._is_selective |= step.routed
+        self.is_selective |= step.routed
         self._draws_lots |= step.draws_lots
         accused = []
         for parameter in parameters:
@@ -90,7 +90,7 @@ class UnreachedParameters:
             if not cleared and not is_flat and (key in step.reached or parameter.grad is not None):
                 self._acquit(key, owner)
             elif key in self._reached:
-                self._is_selective |= step.backward_passes > 0
+                self.is_selective |= step.backward_passes > 0
             else:
                 cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
                 accused.append((parameter, owner, suspect(parameter, owner, place or location, cause)))
@@ -141,7 +141,7 @@ class UnreachedParameters:
     def _acquit(self, key: int, owner: Owner | None) -> None:
         if key not in self._reached:
             self._reached.add(key)
-            self._is_selective |= self.cases.pop(key, None) is not None
+            self.is_selective |= self.cases.pop(key, None) is not None
             if owner:
                 self._families.add(_family(owner))
                 self._uses_training_mode |= owner.module.training
@@ -149,7 +149,7 @@ class UnreachedParameters:
     def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
         """Yield those that stand. In a short run, an expert or a dropped layer may not have had its turn."""
         for case in self.cases.values():
-            is_expert = self._is_selective and case.family in self._families
+            is_expert = self.is_selective and case.family in self._families
             is_unlucky = self._draws_lots and case.suspect.cause in (_NEVER_CALLED, _UNUSED)
             awaits_turn = (is_expert or is_unlucky) and not (is_long_run or case.is_forgotten)
             if case.steps >= 2 and not awaits_turn and not self._is_meant(case):

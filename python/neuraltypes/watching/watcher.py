@@ -109,6 +109,7 @@ class Watcher:
             self.report.watched_steps.append(steps)
             self._compiled_steps.learn(optimizer)
         if self.last_step and steps >= self.last_step:
+            rules.unreached.is_selective = True  # The rest of the program may be for another task's head.
             raise EnoughSteps
         if watched or is_new or schedule.is_waiting or steps >= schedule.due:
             worked = window is None or not window.budget.is_untouched

@@ -42,7 +42,9 @@ class Window:
         cut: Callable[[], None],
     ) -> None:
         self._rules, self._evaluations, self._compiled, self._cut = rules, evaluations, compiled, cut
-        self.engine = Engine(rules.found, ignores=ignored, on_operation=self._operation)
+        self.engine = Engine(
+            rules.found, ignores=ignored, on_operation=self._operation, sound_lines=rules.sound_lines
+        )
         self.budget = Budget(START)
         self.covers_step = True
         """Whether it has been open since the last step."""

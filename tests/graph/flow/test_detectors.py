@@ -176,6 +176,7 @@ def test_a_loss_that_gets_the_wrong_scores_is_found(program):
     sharpened_target=lambda: F.cross_entropy(out(B, V), (out(B, V).softmax(1) / 0.1).softmax(1).detach()),
     router=lambda: F.mse_loss((out(B, 3).softmax(1).softmax(1) * out(B, 3)).sum(1), torch.rand(B)),
     fixed_experts=lambda: (out(B, 3).softmax(1).softmax(1)[..., None] * torch.rand(B, 3, V)).sum(),
+    advantages=lambda: F.cross_entropy(out(B, V), one_hot() * -torch.rand(B, 1)),
     blank_penalty=lambda: ctc(out(T, B, V).log_softmax(2) - torch.eye(V)[0]),
     contrastive_columns=lambda: F.nll_loss((out(B, D) @ out(B, D).T).log_softmax(0), torch.arange(B)),
     ranked_list=lambda: F.cross_entropy(out(B, 1).squeeze(1), torch.rand(B).softmax(0)),
@@ -204,6 +205,15 @@ def q_learning():
 def distances():
     x, y = out(B, D), out(B, D)
     return (x.square().sum(1, keepdim=True) + y.square().sum(1) - 2 * x @ y.T).mean()
+
+
+class Quantiles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.levels = nn.Buffer(torch.rand(B))
+
+    def forward(self, error):
+        return (self.levels * error).mean()
 
 
 def ranking():
@@ -251,6 +261,9 @@ def test_a_column_that_is_broadcast_against_a_vector_is_found(program):
     frequencies=lambda: project((torch.rand(B, 1) * torch.rand(B)).sin()).mean(),
     quantiles=lambda: (out(B, 1) * torch.linspace(0, 1, B)).mean(),
     bias=lambda: (out(B, 1) + nn.Parameter(torch.rand(B))).mean(),
+    positions=lambda: (torch.tensor([0, 1, 2, 3]) < labels(B, 1)).float().mean(),
+    last_batch=lambda: [(out(size, 1) * torch.rand(B)).mean() for size in (B + 1, B)],
+    buffer=lambda: Quantiles()(out(B, 1)),
     one_sample=lambda: (out(1, 1) - torch.rand(1)).mean(),
 )
 def test_pairwise_terms_are_quiet(program):
@@ -368,6 +381,9 @@ def test_scrambled_axes_are_found(program):
     capsules_in_an_einsum=lambda: torch.einsum(
         "bnd,cnde->bcne", images(6).view(B, -1, 6), nn.Parameter(torch.rand(V, 64, 6, D))
     ),
+    as_many_frames_as_bins=lambda: [project(out(B, steps, 12).view(B, -1, 6)) for steps in (5, 6)],
+    heads_folded_into_the_batch=lambda: project(out(2, 4, 16).view(-1, 8)),
+    tokens_cut_again=lambda: nn.Embedding(V, D)(labels(4, 12).view(-1, 8)),
     there_and_back=lambda: project(out(B, T, D).view(B, D, T).relu().view(B, T, D)),
     flattened_alike=lambda: time_first(transposed=True),
     flattened_alike_with_equal_sizes=lambda: time_first(steps=B, transposed=True),
@@ -577,6 +593,7 @@ def test_the_first_operation_that_spoils_the_loss_is_named(program, operation, w
     pipeline_stage=lambda: out(B, V).masked_fill(bits(V) == 0, -math.inf).backward(torch.ones(B, V)),
     cleaned=lambda: project(with_a_hole().nan_to_num()).mean(),
     cleaned_loss=lambda: F.cross_entropy(out(B, V), torch.full((B,), -100)).detach().nan_to_num(),
+    skipped_loss=lambda: F.cross_entropy(torch.rand(B, V), torch.full((B,), -100)).isnan(),
     only_logged=lambda: (out(B, V).sum() / 0, out(B, V).mean())[1],
     large_in_sum=lambda: (out(B, 999).half() + 999).mean(),
     scaled=lambda: (out(B, V).half().mean() + 9) * torch.tensor(60000.0).half(),

@@ -37,6 +37,7 @@ class Engine:
         ignores: Tells which findings are neither raised nor reported.
         on_operation: Is called with each torch function and its arguments before it runs. Reads of
             metadata, such as `shape`, are left out.
+        sound_lines: The set to use as `Monitor.sound_lines`, so that it outlasts this engine.
 
     Examples:
         >>> import torch
@@ -56,9 +57,12 @@ class Engine:
         raises: bool = True,
         ignores: Callable[[Finding], bool] | None = None,
         on_operation: OnOperation | None = None,
+        sound_lines: set[tuple[str, str | None]] | None = None,
     ) -> None:
         self._reporter = _Reporter(report, raises, ignores or (lambda finding: False))
         self._mode = Following(self._reporter, on_operation)
+        if sound_lines is not None:
+            self._mode.monitor.sound_lines = sound_lines
         self._ports = Ports(self._mode)
         self._observing = ExitStack()
         self._thread: int | None = None

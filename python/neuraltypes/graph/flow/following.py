@@ -38,6 +38,8 @@ Torch has hundreds of overloads. The result of such a call is unknown, and the p
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.Size})
 _NOTHING = Known(())
 _MOST_SUSPICIONS = 4
+_HANDLES_NAN = families.named("nan_to_num isnan isinf isfinite")
+"""With these, a program cleans a loss or skips it in an evaluation. In training it may be about to abort."""
 _ADDED_TRAITS = {
     **dict.fromkeys(families.LOGARITHMS, LOGARITHM),
     # Terms of a loss, such as `log(1 - p)`, are not meant to sum to 1.
@@ -182,8 +184,8 @@ class Following(TorchFunctionMode):
             flow.origin = self.listener.loss(operation, flow) or flow.origin
             if flow.probe and not shape:
                 self._losses.append(flow.probe)
-        elif name == "nan_to_num" and operands[0].probe in self._losses:
-            self._losses.remove(operands[0].probe)
+        elif name in _HANDLES_NAN and (name == "nan_to_num" or not operation.tensors[0].requires_grad):
+            self._losses = [probe for probe in self._losses if probe is not operands[0].probe]
         if (
             handling.is_in_place and operands and known is not operands[0].known
         ) or "out" in operation.kwargs:

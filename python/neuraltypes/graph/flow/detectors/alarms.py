@@ -87,6 +87,11 @@ class Monitor:
 
     def __init__(self, report: Callable[[Alarm], None]) -> None:
         self.report = report
+        self.sound_lines: set[tuple[str, str | None]] = set()
+        """Pairs of a rule and a line that has run with sizes which do not fit that rule.
+
+        If the sizes fit later, as in a last batch or for one length of a sequence, that is chance.
+        """
         self.places = Places()
         self.on_order_checked: Callable[[], None] = lambda: None
         """Called when a rule has compared the order of named axes with the order that a layer takes."""

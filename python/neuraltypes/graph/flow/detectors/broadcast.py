@@ -7,11 +7,14 @@ from itertools import islice, takewhile
 import torch
 
 from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion, shown
+from neuraltypes.graph.flow.places import running_modules, user_location
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Axis, Origin, Shape
 from neuraltypes.graph.flow.tracking.operations import Operation
 
+RULE = "broadcast"
+_ORDERINGS = families.named("lt le gt ge less less_equal greater greater_equal")
 _SAME_VALUES = families.VIEWS | families.CASTS | families.DUPLICATES | {"getitem", None}
 _KEEPS = families.POINTWISE | families.VIEWS | families.AVERAGES | families.JOINS | families.PAIR_LOSSES
 _RANKING_LOSSES = families.CLAMPS | families.SIGMOIDS | families.named("relu softplus exp max maximum")
@@ -25,16 +28,33 @@ def at_arithmetic(operation: Operation, result: Flow, monitor: Monitor) -> Suspi
     flows = operation.operands[:2] if is_loss else operation.operands
     for high in flows:
         for low in flows if 1 in high.shape else ():
-            if 0 < len(low.shape) < len(high.shape) and (at := _stretched_axis(high, low)) is not None:
-                # The user's own `unsqueeze` asks for all pairs, but a loss has no use for them.
-                is_asked_for = high.known.axes[at].origin is Origin.ADDED and not (
-                    is_loss and not result.shape
-                )
-                if _source(high) is _source(low):  # As in `s - s.squeeze()`.
-                    monitor.paired_with_itself.add(_source(high))
-                elif not is_asked_for and _may_both_be_samples(high, low, at):
-                    return _suspicion(operation, high, low, result, monitor)
+            if not 0 < len(low.shape) < len(high.shape):
+                continue
+            if (at := _stretched_axis(high, low)) is None:
+                if len(low.shape) == 1 and high.shape[-1] == 1 < low.shape[0] and high.shape[0] > 1:
+                    monitor.sound_lines.add((RULE, user_location()))
+                continue
+            # The user's own `unsqueeze` asks for all pairs, but a loss has no use for them.
+            is_asked_for = high.known.axes[at].origin is Origin.ADDED and not (is_loss and not result.shape)
+            if _source(high) is _source(low):  # As in `s - s.squeeze()`.
+                monitor.paired_with_itself.add(_source(high))
+            elif (
+                not is_asked_for
+                and _may_both_be_samples(high, low, at)
+                and not _is_an_outer_product(operation, monitor)
+            ):
+                return _suspicion(operation, high, low, result, monitor)
     return None
+
+
+def _is_an_outer_product(operation: Operation, monitor: Monitor) -> bool:
+    """Tell whether it compares positions with lengths, takes a buffer, or has run with unequal sizes."""
+    if operation.name in _ORDERINGS and not any(each.is_floating_point() for each in operation.tensors):
+        return True
+    buffers = {id(each) for module in running_modules() for each in module._buffers.values()}
+    return (
+        not buffers.isdisjoint(map(id, operation.tensors)) or (RULE, user_location()) in monitor.sound_lines
+    )
 
 
 def _stretched_axis(high: Flow, low: Flow) -> int | None:
@@ -86,7 +106,7 @@ def _suspicion(
         f"broadcasts {shown(high)} against {shown(low)} to {grown}, so each sample meets every other",
         f"squeeze({units[-1]}) the first, or write [:, None] if all pairs are meant",
         expected=f"two tensors of shape {tuple(low.shape)}",
-        rule="broadcast",
+        rule=RULE,
     )
     alarm = monitor.alarm(operation, conflict, "", high)
     suspicion = _Grown(alarm, math.prod(grown), (_source(high), _source(low)), _subtracts_scores(operation))

@@ -228,13 +228,15 @@ def at_target(operation: Operation, result: Flow, monitor: Monitor) -> None:
             monitor.object_to(operation, conflict, "target", flow)
     elif has_values(target):
 
-        def verdict(least: float, most: float) -> Conflict | None:
-            fits = not most > _TOLERANCE if wants_logs else not least < -_TOLERANCE
+        def verdict(least: float, most: float, zeros: float) -> Conflict | None:
+            # One-hot labels times an advantage may be negative, and are mostly zeros.
+            fits = not most > _TOLERANCE if wants_logs else not least < -_TOLERANCE or zeros >= 0.5
             got = f"{shown(flow)}, with values from {least:.3g} to {most:.3g}"
             return None if fits else Conflict(f"does not hold {_in_words(wanted)}", hint, got=got, rule=RULE)
 
         with unseen():
-            monitor.judge(Reading(torch.stack(target.aminmax()), verdict), name, "target", flow)
+            numbers = torch.stack([*target.aminmax(), 1 - target.count_nonzero() / target.numel()])
+            monitor.judge(Reading(numbers, verdict), name, "target", flow)
 
 
 @dataclass(eq=False)

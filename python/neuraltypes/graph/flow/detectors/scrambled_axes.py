@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Suspicion, shown
-from neuraltypes.graph.flow.places import user_call
+from neuraltypes.graph.flow.places import user_call, user_location
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.known_types import RANGE, Axis, Known, Origin, Shape, Sized
@@ -47,11 +47,13 @@ def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
         if any(axis.origin is Origin.TANGLED for axis, _ in regrouping.pieces):
             continue  # It may undo an earlier reshape.
         moved = _moved(regrouping, result.shape)
-        if moved and not set(moved) & _computed_sizes(len(axes)):
+        line = RULE, user_location()
+        if moved and line not in monitor.sound_lines and not set(moved) & _computed_sizes(len(axes)):
             problem = "which gives the sizes of a transpose, but moves no element"
-        elif _is_mangled(regrouping, flow.shape, result.shape):
+        elif _is_mangled(regrouping, flow.shape, result.shape) and not _is_a_token_stream(operation):
             problem, moved = "which puts pieces of several axes into one", regrouping.positions
         else:
+            monitor.sound_lines.add(line)
             continue
         conflict = Conflict(
             f"turns {shown(flow)} into {tuple(result.shape)}, {problem}",
@@ -93,7 +95,16 @@ def _moved(regrouping: Regrouping, shape: Shape) -> list[int]:
         # The end of the last axis is split off, as for patches, and is as long as the batch by chance.
         alike = [axis for axis, size in regrouping.pieces if size == new[-1]]
         return moved if any(axis.origin is Origin.FEATURES for axis in alike) else []
+    if moved == [0] and sizes[-1] == new[0] and not _cuts_across(sizes, new):
+        return []  # Heads are folded into the batch, which is then as long as the features by chance.
     return moved
+
+
+def _is_a_token_stream(operation: Operation) -> bool:
+    """Rows of tokens that were cut from one text may be cut again at any other length."""
+    return (
+        len(operation.shape) == len(operation.result_shape) == 2 and not operation.result.is_floating_point()
+    )
 
 
 def _is_mangled(regrouping: Regrouping, old: Shape, new: Shape) -> bool:
