@@ -38,7 +38,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
     """Return the parameters of `signature_of(function)`."""
     ordinary = _ordinary(function)
     if ordinary is None:
-        return _parameters_in(signature_of(function))
+        return _parameters_in(_signature_or_any(function))
     code = ordinary.__code__
     names, flags, positional = code.co_varnames, code.co_flags, code.co_argcount
     named = positional + code.co_kwonlyargcount
@@ -54,7 +54,7 @@ def annotations_in(function: Callable[..., Any]) -> dict[str, Any]:
     """Return the annotations of `signature_of(function)`, by the name of the parameter or as `return`."""
     if ordinary := _ordinary(function):
         return get_annotations(ordinary, format=Format.FORWARDREF)
-    signature = signature_of(function)
+    signature = _signature_or_any(function)
     written = {name: each.annotation for name, each in signature.parameters.items()}
     written["return"] = signature.return_annotation
     return {name: each for name, each in written.items() if each is not signature.empty}
@@ -65,6 +65,13 @@ def _ordinary(function: Any) -> FunctionType | None:
     if type(function) is FunctionType and function.__dict__:  # An attribute may name another signature.
         function = inspect.unwrap(function, stop=_has_own_signature)
     return function if type(function) is FunctionType and not function.__dict__ else None
+
+
+def _signature_or_any(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return signature_of(function)
+    except ValueError:  # Most of torch's builtins have no signature.
+        return signature_of(lambda *args, **kwargs: None)
 
 
 def _has_own_signature(function: Any) -> bool:

@@ -22,6 +22,12 @@ Column = Annotated[Tensor, spec("B")]
 Table = Annotated[Tensor, spec("B 3")]
 
 
+class MarkedProperty(property):
+    def __init__(self, getter, *, mark):
+        super().__init__(getter)
+        self.mark = mark
+
+
 @typecheck
 class Layer(nn.Module):
     def __init__(self, x: Row = None):
@@ -47,6 +53,19 @@ class Layer(nn.Module):
     @contextlib.contextmanager
     def holding(self, x: Row) -> Iterator[Row]:
         yield x
+
+    def _scaled(self, factor, x: Row): ...
+
+    bound = functools.partialmethod(_scaled, 2)
+
+    @functools.singledispatchmethod
+    def by_class(self, key, x): ...
+    @by_class.register(int)
+    def _(self, key, x: Row): ...
+    def _marked(self) -> Row:
+        return self.x
+
+    marked = MarkedProperty(_marked, mark="kept")
 
     @no_type_check
     def loose(self, x: Row): ...
@@ -74,7 +93,10 @@ def holding(x):
         Child(),
         Child.static,
         Child.make,
-        Child().holding,
+        lambda x: Child().holding(x).__enter__(),
+        Child().bound,
+        lambda x: Child().by_class(1, x),
+        lambda x: holding(x).marked,
         Layer.Inner().method,
         lambda x: holding(x).row,
         lambda x: holding(x).cached,
@@ -117,6 +139,45 @@ def test_a_class_keeps_what_is_exempt_checked_or_declares_nothing():
     assert_verdict(PASS, Layer().its_own, zeros(4))
     assert not hasattr(Layer.count, "__wrapped__")
     assert Layer.row.__doc__ == "The row."
+    assert Layer.marked.mark == "kept"
+
+
+def test_a_method_is_checked_inside_decorators_that_change_what_it_takes_and_returns():
+    def with_lists(method):
+        @functools.wraps(method)
+        def wrapper(self, x):
+            wrapper.calls += 1
+            return method(self, "injected", torch.tensor(x)).tolist()
+
+        wrapper.calls = 0
+        return wrapper
+
+    @typecheck
+    class Converting:
+        @torch.no_grad()
+        @with_lists
+        def twice(self, name, x: Row) -> Row:
+            return 2 * x
+
+    assert Converting().twice([1, 2, 3]) == [2, 4, 6]
+    assert Converting.twice.__wrapped__.calls == 1
+    assert rejection(Converting().twice, [1, 2]).port == "x"
+
+
+def test_a_builtin_without_a_signature_has_its_result_checked():
+    relu = typecheck(output_types={"y": spec("3")})(torch.relu)
+    assert_verdict(PASS, relu, zeros(3))
+    assert_verdict(FAIL, relu, zeros(4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_methods_that_pydantic_adds_to_a_model_are_left_alone():
+    @typecheck
+    class WithPrivate(pydantic.BaseModel, arbitrary_types_allowed=True):
+        x: Row
+        _count: int = 0
+
+    assert_verdict(PASS, WithPrivate, x=zeros(3))
 
 
 def test_the_types_of_a_class_apply_to_forward_alone():

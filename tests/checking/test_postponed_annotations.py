@@ -177,3 +177,22 @@ def test_a_word_in_a_shape_does_not_keep_a_local_alive():
     consume, batch = build()
     consume(zeros(2))
     assert batch() is None
+
+
+def test_a_checked_class_sees_its_own_aliases_its_type_parameters_and_the_scope_around_it():
+    Outer = Annotated[Tensor, spec("3")]
+
+    @typecheck
+    class Holder[T: Annotated[Tensor, spec("3")]]:
+        Inner = Annotated[Tensor, spec("3")]
+
+        def outer(self, x: Outer): ...
+        def inner(self, x: Inner): ...
+        def generic(self, x: T): ...
+        def several(self, x: tuple[Inner]): ...
+        def tuple(self): ...
+
+    holder = Holder()
+    for method in (holder.outer, holder.inner, holder.generic, lambda x: holder.several((x,))):
+        assert_verdict(PASS, method, zeros(3))
+        assert_verdict(FAIL, method, zeros(4))

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, overload
 
 from neuraltypes.checking import switches
 from neuraltypes.checking.decorating.callables import check_function
-from neuraltypes.checking.decorating.classes import check_class, check_member
+from neuraltypes.checking.decorating.classes import check_class
+from neuraltypes.checking.decorating.descriptors import check_member
 from neuraltypes.checking.site import UNSET, TypeState
 from neuraltypes.types.neural_type import NeuralType
 

@@ -23,27 +23,39 @@ def annotations_so_far(target: Any) -> dict[str, Any]:
     return get_annotations(target, format=Format.FORWARDREF)
 
 
-def local_names(target: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
-    """Call this while `target` is being decorated, to keep what it may need from the scopes around it."""
+def local_names(target: Any, annotations: Mapping[str, Any], owner: type | None = None) -> dict[str, Any]:
+    """Return what the postponed annotations of `target` may need from the scopes around it.
+
+    Call this while `target` is being decorated, since those scopes are found among the running frames. The
+    body of `owner`, a class that is being decorated with its methods, has already finished.
+    """
+    if str not in map(type, annotations.values()) or not (used := _names_in(annotations)):
+        return {}
     names: dict[str, Any] = {}
-    if str not in map(type, annotations.values()):
-        return names
-    scopes, used = getattr(target, "__qualname__", "").split(".")[:-1], _names_in(annotations)
-    # This function's own frame would make a cycle, which would keep the variables of every caller alive.
+    if owner is not None:  # A method called `list` or `float` does not hide the builtin.
+        names = _needed({name: each for name, each in vars(owner).items() if not _is_descriptor(each)}, used)
+    scopes = getattr(target, "__qualname__", "").replace(".<locals>", "").split(".")[:-1]
+    # Holding this function's own frame would make a cycle, and keep the variables of every caller alive.
     frame: FrameType | None = sys._getframe(1)
-    while used and scopes and frame is not None:
-        if scopes[-1] == "<locals>":
-            scopes.pop()
-            continue
-        if frame.f_code.co_name == scopes[-1]:
-            names = {
-                name: value
-                for name, value in frame.f_locals.items()
-                if name in used or (type(value) is not FunctionType and _may_be_in_annotation(value))
-            } | names
-            scopes.pop()
+    while scopes and frame is not None:
+        if (name := frame.f_code.co_name) in scopes:
+            names = _needed(frame.f_locals, used) | names
+            while scopes.pop() != name:  # The scopes inside this one have finished.
+                pass
         frame = frame.f_back
     return names
+
+
+def _needed(variables: Mapping[str, Any], used: set[str]) -> dict[str, Any]:
+    return {parameter.__name__: parameter for parameter in variables.get("__type_params__", ())} | {
+        name: value
+        for name, value in variables.items()
+        if name in used or (type(value) is not FunctionType and _may_be_in_annotation(value))
+    }
+
+
+def _is_descriptor(value: Any) -> bool:
+    return hasattr(type(value), "__get__")
 
 
 def _may_be_in_annotation(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Self
@@ -36,10 +37,11 @@ _OPERATORS = {
 
 
 @never_compiled
-def check_function(function: Any, *, unasked: bool = False, **options: Any) -> Any:
+def check_function(function: Any, *, unasked: bool = False, owner: type | None = None, **options: Any) -> Any:
     """Return the checked function. `options` are fields of `Site`.
 
-    A function is `unasked` if the decorator is not its own, but its class's or the import hook's.
+    A function is `unasked` if it has no decorator of its own, but is checked by the import hook or by the
+    decorator of its class, which is then the `owner`.
     """
     if is_dynamo_compiling():
         return check_in_trace(function, check_function, {"unasked": unasked, **options})
@@ -56,7 +58,9 @@ def check_function(function: Any, *, unasked: bool = False, **options: Any) -> A
     has_inputs, has_outputs = site.input_types is not UNSET, site.output_types is not UNSET
     annotations = {} if has_inputs and has_outputs else annotations_so_far(original)
     if annotations:
-        site.local_names = local_names(original, annotations)
+        site.local_names = local_names(original, annotations, owner)
+    if owner is not None:
+        site.owner = weakref.ref(owner)
     declares_arrays = functools.partial(may_declare, original, annotations, site.local_names)
     if uses := prepare_body(original, declares_arrays):
         site.scoped, site.tells_sizes = True, Use.SIZES in uses

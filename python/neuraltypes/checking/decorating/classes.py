@@ -1,10 +1,8 @@
 """Checks the methods and properties of a class, and the constructor of a record."""
 
-import copy
 import dataclasses
 import functools
 import warnings
-import weakref
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from types import FunctionType
@@ -17,39 +15,19 @@ from neuraltypes.checking.declarations.functions import may_declare
 from neuraltypes.checking.declarations.records import assigned_types, field_defaults, is_named_tuple
 from neuraltypes.checking.declarations.scopes import annotations_so_far, local_names
 from neuraltypes.checking.decorating.callables import CachedFunction, check_function
+from neuraltypes.checking.decorating.descriptors import check_member, check_under_decorators
 from neuraltypes.checking.site import SITE, UNSET, Site
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
 _NOT_METHODS = ("__annotate__", "__annotate_func__")
+_CHECK_THEMSELVES = ("jaxtyping.", "pydantic.")
+"""A method with code from these packages has `@jaxtyped`, or was put into a model by pydantic."""
 _FIELDS = "_neuraltypes_checks_fields"
 """Marks a method that builds a record and then checks its fields."""
 _PYDANTIC_BUILDERS = ("model_validate", "model_validate_json", "model_validate_strings")
 """These build a model without calling its `__init__`."""
-
-
-def check_member(member: Any, check: Callable[..., Any], **options: Any) -> Any:
-    """Apply `check` to a function, or to those inside a property, a static method or a class method."""
-    if isinstance(member, (staticmethod, classmethod)):
-        function = check(member.__func__, static=isinstance(member, staticmethod), **options)
-        return member if function is member.__func__ else type(member)(function)
-    if isinstance(member, property):
-        # The types of an instance are those of `forward`, and are often properties themselves.
-        options["asks_instance"] = False
-        for name, replace in ("fget", "getter"), ("fset", "setter"), ("fdel", "deleter"):
-            function = getattr(member, name)
-            if function and (checked := check(function, **options)) is not function:
-                member = getattr(member, replace)(checked)
-            options |= {"input_types": UNSET, "output_types": UNSET}  # Dicts describe the getter.
-        return member
-    if isinstance(member, functools.cached_property):
-        checked = check(member.func, **options | {"asks_instance": False})
-        if checked is not member.func:
-            member = copy.copy(member)
-            member.func = checked
-        return member
-    return check(member, **options)
 
 
 def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
@@ -87,12 +65,16 @@ def _check_method(function: Any, owner: type, **options: Any) -> Any:
             site.plain |= options["plain"]
             site.asks_instance |= options["asks_instance"]
         return function
-    if getattr(function, "__globals__", {}).get("__name__", "").startswith("jaxtyping."):
-        return function  # It has `@jaxtyped`.
-    checked = check_function(function, unasked=True, **options)
-    if site := getattr(checked, SITE, None):
-        site.owner = weakref.ref(owner)
-    return checked
+    if getattr(function, "__no_type_check__", False):
+        return function
+    if getattr(function, "__globals__", {}).get("__name__", "").startswith(_CHECK_THEMSELVES):
+        return function
+
+    def check(method: Any) -> Any:
+        return check_function(method, unasked=True, owner=owner, **options)
+
+    is_own = getattr(function, "__qualname__", "").rpartition(".")[0] == owner.__qualname__
+    return function if is_own and check_under_decorators(function, check) else check(function)
 
 
 def _awaits_dataclass(cls: type) -> bool:
