@@ -4,7 +4,7 @@ import pytest
 from probes import FAIL, PASS, assert_verdict, rejection
 from torch import nn, zeros
 
-from neuraltypes import NeuralModule, NeuralType, NeuralTypeError, typecheck
+from neuraltypes import NeuralModule, NeuralType, NeuralTypeError, spec, typecheck
 
 VECTOR, MATRIX = NeuralType("B"), NeuralType("BT")
 OPTIONAL = NeuralType("B", optional=True)
@@ -137,3 +137,18 @@ def test_there_is_no_limit_on_ports():
     checked = typecheck(input_types=dict.fromkeys(names, VECTOR))(eval(f"lambda {', '.join(names)}: None"))
     assert_verdict(PASS, checked, *[vector] * 300)
     assert rejection(checked, *[vector] * 299, matrix).port == "x299"
+
+
+def test_defaults_that_are_replaced_later_apply_to_every_call():
+    @typecheck(input_types={"x": spec("3")})
+    def by_position(x, scale=1):
+        return scale
+
+    @typecheck(input_types={"x": spec("3")})
+    def by_keyword(x, *, scale=1):
+        return scale
+
+    by_position.__defaults__, by_keyword.__kwdefaults__ = (2,), {"scale": 2}
+    for function in (by_position, by_keyword):
+        assert [function(zeros(3)) for _ in range(3)] == [2, 2, 2]
+        assert_verdict(FAIL, function, zeros(4))
