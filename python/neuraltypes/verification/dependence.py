@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,6 +20,8 @@ from neuraltypes.verification.perturbation import give_values, is_nearly_zero, s
 from neuraltypes.verification.probes import Leak, Search, Trial
 from neuraltypes.verification.report import Result, place
 from neuraltypes.verification.runner import Refused, Runner, Values
+
+_DROPOUT_RATE = re.compile(r"(\w+_)?(dropout(_p|_prob|_rate)?|pdrop)")
 
 
 class Blind(Exception):
@@ -122,6 +125,13 @@ def expose(runner: Runner) -> None:
     for module in runner.model.modules():
         if isinstance(module, _DropoutNd | nn.RNNBase | nn.MultiheadAttention):
             module.training = False
+        # Attention often calls functional dropout, with a rate that it keeps or takes from a dropout layer.
+        for name, rate in vars(module).items():
+            is_rate = type(rate) is float and (
+                name == "p" if isinstance(module, _DropoutNd) else _DROPOUT_RATE.fullmatch(name)
+            )
+            if is_rate:
+                vars(module)[name] = 0.0
     for name, parameter in runner.model.named_parameters():
         if parameter.requires_grad and "bias" not in name.rpartition(".")[2] and is_nearly_zero(parameter):
             give_values(parameter, generator)
