@@ -6,7 +6,7 @@ import functools
 import logging
 import random
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Annotated
 
 import numpy as np
@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from neuraltypes import example_inputs, spec, trace, verify
+from neuraltypes import example_inputs, export, spec, trace, verify
 from neuraltypes.running.isolation import isolated
 
 
@@ -146,3 +146,94 @@ def test_an_empty_cache_among_the_inputs_stays_empty(run):
 
     run(decode, (torch.randn(3, 4), cache := Slotted([])))
     assert cache.steps == []
+
+
+SOURCE = """
+import torch
+
+STEPS, TOTAL = [], 0
+
+
+def record():
+    STEPS.append(1)
+
+
+def count():
+    global TOTAL
+    TOTAL += 1
+
+
+def define():
+    global LATE
+    LATE = 1
+
+
+class Registry:
+    entries = []
+
+    @classmethod
+    def add(cls):
+        cls.entries.append(1)
+
+
+class Base(torch.nn.Linear):
+    calls, table, total = 0, {{}}, torch.zeros(())
+
+    @property
+    def ticket(self):
+        Base.calls += 1
+
+
+class Net(Base):
+    def forward(self, x):
+        {change}
+        return super().forward(x)
+"""
+GLOBAL_STATES = {
+    "a global list": ("STEPS.append(1)", "STEPS"),
+    "a global list, in a helper": ("record()", "STEPS"),
+    "a global number": ("count()", "TOTAL"),
+    "a new global": ("define()", "'LATE' in globals()"),
+    "a global of another module": ("settings.step += 1", "settings.step"),
+    "a class attribute": ("Base.calls += 1", "Base.calls"),
+    "a class attribute, in a property": ("self.ticket", "Base.calls"),
+    "a new attribute of a subclass": ("type(self).calls += 1", "'calls' in vars(Net)"),
+    "a dict of the class": ("self.table[len(self.table)] = x", "len(Base.table)"),
+    "a tensor of the class": ("self.total.add_(1)", "Base.total"),
+    "a list of another class": ("Registry.add()", "Registry.entries"),
+}
+
+
+def script(change):
+    namespace = {"__name__": "script", "settings": ModuleType("settings")}
+    namespace["settings"].step = 0
+    exec(SOURCE.format(change=change), namespace)  # noqa: S102
+    return namespace
+
+
+@pytest.mark.parametrize("run", [trace, verify, export])
+@pytest.mark.parametrize("kind", GLOBAL_STATES)
+def test_globals_and_class_attributes_are_left_as_they_were(kind, run):
+    change, read = GLOBAL_STATES[kind]
+    namespace, x = script(change), torch.randn(3, 4)
+    model, before = namespace["Net"](4, 4), repr(eval(read, namespace))
+    run(model, x)
+    assert repr(eval(read, namespace)) == before
+    model(x)
+    assert repr(eval(read, namespace)) != before
+
+
+def test_a_bug_is_found_in_a_model_whose_global_state_changes_its_outputs():
+    model = script("count(); x = x - x.mean(0) + TOTAL")["Net"](4, 4)
+    assert list(verify(model, torch.randn(3, 4)).problems) == ["batch_independence", "determinism"]
+
+
+def test_the_state_of_a_verified_function_is_left_as_it_was():
+    steps = []
+
+    def decode(x):
+        steps.append(x)
+        return torch.cat(steps, 1)
+
+    assert verify(decode, torch.randn(3, 4)).results["batch_independence"].status == "passed"
+    assert steps == []

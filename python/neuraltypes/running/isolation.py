@@ -26,10 +26,7 @@ def isolated(
     try:
         if seed is not None:
             seed_everything(seed)
-        with (
-            _uncompiled(),
-            copied_state(root_of(model), getattr(model, "__self__", None), *beside, keep_weights=True),
-        ):
+        with _uncompiled(), copied_state(root_of(model), model, *beside, keep_weights=True):
             yield
     finally:
         randomness.restore()

@@ -2,7 +2,8 @@
 
 Containers, tensors, arrays and random generators are copied. Modules, other objects and closures keep their
 identity, and hold the copies for the time being. So each reference to a module still works, whether it is in
-a hook, a bound method or a global, and an object needs no support for `copy` or `pickle`.
+a hook, a bound method or a global, and an object needs no support for `copy` or `pickle`. The globals and
+class attributes that the model's code mentions hold copies in the same way.
 """
 
 import array
@@ -26,6 +27,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from neuraltypes.running.arguments import tagged_like
+from neuraltypes.running.global_state import GlobalState, Variable
 from neuraltypes.running.writes import BeforeWrites, storage_of
 
 _ROOM = 2**27
@@ -33,6 +35,7 @@ _ROOM = 2**27
 _SMALL = 2**20
 """A buffer up to this size is always copied: batch norm's kernels do not declare their writes."""
 
+_UNSET = object()
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _MODULE_TABLES = frozenset(key for key, item in vars(nn.Module()).items() if isinstance(item, dict | set))
@@ -73,6 +76,16 @@ def _refill(table: dict[str, Any], items: dict[str, Any]) -> None:
     table.update(items)
 
 
+def _reset(variable: Variable, own: Any) -> None:
+    now = variable.get(_UNSET)
+    if now is own or isinstance(now, ModuleType):  # An import is not undone.
+        return
+    if own is _UNSET:
+        variable.delete()
+    else:
+        variable.set(own)
+
+
 def cast_from(tensor: Tensor) -> Tensor | None:
     """Return the parameter of which a tensor is a cast, as after `nn.Parameter(...).to(device)`."""
     node = tensor.grad_fn
@@ -96,6 +109,7 @@ class _Copier:
         self._hooks: dict[int, FunctionType] = {}
         self._empty_tables: list[Any] = []
         self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._global_state = GlobalState()
         stack.callback(self._restore_modules)
 
     def _restore_modules(self) -> None:
@@ -115,8 +129,24 @@ class _Copier:
         self._swap_waiting()
 
     def _swap_waiting(self) -> None:
-        while self._waiting:
-            self._swap(self._waiting.popleft())
+        while True:
+            while self._waiting:
+                self._swap(self._waiting.popleft())
+            if not (variables := self._global_state.new_variables()):
+                return
+            for variable in variables:
+                self._swap_variable(variable)
+
+    def _swap_variable(self, variable: Variable) -> None:
+        own = variable.get(_UNSET)
+        self._stack.callback(_reset, variable, own)
+        if own is _UNSET:
+            return
+        if (functions := self._global_state.code_in(variable)) is not None:
+            for function in functions:
+                self._copy(function)
+        elif (copied := self._copy(own)) is not own:
+            variable.set(copied)
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -162,6 +192,7 @@ class _Copier:
         self._noted(function, function)
         if id(function) not in self._hooks and not str(function.__module__).startswith("neuraltypes."):
             self._copy(function.__closure__)
+            self._global_state.add_function(function)
         return function
 
     def _swap(self, owner: Any) -> None:
@@ -170,6 +201,7 @@ class _Copier:
             with suppress(ValueError):
                 self._replace(partial(setattr, owner, "cell_contents"), owner.cell_contents)
             return
+        self._global_state.add_class(cls)
         if issubclass(cls, nn.Module):
             self._prepare(owner)
         for slot in _slots_of(cls):

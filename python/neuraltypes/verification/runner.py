@@ -187,7 +187,7 @@ class Runner:
         """Run the block as one pass: seeded, on a copy of the model's state, and with errors as `Refused`."""
         seed_everything(self.seed + attempt)
         try:
-            with copied_state(self.model, self.subject.instance, *self._objects):
+            with copied_state(self.model, self.subject.call, *self._objects):
                 yield
         except Refused:
             raise
@@ -266,7 +266,7 @@ class Runner:
         """Keep, for the passes inside the block, what `alter` does to the model."""
         weights = [(weight, weight.data) for weight in self.model.parameters()]
         try:
-            with copied_state(self.model, self.subject.instance):
+            with copied_state(self.model, self.subject.call):
                 alter()
                 yield
         finally:
