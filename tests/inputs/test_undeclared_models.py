@@ -121,6 +121,32 @@ def test_a_transformers_config_says_enough(auto, kind, options, expected):
     model(**inputs)
 
 
+LLAMA = TEXT | {"model_type": "llama"}
+QWEN = {
+    "text_config": TEXT | {"num_key_value_heads": 2, "rope_parameters": {"mrope_section": [2, 1, 1]}},
+    "vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2, "patch_size": 2},
+}
+TILED = {"text_config": LLAMA, "vision_config": VISION, "image_grid_pinpoints": [[16, 16], [8, 16]]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        ("qwen2_vl", QWEN, {"pixel_values": (32, 24), "image_grid_thw": (2, 3)}),
+        ("llava_next", TILED, {"pixel_values": (2, 3, 3, 8, 8), "image_sizes": (2, 2)}),
+        ("mistral3", {"text_config": LLAMA, "vision_config": VISION}, {"image_sizes": (2, 2)}),
+    ],
+    ids=["patches", "tiles", "sizes"],
+)
+def test_images_come_in_the_form_that_a_model_takes(kind, options, expected):
+    model = build("ForImageTextToText", kind, options | {"image_token_id": 39}).double().eval()
+    inputs = example_inputs(model, {"B": 2})
+    assert shapes(inputs).items() >= expected.items()
+    assert not model(**inputs).logits.equal(
+        model(**inputs | {"pixel_values": -inputs["pixel_values"]}).logits
+    )
+
+
 def test_tokens_are_ordinary_up_to_the_end_token_and_then_padding():
     inputs = example_inputs(build("", "bert", TEXT), {"T": 8})
     for ids, length in zip(inputs["input_ids"].tolist(), inputs["attention_mask"].sum(1), strict=True):

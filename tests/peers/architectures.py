@@ -66,6 +66,7 @@ STATE_SPACE_MODELS = family(
 ENCODERS = {
     **family("ForMaskedLM", bert=TEXT, roberta=TEXT, albert=TEXT | {"embedding_size": 16}, mpnet=TEXT),
     **family("ForSequenceClassification", electra=TEXT | {"embedding_size": 16}, deberta__v2=TEXT),
+    **family("ForMultipleChoice", xlm__roberta=TEXT),
     **family("ForTokenClassification", modernbert=TEXT | {"cls_token_id": 1, "sep_token_id": 2}),
     **family(
         "",
@@ -113,6 +114,23 @@ MULTIMODAL_MODELS = {
             "vision_config": VISION | {"model_type": "clip_vision_model", "patch_size": 8},
             "image_token_index": 98,
             "image_seq_length": 4,
+        },
+        llava_next={
+            "text_config": LLAMA | {"model_type": "llama"},
+            "vision_config": VISION | {"model_type": "clip_vision_model", "patch_size": 8},
+            "image_token_index": 98,
+            "image_grid_pinpoints": [[32, 32], [16, 32]],
+        },
+        qwen2_vl={
+            "text_config": LLAMA | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+            "vision_config": {
+                "depth": 1,
+                "embed_dim": 16,
+                "hidden_size": 32,
+                "num_heads": 2,
+                "patch_size": 2,
+            },
+            "image_token_id": 98,
         },
     ),
 }

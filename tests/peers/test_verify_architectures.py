@@ -17,7 +17,8 @@ from peers.architectures import (
 from neuraltypes import example_inputs, verify
 from neuraltypes.signatures import signature_of
 
-CAUSAL = [*DECODERS, *MIXTURES_OF_EXPERTS, *STATE_SPACE_MODELS, *ENCODER_DECODERS, "whisper", "llava"]
+CAUSAL = [*DECODERS, *MIXTURES_OF_EXPERTS, *STATE_SPACE_MODELS, *ENCODER_DECODERS, "whisper"]
+CAUSAL += ["llava", "llava_next", "qwen2_vl"]
 FINDINGS = {
     "mamba": {"cache_consistency": "backbone.layers.0.mixer"},
     "falcon_mamba": {"cache_consistency": "backbone.layers.0.mixer"},
@@ -25,6 +26,8 @@ FINDINGS = {
     "wav2vec2": {"padding_invariance": "wav2vec2.feature_extractor.conv_layers.0.layer_norm"},
     "siglip": {"padding_invariance": "text_model"},
     "llava": {"dead_parameters": "model"},
+    "llava_next": {"dead_parameters": "model"},
+    "qwen2_vl": {"cache_consistency": "model"},
 }
 
 
@@ -84,8 +87,24 @@ def test_a_second_chunk_differs_from_the_full_pass_only_where_verify_says(kind, 
     assert change > 1e-4 if forgets else change < 1e-5
 
 
-def test_llava_never_uses_the_last_norm_of_its_vision_tower():
-    model = ARCHITECTURES["llava"]().train()
+def test_qwen2_vl_decodes_after_an_image_only_without_a_mask():
+    model = ARCHITECTURES["qwen2_vl"]()
+    inputs = example_inputs(model, {"B": 1})
+    ids, mask, expected = inputs["input_ids"], inputs["attention_mask"], model(**inputs).logits[:, -1:]
+    prompt = inputs | {name: inputs[name][:, :-1] for name in inputs if inputs[name].shape == ids.shape}
+
+    def last_step(mask):
+        return model(ids[:, -1:], mask, cache=model(**prompt, use_cache=True).cache).logits
+
+    torch.testing.assert_close(last_step(None), expected)
+    assert not torch.allclose(last_step(mask[:, -1:]), expected, atol=1e-5)
+    with pytest.raises(RuntimeError):
+        last_step(mask)
+
+
+@pytest.mark.parametrize("kind", ["llava", "llava_next"])
+def test_llava_never_uses_the_last_norm_of_its_vision_tower(kind):
+    model = ARCHITECTURES[kind]().train()
     inputs = example_inputs(model)
     model(**inputs, labels=inputs["input_ids"]).loss.backward()
     assert model.model.vision_tower.post_layernorm.weight.grad is None

@@ -149,7 +149,7 @@ def test_an_empty_cache_among_the_inputs_stays_empty(run):
 
 
 SOURCE = """
-import torch
+import functools, torch
 
 STEPS, TOTAL = [], 0
 
@@ -166,6 +166,9 @@ def count():
 def define():
     global LATE
     LATE = 1
+
+
+add = functools.partial(record)
 
 
 class Registry:
@@ -192,6 +195,7 @@ class Net(Base):
 GLOBAL_STATES = {
     "a global list": ("STEPS.append(1)", "STEPS"),
     "a global list, in a helper": ("record()", "STEPS"),
+    "a global list, behind a partial": ("add()", "STEPS"),
     "a global number": ("count()", "TOTAL"),
     "a new global": ("define()", "'LATE' in globals()"),
     "a global of another module": ("settings.step += 1", "settings.step"),

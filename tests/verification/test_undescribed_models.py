@@ -248,3 +248,76 @@ def test_a_mask_that_is_ready_for_the_scores_marks_padding(mask, ignores_the_mas
 def test_a_float_mask_of_zeros_is_not_filled_with_ones():
     layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
     assert verify(layer, {"src": torch.randn(3, 6, 4), "src_key_padding_mask": torch.zeros(3, 6)}).ok
+
+
+def pooled(x, mask):
+    return (x * mask).sum(2) / mask.sum(2).clamp(min=1)
+
+
+def choices(*rows):
+    return (torch.arange(T) < torch.tensor(rows)[..., None]).long()
+
+
+CHOICES = {
+    "ragged": choices([12, 9], [7, 10], [5, 4]),
+    "no step is padding in every choice": choices([12, 9], [7, 12], [12, 4]),
+    "as many choices as samples": choices([12, 9, 8], [7, 10, 3], [5, 4, 6]),
+    "alike": choices([12, 12], [7, 7], [5, 5]),
+    "none": choices([12, 12], [12, 12], [12, 12]),
+    "left": choices([12, 9], [7, 10], [5, 4]).flip(2),
+    "an empty choice": choices([12, 0], [7, 10], [5, 4]),
+}
+
+
+def multiple_choice(mask):
+    return text(mask, (tokens(mask.shape[0] * mask.shape[1]).view_as(mask) + 2) * mask)
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda m, x, mask, *_: pooled(x, mask).sum(2), None),
+        (lambda m, x, mask, *_: (x * mask).cumsum(2) + x, None),
+        (lambda m, x, mask, *_: x.mean((2, 3)), "depends on padding"),
+        (lambda m, x, mask, *_: (x * mask).mean((2, 3)), "depends on the amount of padding"),
+    ],
+)
+def test_the_padding_of_each_choice_is_judged(kind, function, words):
+    report = verify(Text(function), multiple_choice(CHOICES[kind]))
+    assert list(report.problems) == ["padding_invariance"] * bool(words)
+    assert (words or "its values and its amount") in report.results["padding_invariance"].reason
+
+
+@pytest.mark.parametrize("kind", ["ragged", "no step is padding in every choice"])
+def test_the_mask_of_one_choice_will_not_do_for_another(kind):
+    mask = CHOICES[kind]
+    witness = padding(Text(lambda m, x, mask, *_: pooled(x, mask[:, :1])), multiple_choice(mask)).witness
+    assert witness.input_index[:2] == witness.output_index[:2]
+    assert mask[witness.input_index] == 0
+
+
+def test_a_model_may_know_the_padding_of_each_choice_by_its_token():
+    model = Text(lambda m, x, _, ids, labels: pooled(x, ids[..., None] != 0))
+    assert padding(model, multiple_choice(CHOICES["ragged"])).status == "passed"
+
+
+def test_a_mask_of_queries_and_keys_has_no_choices():
+    def attend(hidden_states, attention_mask):
+        return F.scaled_dot_product_attention(hidden_states, hidden_states, hidden_states, attention_mask)
+
+    report = verify(attend, (torch.randn(3, 6, 6), torch.ones(3, 6, 6).tril().bool()))
+    assert report.results["padding_invariance"].status == "skipped"
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_list_of_patches_is_split_into_samples(mixes):
+    def look(pixel_values, image_grid_thw, input_ids):
+        sizes = image_grid_thw.prod(1).tolist()
+        images = (pixel_values - mixes * pixel_values.mean(0)).split(sizes)
+        return input_ids + torch.stack([patches.square().mean() for patches in images])[:, None]
+
+    inputs = torch.randn(B * 4, 6), torch.tensor([[1, 2, 2]] * B), tokens()
+    result = verify(look, inputs).results["batch_independence"]
+    assert (result.status, result.notes[1:]) == ("failed" if mixes else "passed", ())
+    assert not mixes or result.witness.input == "pixel_values"

@@ -6,7 +6,8 @@ function offers the likely inputs in order and the caller keeps the first on whi
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from neuraltypes.inputs.filling import falling_lengths
+from neuraltypes.running.roles import special_tokens
 from neuraltypes.running.subject import Subject
 from neuraltypes.signatures import signature_of
 
@@ -76,7 +78,7 @@ class ConfiguredInputs:
                 yield medium | self._text(placeholders)
         yield self._text()
         # A head for multiple choice takes several texts a sample.
-        yield {name: torch.stack([tensor, tensor], dim=1) for name, tensor in self._text().items()}
+        yield {name: torch.stack([rows, rows.roll(1, 0)], dim=1) for name, rows in self._text().items()}
         yield from media
 
     # The config
@@ -104,12 +106,19 @@ class ConfiguredInputs:
         return next((value for value in values if value is not None), None)
 
     @property
+    def _vision_config(self) -> Any:
+        return getattr(self._config, "vision_config", None)
+
+    @property
     def _batch(self) -> int:
         return self.sizes.get("B", _BATCH)
 
     def _noise(self, *shape: int) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed)
         return torch.randn(self._batch, *shape, generator=generator, device="cpu")
+
+    def _repeated(self, row: Sequence[int]) -> Tensor:
+        return torch.tensor([row] * self._batch, device="cpu")
 
     def _mask(self, steps: int, whole: int = 0) -> Tensor:
         """The first row has no padding, and no row has any in its first `whole` steps."""
@@ -125,6 +134,8 @@ class ConfiguredInputs:
         ids = self._tokens(config, mask, self.seed)
         ids[:, 1 : 1 + len(placeholders)] = torch.tensor(placeholders, dtype=torch.long, device="cpu")
         inputs = {"input_ids": ids, "attention_mask": mask}
+        if placeholders and "image_grid_thw" in self._takes:
+            inputs["mm_token_type_ids"] = (ids == placeholders[0]).long()
         if "bbox" in self._takes:
             corners = torch.arange(steps, device="cpu").expand(self._batch, steps)
             inputs["bbox"] = torch.stack([corners, corners, corners + 1, corners + 1], dim=-1)
@@ -158,13 +169,8 @@ class ConfiguredInputs:
 
     def _tokens(self, config: Any, mask: Tensor, seed: int) -> Tensor:
         """Ordinary tokens, then the end token that some heads pool at, then padding, as a tokenizer gives."""
-        special = {
-            token
-            for each in self._configs
-            for name, value in vars(each).items()
-            if name.endswith(("_token_id", "_token_index"))
-            for token in (value if isinstance(value, list | tuple) else [value])
-        }
+        kinds = (ids for each in self._configs for ids in special_tokens([each]).values())
+        special = {token for ids in kinds for token in ids}
         ordinary = [token for token in range(min(self._vocabulary(config), 1000)) if token not in special]
         choices = torch.tensor(ordinary or [0], device="cpu")
         generator = torch.Generator().manual_seed(seed)
@@ -180,13 +186,26 @@ class ConfiguredInputs:
         if token is None or "pixel_values" not in medium:
             yield ()
             return
-        patch = self._setting("patch_size", first=getattr(self._config, "vision_config", None))
+        patch = self._setting("patch_size", first=self._vision_config)
         patches = math.prod(medium["pixel_values"].shape[-2:]) // math.prod(_sides(patch or 1))
+        if "image_grid_thw" in medium:
+            patches = len(medium["pixel_values"]) // self._batch
         stated = [self._setting(name) for name in ("mm_tokens_per_image", "num_query_tokens")]
         merged = patches // (self._setting("scale_factor", "spatial_merge_size") or 1) ** 2
-        for count in dict.fromkeys([*stated, merged, patches + 1, self._setting("image_seq_length")]):
-            if count:
+        guesses = [*stated, merged, patches + 1, self._setting("image_seq_length")]
+        for count in dict.fromkeys([self._features_an_image(medium), *guesses]):
+            if count and count < self.sizes.get("T", math.inf):
                 yield (token,) * count
+
+    def _features_an_image(self, images: Inputs) -> int | None:
+        """Ask the model how many tokens an image becomes."""
+        model: Any = self.subject.module
+        with suppress(Exception):  # It has no such method, or takes its images in another form.
+            placed = {name: tensor.to(model.device) for name, tensor in images.items()}
+            placed["pixel_values"] = placed["pixel_values"].to(model.dtype)
+            features = model.get_image_features(**placed).pooler_output
+            return int(sum(part.shape[:-1].numel() for part in features)) // self._batch
+        return None
 
     # Images and sound
 
@@ -194,14 +213,34 @@ class ConfiguredInputs:
         name = next((name for name in ("pixel_values", "pixel_values_videos") if name in self._takes), None)
         if name is None:
             return
-        config = getattr(self._config, "vision_config", None)
+        config = self._vision_config
         channels = self._setting("num_channels", "in_channels", "in_chans", first=config) or 3
+        if "image_grid_thw" in self._takes:
+            yield from self._patches(channels)
+            return
         size = self._setting("image_size", "crop_size", first=config)
         frames = self._setting("num_frames", "frames_per_clip", first=config)
+        if size and (resolutions := self._setting("image_grid_pinpoints")):
+            # LLaVA-NeXT takes an overview of each image, and the tiles that cover it.
+            smallest = min(resolutions, key=math.prod)
+            tiles = 1 + math.prod(smallest) // math.prod(_sides(size))
+            yield {name: self._noise(tiles, channels, *_sides(size)), "image_sizes": self._repeated(smallest)}
         # The axis of length 1 is for models that take several images a sample.
         leads = [(frames,)] if frames else [(), (1,)]
         for side, lead in itertools.product([size] if size else _IMAGE_SIDES, leads):
-            yield {name: self._noise(*lead, channels, *_sides(side))}
+            yield (images := {name: self._noise(*lead, channels, *_sides(side))})
+            if "image_sizes" in self._takes:
+                yield images | {"image_sizes": self._repeated(_sides(side))}
+
+    def _patches(self, channels: int) -> Iterator[Inputs]:
+        """Qwen2-VL and its like take the patches of all images in one list, and each image's grid."""
+        config = self._vision_config
+        side = 2 * (self._setting("spatial_merge_size", first=config) or 1)
+        frames = self._setting("temporal_patch_size", first=config) or 1
+        patch = _sides(self._setting("patch_size", first=config) or 1)
+        for shape in (channels * frames * math.prod(patch),), (channels, *patch):
+            patches = self._noise(side * side, *shape).flatten(0, 1)
+            yield {"pixel_values": patches, "image_grid_thw": self._repeated((1, side, side))}
 
     def _sounds(self) -> Iterator[Inputs]:
         name = next((name for name in ("input_values", "input_features") if name in self._takes), None)

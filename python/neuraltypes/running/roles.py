@@ -78,8 +78,8 @@ def words(name: str) -> list[str]:
     return re.findall(r"[a-z]+|\d+", name.lower())
 
 
-type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "segments"]
-"""What a tensor is to a model. `data` is whatever else it computes on."""
+type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "segments", "geometry"]
+"""What a tensor is to a model. `geometry` is the size or place of images, and `data` is anything else."""
 
 type Medium = Literal["image", "sound"]
 
@@ -111,6 +111,8 @@ _USUAL_PORTS = {
     r"labels?|targets?": UsualPort("labels", ("B U", "B T", "B")),
     r"position_ids|positions|pos_ids": UsualPort("positions", ("B T",)),
     r"(segment|seg|document|doc|sequence|seq)_(ids?|idx)": UsualPort("segments", ("B T",)),
+    r"image_(grid_thw|sizes)": UsualPort("geometry", ("B N",), "image"),
+    r"mm_token_type_ids": UsualPort("geometry", ("B T",)),
 }
 
 
@@ -135,7 +137,7 @@ def role_of_port(name: str, declared: NeuralType | None, tensor: Tensor) -> Role
         return "mask"
     if tensor.dtype not in INTEGERS:
         return "data"
-    if (usual := usual_port(name)) and usual.role in ("labels", "positions", "segments"):
+    if (usual := usual_port(name)) and usual.role in ("labels", "positions", "segments", "geometry"):
         return usual.role
     if named & {"label", "labels"} or name == "y":
         return "labels"

@@ -142,7 +142,7 @@ class _Copier:
         self._stack.callback(_reset, variable, own)
         if own is _UNSET:
             return
-        if (functions := self._global_state.code_in(variable)) is not None:
+        if (functions := self._global_state.follow(own)) is not None:
             for function in functions:
                 self._copy(function)
         elif (copied := self._copy(own)) is not own:

@@ -1,7 +1,7 @@
 """Names the tensors of a call, and applies the rules of `roles` to each."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from neuraltypes.running.roles import (
     dims_by_axis,
     is_about_padding,
     is_cache,
+    own_name,
     role_of,
     role_of_port,
 )
@@ -73,6 +74,10 @@ class Layout:
     time: tuple[int, ...]
     hides_with: float | None = None
     """For a mask that is added to scores, its value at the padding, such as `-inf`. Valid steps have 0."""
+    rows_a_sample: int = 1
+    """How many entries of the batch axis each sample has. It is more than 1 for an image's patches."""
+    has_choices: bool = False
+    """Whether axis 1 holds several sequences for each sample, as in `(batch, choices, time)`."""
 
     @property
     def is_content(self) -> bool:
@@ -92,6 +97,7 @@ class Layout:
     def along(self, axes: tuple[int, ...], chosen: Tensor) -> Tensor:
         """Return a mask that broadcasts to the tensor, true where `chosen` is true along each of `axes`."""
         mask = chosen.new_ones([1] * len(self.shape))
+        chosen = chosen.repeat_interleave(self.rows_a_sample) if axes == self.batch else chosen
         for axis in axes:
             mask = mask & chosen.view([-1 if at == axis else 1 for at in range(len(self.shape))])
         return mask
@@ -125,6 +131,8 @@ class Batch:
 
 def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
     slots = {name: slot for name, slot in inputs.items() if _is_plain(name, slot) and slot.tensor.ndim}
+    if "image_grid_thw" in map(own_name, slots):  # Then `pixel_values` has a row for each patch.
+        slots = {name: slot for name, slot in slots.items() if own_name(name) != "pixel_values"}
     declared = batch_dims([_dims(slot) for slot in slots.values()])
     for slot in slots.values():
         for dim, size in zip(_dims(slot), slot.tensor.shape, strict=True):
@@ -167,7 +175,28 @@ def lay_out(
             () if batch is None else _batch_axes(slot, batch, side, is_first, int(is_second)),
             tuple(at for at, dim in enumerate(dims) if role_of(dim) is AxisKind.Time),
         )
+    if batch and side == "input":
+        layouts |= _patches_by_sample(slots, layouts, batch)
     return layouts
+
+
+def _patches_by_sample(
+    slots: Mapping[str, Slot], layouts: Mapping[str, Layout], batch: Batch
+) -> dict[str, Layout]:
+    """Find the batch in `pixel_values` that list the patches of all images, as Qwen2-VL's do.
+
+    That needs one image for each sample, all of one size.
+    """
+    names = {own_name(name): name for name in layouts}
+    if not {"pixel_values", "image_grid_thw"} <= names.keys():
+        return {}
+    grids, patches = slots[names["image_grid_thw"]].tensor, layouts[names["pixel_values"]]
+    if grids.is_meta or grids.shape != (batch.size, 3) or not batch.size:
+        return {}
+    count, *others = grids.prod(1).tolist()
+    if set(others) - {count} or patches.shape[:1] != (batch.size * count,):
+        return {}
+    return {patches.name: replace(patches, batch=(0,), rows_a_sample=count)}
 
 
 def _batch_axes(slot: Slot, batch: Batch, side: str, is_first: bool, usual: int) -> tuple[int, ...]:

@@ -40,6 +40,7 @@ class TimeAxes:
 
     def guess(self, *, insist: bool = False) -> dict[str, Layout]:
         """Return the layouts. With `insist` there is known to be a sequence, so less evidence will do."""
+        self._by_choices()
         for layout in self._open():
             self._by_name(layout)
         for layout in self.layouts.values():
@@ -66,6 +67,24 @@ class TimeAxes:
         dims[axis] = dims[axis] if dims[axis].name or dim is None else dim
         batch = tuple(at for at in layout.batch if at != axis)
         self.layouts[name] = replace(layout, batch=batch, time=(axis,), dims=tuple(dims))
+
+    def _by_choices(self) -> None:
+        """Find inputs of `(batch, choices, time)`.
+
+        Their mask has the shape of the token ids, or of the first three axes of the features. A mask of
+        `(batch, queries, keys)` does not.
+        """
+        for mask in [each for each in self.layouts.values() if each.tells_padding and len(each.shape) == 3]:
+            alike = [
+                layout
+                for layout in self.layouts.values()
+                if layout.shape[:3] == mask.shape and layout.batch[:1] == (0,) and layout.time in ((), (2,))
+                if layout.role != "data" or len(layout.shape) > 3
+            ]
+            if mask.shape[1] > 1 and mask in alike and any(map(_is_main, alike)):
+                self.layouts |= {
+                    each.name: replace(each, batch=(0,), time=(2,), has_choices=True) for each in alike
+                }
 
     def _by_name(self, layout: Layout) -> None:
         is_for_decoder = self._decodes if layout.role == "labels" else is_decoders(layout.name)

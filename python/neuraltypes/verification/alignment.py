@@ -165,6 +165,8 @@ def with_shorter_lengths(
     """
     if (valid := timeline.valid(values)) is None or not is_padded_at_the_end(valid):
         return None
+    if timeline.carriers[0].has_choices and not (valid.all() and timeline.valid_by_choice(values) is None):
+        return None  # Another input may give the place of each choice's last token.
     lengths = valid.sum(1)
     longest = int(lengths.max())
     if len(lengths) > 1 and lengths.min() == longest:

@@ -126,12 +126,9 @@ def expose(runner: Runner) -> None:
         if isinstance(module, _DropoutNd | nn.RNNBase | nn.MultiheadAttention):
             module.training = False
         # Attention often calls functional dropout, with a rate that it keeps or takes from a dropout layer.
-        for name, rate in vars(module).items():
-            is_rate = type(rate) is float and (
-                name == "p" if isinstance(module, _DropoutNd) else _DROPOUT_RATE.fullmatch(name)
-            )
-            if is_rate:
-                vars(module)[name] = 0.0
+        state = vars(module)
+        names = ["p"] if isinstance(module, _DropoutNd) else filter(_DROPOUT_RATE.fullmatch, state)
+        state.update({name: 0.0 for name in names if type(state.get(name)) is float})
     for name, parameter in runner.model.named_parameters():
         if parameter.requires_grad and "bias" not in name.rpartition(".")[2] and is_nearly_zero(parameter):
             give_values(parameter, generator)

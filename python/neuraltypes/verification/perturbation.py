@@ -35,7 +35,7 @@ def varied(
     thresholds get crossed both ways.
     """
     generator = torch.Generator().manual_seed(seed)
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or layout.role == "geometry":
         return tensor
     if tensor.is_complex():
         return torch.complex(

@@ -86,6 +86,7 @@ class Runner:
         self._for_training = training_only_inputs(self.model) if is_training else ()
         self._output_types: dict[str, NeuralType] = {}
         self._stand_ins: StandIns | None = None
+        self._shapes: dict[object, Shapes] = {}
         self.values: Values = {name: slot.tensor for name, slot in self._inputs.items()}
         self.batch_norms = mixing_batch_norms(self.model)
         self.registered = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
@@ -253,13 +254,18 @@ class Runner:
 
     def shapes(self, values: Values, samples: list[int]) -> Shapes | None:
         """Return the outputs' shapes for a batch of these samples, or `None` if the model refuses it."""
-        try:
-            with self.running(with_samples(self.inputs, values, samples)) as outputs:
-                return {
-                    name: slot.tensor.shape for name, slot in outputs.items() if not slot.tensor.is_nested
-                }
-        except Refused:
-            return None
+        values = with_samples(self.inputs, values, samples)
+        sizes = tuple(values[name].shape for name in self.inputs)
+        padding = [values[name].tolist() for name, layout in self.inputs.items() if layout.tells_padding]
+        key = self.model.training, self._stand_ins, tuple(samples), sizes, str(padding)
+        if key not in self._shapes:  # Several checks ask the same question.
+            try:
+                with self.running(values) as outputs:
+                    tensors = {name: slot.tensor for name, slot in outputs.items()}
+            except Refused:
+                return None
+            self._shapes[key] = {name: t.shape for name, t in tensors.items() if not t.is_nested}
+        return self._shapes[key]
 
     @contextmanager
     def altered(self, alter: Callable[[], object]) -> Iterator[None]:

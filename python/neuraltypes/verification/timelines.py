@@ -35,10 +35,17 @@ class Timeline:
         return self.name == "decoder" or any(is_decoders(port.name) for port in self.ports)
 
     def valid(self, values: Values) -> Tensor | None:
-        """Return, for each sample and step, whether it is not padding."""
+        """Return, for each sample and step, whether it is not padding, in at least one choice."""
         if not self.carriers:
             return None
         return _valid(self.carriers[0], values[self.carriers[0].name], self.size)
+
+    def valid_by_choice(self, values: Values) -> Tensor | None:
+        """Return `valid` for each sample, choice and step, if the choices of a sample differ in it."""
+        if not self.carriers or not (mask := self.carriers[0]).has_choices:
+            return None
+        valid = values[mask.name].cpu().bool() == _sign(mask, values[mask.name])
+        return None if (valid == valid[:, :1]).all() else valid
 
     def with_valid(self, values: Values, valid: Tensor) -> dict[str, Tensor]:
         """Return `values` with carriers that say `valid`."""
@@ -49,6 +56,7 @@ class Timeline:
                 changed[carrier.name] = valid.sum(1).to(old)
                 continue
             mask = carrier.at_steps(carrier.time[0], valid if _sign(carrier, old) else ~valid).to(old)
+            mask = mask.expand_as(old).contiguous()
             changed[carrier.name] = (
                 mask.masked_fill(mask != 0, carrier.hides_with) if carrier.hides_with else mask
             )
@@ -157,7 +165,7 @@ def _valid(layout: Layout, tensor: Tensor, size: int | None = None) -> Tensor | 
         )
     if len(layout.time) != 1 or (sign := _sign(layout, tensor)) is None:
         return None
-    return layout.by_step(tensor)[..., 0].bool() == sign
+    return (layout.by_step(tensor).bool() == sign).any(2)
 
 
 def _sign(mask: Layout, tensor: Tensor) -> bool | None:
@@ -168,11 +176,11 @@ def _sign(mask: Layout, tensor: Tensor) -> bool | None:
     if mask.hides_with:
         return False
     rows = mask.by_step(tensor)
-    if rows.shape[2] != 1 or not torch.equal(rows, rows.bool().to(rows.dtype)):
+    if (rows.shape[2] != 1 and not mask.has_choices) or not torch.equal(rows, rows.bool().to(rows.dtype)):
         return None
-    rows = rows[..., 0].bool()
-    if (named := sign_of_mask(mask.name)) is not None and (rows == named).any(1).all():
+    if (named := sign_of_mask(mask.name)) is not None and (rows == named).flatten(1).any(1).all():
         return named
+    rows = rows.mT.flatten(0, 1).bool()
     for ordered in rows, rows.flip(1):
         valid = ordered == (sign := bool(ordered[0, 0]))
         if valid[:, 0].all() and is_padded_at_the_end(valid):

@@ -77,7 +77,8 @@ def _trials(
     ]
 
     def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
-        return _left_its_samples(differs, occupied(changed, inputs[source].batch[0]))
+        rows = occupied(changed, inputs[source].batch[0])
+        return _left_its_samples(differs, rows.view(-1, inputs[source].rows_a_sample).any(1))
 
     axes = {name: layout.batch for name, layout in inputs.items()}
     follow_up = partial(_dependence_on_the_row, runner, values, batched, valid, notes)

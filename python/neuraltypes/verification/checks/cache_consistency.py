@@ -72,7 +72,7 @@ class _Decoding:
         covered, notes = [], []
         for way, cuts in self._schedules().items():
             try:
-                found = self._mismatch(cuts)
+                found = self._mismatch(cuts, notes)
             except Refused as refusal:
                 notes.append(f"decoding {way} could not be judged, because {refusal}")
                 continue
@@ -84,7 +84,7 @@ class _Decoding:
         ports = listing([port.name for port in self.timeline.ports])
         return Result("passed", f"{ports}, decoded {' and '.join(covered)}", notes=tuple(notes))
 
-    def _mismatch(self, cuts: list[int]) -> Mismatch | None:
+    def _mismatch(self, cuts: list[int], notes: list[str]) -> Mismatch | None:
         """Attention takes a mask over the cached steps too, and a recurrence only over the new ones."""
         has_mask = any(carrier.role == "mask" for carrier in self.timeline.carriers)
         found: dict[bool, Mismatch] = {}
@@ -100,6 +100,8 @@ class _Decoding:
         if not found:
             raise refusals[0]
         self._masks_the_cache, mismatch = next(iter(found.items()))
+        if refusals and not self._masks_the_cache:
+            notes.append(f"the mask covered only the new steps, because with the cached ones {refusals[0]}")
         return mismatch
 
     def _schedules(self) -> dict[str, list[int]]:

@@ -64,6 +64,9 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
     for timeline in alignment.timelines:
         if (given := timeline.valid(values)) is None:
             continue
+        if (by_choice := timeline.valid_by_choice(values)) is not None:
+            trials += _trials_by_choice(runner, alignment, timeline, values, outputs, by_choice, notes)
+            continue
         # Other lengths are tried too, since whether a stride leaks depends on the remainder.
         variants = [
             None if given.all() else (values, outputs),
@@ -81,6 +84,61 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
     return trials
 
 
+def _trials_by_choice(
+    runner: Runner,
+    alignment: Alignment,
+    timeline: Timeline,
+    values: Values,
+    outputs: Mapping[str, Slot],
+    valid: Tensor,
+    notes: list[str],
+) -> list[Trial]:
+    """Judge inputs of `(batch, choices, time)` in which the choices of a sample differ in their padding.
+
+    Padding can be cut off only where all choices have it, so the first trial has a sample's shortest choice
+    in every place. The second changes the padding of each choice as it was given.
+    """
+    lengths = valid.sum(2)
+    shortest = lengths.where(lengths > 0, timeline.size).argmin(1, keepdim=True).expand_as(lengths)
+    samples = torch.arange(len(lengths), device="cpu")[:, None]
+    alike = {n: t[samples, shortest] if t.shape[:2] == lengths.shape else t for n, t in values.items()}
+    is_made_up = runner.options.generated
+    uniform = _Padding(runner, alignment, timeline, alike, runner.run(alike), is_made_up, notes)
+    if (first := uniform.trial()) is None:
+        return []
+
+    def valid_in(layout: Layout) -> Tensor:
+        return valid.view(*valid.shape, *[1] * (len(layout.shape) - 3))
+
+    kept = {}
+    for name in first.probes[0].kept:
+        layout = alignment.outputs[name]
+        if not layout.time:
+            kept[name] = torch.tensor(True, device="cpu")
+        elif layout.time == (2,) and layout.shape[:3] == valid.shape:
+            kept[name] = valid_in(layout)
+    padding = {name: ~valid_in(port) for name, port in uniform.ports.items() if port.has_choices}
+
+    def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
+        if differs.shape[:1] == (lengths.numel(),):
+            differs = differs.unflatten(0, lengths.shape)
+        if differs.shape[:3] == valid.shape:
+            return bool(differs[valid].any())
+        return differs.shape[:2] == lengths.shape and timeline.size not in differs.shape[2:]
+
+    axes = dict.fromkeys(padding, (0, 1, 2))
+    probes = _probes(padding, kept)
+    second = Trial(values, outputs, probes, axes, spreads, first.reserved, lambda: uniform.needs_the_token)
+    # A choice may have no valid step at all, and then the others need not have any padding.
+    return [second] if uniform.valid.all() else [first, second]
+
+
+def _probes(padding: Values, kept: Values) -> list[Probe]:
+    """Change the padding to high values and to low ones. Then see that the model responds to the rest."""
+    control = Probe({name: ~mask for name, mask in padding.items()}, {})
+    return [Probe(padding, kept), Probe(padding, kept), control]
+
+
 @dataclass
 class _Padding:
     """The padding of one timeline, in one set of inputs."""
@@ -92,6 +150,8 @@ class _Padding:
     outputs: Mapping[str, Slot]
     is_made_up: bool
     notes: list[str]
+    needs_the_token: bool = False
+    """Whether the model has been found to know its padding by the padding token."""
 
     def __post_init__(self) -> None:
         valid = self.timeline.valid(self.values)
@@ -105,12 +165,10 @@ class _Padding:
         if not self.ports or not any(mask.any() for name, mask in kept.items() if layouts[name].is_content):
             return None
         padding = {name: port.at_steps(port.time[0], ~self.valid) for name, port in self.ports.items()}
-        control = Probe({name: ~mask for name, mask in padding.items()}, {})
         return Trial(
             self.values,
             self.outputs,
-            # The padding is changed twice: once to high values and once to low ones.
-            [Probe(padding, kept), Probe(padding, kept), control],
+            _probes(padding, kept),
             {name: (*port.batch, *port.time) for name, port in self.ports.items()},
             self._spreads,
             frozenset(token for port in self.ports.values() for token in self._end_token(port)),
@@ -170,6 +228,8 @@ class _Padding:
 
     def _spreads(self, source: str, changed: Tensor, differs: Tensor) -> bool:
         port = self.ports[source]
+        if port.has_choices and differs.shape[:1] == (port.shape[0] * port.shape[1],):
+            differs = differs.unflatten(0, port.shape[:2]).any(1)  # The model has merged batch and choices.
         samples = occupied(changed, port.batch[0])
         known = *self.steps.values(), self.valid
         return has_spread(differs, port, changed, {steps.shape[1]: steps[samples].all(0) for steps in known})
@@ -184,6 +244,7 @@ class _Padding:
                 return False
         except Refused:
             return False
+        self.needs_the_token = True
         self.notes.append(
             f"the model needs the padding of {listing([*self.ports])} to hold the padding token"
         )
