@@ -86,9 +86,9 @@ class Loader:
     def restore(self, model: nn.Module, hooks: Hooks, build: Build, *, strict: bool) -> None:
         """Make a newly built model the one that was saved."""
         saved, outline = self._saved, _renamed(self._state, model)
-        allocate_meta_tensors(model, outline)
         if build is not Build.CHANGED:
             allocate_buffers(model, outline)
+        allocate_meta_tensors(model, outline)
         del outline  # it would keep memory alive that loading frees
         if saved is None:
             self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)

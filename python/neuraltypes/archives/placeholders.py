@@ -15,7 +15,7 @@ def allocate_buffers(model: nn.Module, outline: State) -> None:
         built = module._buffers.get(name)
         if name not in module._buffers or isinstance(built, nn.UninitializedBuffer):
             continue
-        device = torch.get_default_device() if built is None else built.device
+        device = (next(model.parameters(), torch.empty(0)) if built is None else built).device
         if saved.layout is not torch.strided and (built is None or built.shape in (saved.shape, (0,))):
             module._buffers[name] = saved.to(device, copy=True)
         elif _is_stored_in_full(saved) and (built is None or (saved.numel() and not built.numel())):

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -143,12 +144,9 @@ def set_settings(model: nn.Module, saved: Structure) -> None:
 
 def _misfit_layers(model: nn.Module, saved: Structure) -> set[str]:
     """The modules whose own tensors have other names or shapes than the saved ones."""
-    built = _entries(_slots(model))
-    return {
-        name.rpartition(".")[0]
-        for name in built.keys() | saved.tensors.keys()
-        if name not in built or name not in saved.tensors or built[name].shape != saved.tensors[name].shape
-    }
+    built = {(name, _shape(slot.tensor)) for name, slot in _slots(model).items()}
+    stored = {(name, entry.shape) for name, entry in saved.tensors.items()}
+    return {name.rpartition(".")[0] for name, _ in built ^ stored}
 
 
 def convert_modules(model: nn.Module, saved: Structure) -> None:
@@ -265,7 +263,7 @@ def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
+    return ".".join(filterfalse(_WRAPPERS.__contains__, name.split(".")))
 
 
 def _slots(model: nn.Module) -> dict[str, _Slot]:
@@ -284,9 +282,8 @@ def _entries(slots: Mapping[str, _Slot]) -> dict[str, TensorEntry]:
     entries = {}
     for name, slot in slots.items():
         tensor = slot.tensor
-        shape = None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
         entry = TensorEntry(
-            tensor.dtype, shape, tensor.requires_grad, tensors.setdefault(id(tensor), len(tensors))
+            tensor.dtype, _shape(tensor), tensor.requires_grad, tensors.setdefault(id(tensor), len(tensors))
         )
         if _has_own_values(tensor):
             entry = replace(
@@ -297,6 +294,10 @@ def _entries(slots: Mapping[str, _Slot]) -> dict[str, TensorEntry]:
             )
         entries[name] = entry
     return entries
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
 def _has_own_values(tensor: Tensor) -> bool:
