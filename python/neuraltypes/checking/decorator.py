@@ -1,4 +1,4 @@
-"""`typecheck`, the decorator and the home of the switches."""
+"""The `typecheck` decorator, and its methods that turn checks on and off."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,4 +1,4 @@
-"""The plan: what every way of declaring types comes down to.
+"""The plan: the one form into which annotations and dicts of types are all translated.
 
 A plan has a port for each argument and output, and each port has a tree of nodes. The C++ walk copies
 these classes field by field in `csrc/plan.cpp`.
@@ -84,7 +84,7 @@ def shared_leaf(declared: NeuralType) -> Leaf:
 class _Container(_Node):
     @cached_property
     def plain(self) -> bool:
-        """Whether it declares no array. Then whatever is costly to look at, or past a limit, passes."""
+        """Whether it declares no array. If so, a value that is costly to inspect, or too large, passes."""
         return not leaves(self)  # type: ignore[arg-type]
 
 
@@ -104,7 +104,7 @@ class Repeated(_Container):
 
 
 class FieldName(str):
-    """A step of a path that is taken with a dot."""
+    """A name that a path shows as `.name`, and not as `['name']`."""
 
     __slots__ = ()
 
@@ -243,13 +243,13 @@ class Plan:
     outputs: tuple[Port, ...] | None
     """`None` if nothing is declared about the result."""
     unpack: bool = False
-    """Whether the result is shared out among the output ports. An annotation has one port, `return`."""
+    """Whether a returned tuple is split among the output ports, as for a dict of types but no annotation."""
     more_positional: Port | None = None
     """Applies to each of `*args` from its position on."""
     more_keywords: Port | None = None
     """Applies to each of `**kwargs` that no other port names."""
     yields: Node | None = None
-    """What a generator yields. Each item is checked as one more value."""
+    """What a generator yields. Each item is checked by `Walk.check_value`."""
 
     allowance: Allowance = field(init=False, repr=False)
     output_tags: int = field(init=False, repr=False)

@@ -1,4 +1,4 @@
-"""A checked function: where its types come from."""
+"""`Site`: one use of `@typecheck`, with its options and what its function declares."""
 
 import inspect
 import warnings
@@ -42,7 +42,7 @@ UNSET = TypeState.UNINITIALIZED
 
 
 class ValuePlan(NamedTuple):
-    """The plan for one more value of a call, for each of the two walks."""
+    """The plan, for both walks, of a value that is neither argument nor result, such as a yielded item."""
 
     plan: Plan
     native: Any
@@ -57,7 +57,7 @@ class ValuePlan(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Site:
-    """One use of `@typecheck`. Nothing is read until the first call."""
+    """A checked function and its options. Its annotations and dicts are read at the first call."""
 
     function: Callable[..., Any]
     input_types: Any = UNSET
@@ -68,6 +68,7 @@ class Site:
     record: type | None = None
     """The dataclass that `function` initialises."""
     static: bool = False
+    """Whether it is a static method."""
     plain: bool = False
     """Whether the annotations that declare no array are checked too."""
     asks_instance: bool = True
@@ -87,6 +88,7 @@ class Site:
     """A weak reference to the class whose `@typecheck` made it."""
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave out the weak references and all that is cached."""
         return {part.name: getattr(self, part.name) for part in fields(self) if part.init}
 
     @cached_property
@@ -176,7 +178,7 @@ class Site:
 
     @cached_property
     def warned(self) -> set[str]:
-        """What has been found that cannot be checked."""
+        """The problems that `warn` has reported."""
         return set()
 
     def warn(self, problem: str) -> None:
@@ -192,7 +194,7 @@ class Site:
             code.co_filename if code else "<unknown>",
             code.co_firstlineno if code else 1,
             module=scope.get("__name__"),
-            registry=scope.setdefault("__warningregistry__", {}),  # Inner functions are decorated again.
+            registry=scope.setdefault("__warningregistry__", {}),  # An inner function gets many sites.
         )
 
 

@@ -25,12 +25,12 @@ from neuraltypes.types.exceptions import NeuralTypeError
 
 __all__ = ["NeuralTypeError", "calls", "make_wrapper", "switches", "tracing"]
 
-# The wrapper has the user's globals, so it reaches this module as `_nt`. Its cells hold only modules and
-# functions, which Dynamo can trace wherever it has found the wrapper.
-# Dynamo cannot resume inside `try`. After a graph break in the function it therefore leaves this frame to
-# Python, where the call is checked in full, and compiles the function by itself.
-# `if 0` keeps the original's free variables, since TorchScript looks names up in this function's closure.
-# `check` and `sizes` find their call in the variable `_nt_state` of this frame.
+# - The wrapper has the user's globals, so it reaches this module through the cell `_nt`. Its cells hold only
+#   modules and functions, because Dynamo can trace those however it came by the wrapper.
+# - Dynamo cannot resume inside `try`. So if the function has a graph break, Dynamo leaves the wrapper to
+#   Python, which checks the call in full, and compiles only the function.
+# - `if 0` keeps the original's free variables, since TorchScript looks names up in the wrapper's closure.
+# - `check` and `sizes` find the current call in the wrapper's variable `_nt_state`.
 _TEMPLATE = """
 def scope({own}, {free}):
     {async_}def wrapper({parameters}):
@@ -90,7 +90,7 @@ _BODIES = {
     CO_GENERATOR: _GENERATOR_BODY,
     CO_ASYNC_GENERATOR: _ASYNC_GENERATOR_BODY,
 }
-"""Decorators such as `torch.no_grad()` look at the kind of a function, so the wrapper has the same."""
+"""A generator or coroutine gets a wrapper of its own kind, since `torch.no_grad()` and others test that."""
 
 _SHARED_CELLS = tuple(
     map(CellType, (sys.modules[__name__], tracing.on_enter, is_dynamo_compiling, tracing.on_leave))
@@ -99,7 +99,7 @@ _SHARED_CELLS = tuple(
 _FREE_NAMES = ("_nt", "_nt_ENTER", "_nt_IS_TRACED", "_nt_LEAVE", "_nt_call", "_nt_entry", "_nt_function")
 """The names of the shared cells, then those of a wrapper's own. They are sorted, as Python sorts them."""
 
-_DYNAMO_MARKS = ("_torchdynamo_", "get_compiler_config")
+_DYNAMO_ATTRIBUTES = ("_torchdynamo_", "get_compiler_config")
 
 
 _VARIADIC = CO_VARARGS | CO_VARKEYWORDS
@@ -132,8 +132,8 @@ def make_wrapper(site: Site) -> Callable[..., Any]:
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     functools.update_wrapper(wrapper, function)
     if len(wrapper.__dict__) > 1:  # It has more than `__wrapped__`.
-        # With the marks of a compiled function, Dynamo would go straight past the wrapper.
-        for name in [name for name in vars(wrapper) if name.startswith(_DYNAMO_MARKS)]:
+        # If it kept the attributes of a compiled function, Dynamo would skip it and call the original.
+        for name in [name for name in vars(wrapper) if name.startswith(_DYNAMO_ATTRIBUTES)]:
             delattr(wrapper, name)
     if wrapper.__annotate__ is None:  # `update_wrapper` copies only annotations that are deferred.
         wrapper.__annotations__ = getattr(function, "__annotations__", {})

@@ -11,7 +11,8 @@ from functools import cached_property
 from typing import Any, Literal, get_args, get_origin
 
 from neuraltypes.checking import plan as nodes
-from neuraltypes.checking.declarations.annotations import Context, annotations_of
+from neuraltypes.checking.declarations.annotations import annotations_of
+from neuraltypes.checking.declarations.contexts import Context
 from neuraltypes.checking.plan import ABSENT, Leaf, Node, Port, descendants, leaves
 from neuraltypes.running.nests import Path
 from neuraltypes.running.subject import Subject

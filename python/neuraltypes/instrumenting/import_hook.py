@@ -74,7 +74,7 @@ def _names(packages: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _was_imported_unchecked(name: str) -> bool:
-    """A package that installs the hook in its own `__init__.py` is still being imported."""
+    """A package that installs the hook in its own `__init__.py` is not finished yet, and does not count."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     return spec is not None and _is_plain_source(spec.loader) and not getattr(spec, "_initializing", False)
 
@@ -125,11 +125,12 @@ class _Loader(SourceFileLoader):
         return compile_checked(data, path, self.options)
 
     def get_data(self, path: str) -> bytes:
-        return super().get_data(self._own(path))
+        return super().get_data(self._redirected(path))
 
     def set_data(self, path: str, data: Any, **kwargs: Any) -> None:
-        super().set_data(self._own(path), data, **kwargs)
+        super().set_data(self._redirected(path), data, **kwargs)
 
-    def _own(self, path: str) -> str:
+    def _redirected(self, path: str) -> str:
+        """Return the path of the checked bytecode in place of a `.pyc` file's, and any other as it is."""
         stem, found, rest = str(path).rpartition(".pyc")
         return f"{stem}.{self.options.cache_tag}.pyc" if found and not rest else path

@@ -11,33 +11,33 @@ from neuraltypes.checking.decorator import Typecheck, decorate
 
 __all__ = ["function", "record", "variable"]
 
-_OWNERS = ("jaxtyping", "numba", "triton")
-"""A function with a decorator from here is already checked, or is compiled from its own code."""
+_PACKAGES = ("jaxtyping", "numba", "triton")
+"""A function with a decorator from these packages is already checked, or is compiled from its own code."""
 
 
 def function(plain: bool, *decorators: Any) -> Callable[[Any], Any]:
-    """Return the decorator for a function that has these others."""
-    if any(map(_takes_over, decorators)):
-        return _as_it_is
-    return partial(check_function, unasked=True, hooked=True, asks_instance=False, plain=plain)
+    """Return the checking decorator for a function whose own decorators are `decorators`."""
+    if any(map(_rules_out_check, decorators)):
+        return _unchanged
+    return partial(check_function, implicit=True, hooked=True, asks_instance=False, plain=plain)
 
 
 def record(plain: bool, *decorators: Any) -> Callable[[Any], Any]:
-    """Return the decorator for a class that has these others. Its methods have their own."""
+    """Return the decorator that checks the constructor of a class. Each method has a decorator of its own."""
     return (
-        _as_it_is
-        if any(map(_takes_over, decorators))
+        _unchanged
+        if any(map(_rules_out_check, decorators))
         else partial(check_constructor, plain=plain, hooked=True)
     )
 
 
-def _as_it_is(target: Any) -> Any:
+def _unchanged(target: Any) -> Any:
     return target
 
 
-def _takes_over(decorator: Any) -> bool:
+def _rules_out_check(decorator: Any) -> bool:
     if isinstance(decorator, partial):  # As from `checked = typecheck(plain=True)`.
         decorator = decorator.func
     if isinstance(decorator, Typecheck) or decorator is decorate or decorator is no_type_check:
         return True
-    return str(getattr(decorator, "__module__", "")).partition(".")[0] in _OWNERS
+    return str(getattr(decorator, "__module__", "")).partition(".")[0] in _PACKAGES

@@ -8,7 +8,7 @@ _VERSION = 1
 """Part of the name of cached bytecode. Raise it when the code that is added here changes."""
 _RUNTIME = "neuraltypes.instrumenting.instrumented"
 _NAME = "__neuraltypes__"
-"""What rewritten code calls that module. A dunder name is neither mangled nor exported by `import *`."""
+"""The name under which rewritten code imports that module. It is neither mangled nor exported by `*`."""
 _NO_ARRAYS = {"bool", "bytes", "complex", "float", "int", "str"}
 
 type _Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, Union, get_args
 
-from neuraltypes.checking.declarations.annotations import Context, read_annotation
+from neuraltypes.checking.declarations.annotations import read_annotation
+from neuraltypes.checking.declarations.contexts import Context
 from neuraltypes.checking.messages import error_for
 from neuraltypes.checking.plan import Leaf, Node, Plan, Unresolved, leaves
 from neuraltypes.checking.site import ValuePlan

@@ -6,7 +6,7 @@ import dataclasses
 import sys
 import typing
 import weakref
-from annotationlib import Format, get_annotations, type_repr
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, ItemsView, Iterable, Mapping
 from types import NoneType
 from typing import Annotated, Any, ForwardRef, TypeVar, get_args, get_origin
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from neuraltypes.checking import plan as nodes
 from neuraltypes.checking.declarations import records
+from neuraltypes.checking.declarations.contexts import Context, InContext
 from neuraltypes.checking.declarations.jaxtyping_annotations import is_from_jaxtyping, read_jaxtyping
 from neuraltypes.checking.declarations.plain_classes import classes_for
 from neuraltypes.checking.declarations.scopes import compiled
@@ -33,80 +34,20 @@ _ANNOTATED: Any = type(Annotated[Any, None])
 _NONE = nodes.Instance((NoneType,))
 
 _LIBRARIES = frozenset({"builtins", "collections", "typing", "torch", "numpy"})
-_MAX_KNOWN = 4096
+_MAX_CACHED = 4096
 
-_known: dict[tuple[Any, ...], Node | None] = {}
-"""A codebase repeats a few annotations thousands of times."""
+_cache: dict[tuple[Any, ...], Node | None] = {}
+"""The nodes of annotations that have been read, since a codebase repeats a few thousands of times."""
 _without_arrays: weakref.WeakSet[type] = weakref.WeakSet()
 """Records that declare nothing. A config class with a hundred fields is read once, not for each function."""
 
 
-class Context:
-    """What surrounds an annotation. It is never changed: `but` makes another.
-
-    Args:
-        globals: The globals of postponed annotations.
-        locals: The other names that they may use.
-        plain: Whether annotations that say nothing about arrays count too.
-        like_jaxtyping: Whether a record that only jaxtyping annotates is judged by its class alone.
-    """
-
-    variables: Mapping[Any, tuple[Any, Context]] = {}
-    """The arguments of the generic record or alias that is being read."""
-    declared: NeuralType | None = None
-    """From an `Annotated` further out, as in `Annotated[Tensor | None, spec(...)]`."""
-    shared: frozenset[str] = frozenset()
-    """From each `shares(...)` further out."""
-    in_union = False
-    """Whether plain classes count, because they tell the arms of a union apart."""
-    open: Mapping[Any, nodes.Recursion] = {}
-    """The records and aliases that are being read further out."""
-
-    def __init__(
-        self,
-        globals: dict[str, Any],
-        locals: Mapping[str, Any],
-        plain: bool = False,
-        like_jaxtyping: bool = False,
-    ) -> None:
-        self.globals, self.locals, self.plain, self.like_jaxtyping = globals, locals, plain, like_jaxtyping
-
-    @property
-    def classes_count(self) -> bool:
-        return self.plain or self.in_union
-
-    def but(self, **changes: Any) -> Context:
-        changed = object.__new__(Context)
-        vars(changed).update(vars(self), **changes)
-        return changed
-
-    def in_module_of(self, owner: Any) -> Context:
-        """Return the context for the annotations that a class or alias was written with."""
-        module = sys.modules.get(owner.__module__)
-        scope = vars(module) if module else self.globals
-        names = dict(self.locals) if scope is self.globals else {}
-        if isinstance(owner, type):  # Aliases in its body count. The defaults of its fields do not.
-            names |= {name: value for name, value in vars(owner).items() if get_origin(value)}
-        names |= {parameter.__name__: parameter for parameter in getattr(owner, "__type_params__", ())}
-        return self.but(globals=scope, locals=names | {owner.__name__: owner})
-
-
-class InContext:
-    """An annotation that was written somewhere else, such as that of an inherited field."""
-
-    def __init__(self, annotation: Any, context: Context) -> None:
-        self.annotation, self.context = annotation, context
-
-    def __repr__(self) -> str:
-        return type_repr(self.annotation)
-
-
 def is_array_annotation(annotation: Any) -> bool:
     """Tell whether an annotation is one of the usual two: `Annotated[Tensor, spec(...)]`, or jaxtyping's."""
-    return _usual_leaf(annotation) is not None or is_from_jaxtyping(annotation)
+    return _tensor_leaf(annotation) is not None or is_from_jaxtyping(annotation)
 
 
-def _usual_leaf(annotation: Any) -> nodes.Leaf | None:
+def _tensor_leaf(annotation: Any) -> nodes.Leaf | None:
     """Read `Annotated[Tensor, spec(...)]`, which means the same in any context, or return `None`."""
     if type(annotation) is _ANNOTATED and annotation.__origin__ is Tensor:
         items = annotation.__metadata__
@@ -120,7 +61,7 @@ def read_annotation(annotation: Any, context: Context) -> Node | None:
     if type(annotation) is str:
         with contextlib.suppress(Exception):  # `_read_text` then meets the error, and reports it.
             annotation = eval(compiled(annotation), context.globals, context.locals)
-    if leaf := _usual_leaf(annotation):
+    if leaf := _tensor_leaf(annotation):
         return leaf
     if is_from_jaxtyping(annotation):
         return read_jaxtyping(annotation)
@@ -128,39 +69,40 @@ def read_annotation(annotation: Any, context: Context) -> Node | None:
         return read_annotation(annotation.annotation, annotation.context)
     key = annotation, context.plain, context.in_union, context.declared, context.shared
     try:
-        return _known[key]
+        return _cache[key]
     except KeyError:
-        node = _read_whole(annotation, context)
+        node = _read_if_declaring(annotation, context)
     except TypeError:  # Something in it has no hash.
-        return _read_whole(annotation, context)
-    if _is_closed(annotation):
-        if len(_known) >= _MAX_KNOWN:
-            _known.clear()
-        _known[key] = node
+        return _read_if_declaring(annotation, context)
+    if _is_cacheable(annotation):
+        if len(_cache) >= _MAX_CACHED:
+            _cache.clear()
+        _cache[key] = node
     return node
 
 
-def _is_closed(annotation: Any) -> bool:
+def _is_cacheable(annotation: Any) -> bool:
     """Tell whether an annotation means the same wherever it is written, and keeps no user's class alive."""
-    if is_from_jaxtyping(annotation) or _usual_leaf(annotation):
+    if is_from_jaxtyping(annotation) or _tensor_leaf(annotation):
         return True
     origin = get_origin(annotation)
     if origin is Annotated:
-        return _is_closed(annotation.__origin__)
+        return _is_cacheable(annotation.__origin__)
     if origin is not None:
-        return _is_closed(origin) and all(map(_is_closed, get_args(annotation)))
+        return _is_cacheable(origin) and all(map(_is_cacheable, get_args(annotation)))
     if isinstance(annotation, type):
         return annotation.__module__.partition(".")[0] in _LIBRARIES and not records.is_record(annotation)
     return annotation is None or annotation is ...
 
 
-def _read_whole(annotation: Any, context: Context) -> Node | None:
+def _read_if_declaring(annotation: Any, context: Context) -> Node | None:
+    """Like `_read`, but unless plain annotations count, a node that holds no array is dropped."""
     node = _read(annotation, context)
     if node is None or context.plain or type(node) is nodes.Leaf:
         return node
     # A record that is still being read may turn out to declare something.
     for part in nodes.descendants(node):
-        if isinstance(part, (nodes.Leaf, nodes.Unresolved)) or part in context.open.values():
+        if isinstance(part, (nodes.Leaf, nodes.Unresolved)) or part in context.enclosing.values():
             return node
     return None
 
@@ -177,10 +119,10 @@ def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]
 
 def _read(annotation: Any, context: Context) -> Node | None:
     node: Node | None
-    if leaf := _usual_leaf(annotation):
+    if leaf := _tensor_leaf(annotation):
         return leaf
     if annotation is None or annotation is NoneType:
-        return _NONE if context.classes_count else None
+        return _NONE if context.checks_classes else None
     if isinstance(annotation, type):
         node = _read_class(annotation, (), context)
     elif (origin := get_origin(annotation)) is not None:
@@ -196,7 +138,7 @@ def _read_subscripted(annotation: Any, origin: Any, context: Context) -> Node | 
     arguments = get_args(annotation)
     if origin is typing.Union:
         return _read_union(arguments, context)
-    if (packed := _packed(annotation)) is not None:
+    if (packed := _unpacked(annotation)) is not None:
         return _read_starred(packed, context)
     if origin is tuple and getattr(annotation, "__args__", None) == () and context.plain:
         return nodes.Positional(tuple, ())
@@ -206,7 +148,7 @@ def _read_subscripted(annotation: Any, origin: Any, context: Context) -> Node | 
         return _read_alias(origin, arguments, context)
     if origin in _QUALIFIERS:
         return _read(arguments[0], context)
-    if origin is typing.Literal and context.classes_count:
+    if origin is typing.Literal and context.checks_classes:
         return nodes.Instance(
             tuple(dict.fromkeys(map(type, arguments))), arguments if context.plain else None
         )
@@ -255,19 +197,19 @@ def _read_annotated(annotation: Any, items: tuple[Any, ...], context: Context) -
 def _read_text(annotation: str | ForwardRef, context: Context) -> Node | None:
     text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
     module = sys.modules.get(getattr(annotation, "__forward_module__", None) or "")
-    if module:  # A TypedDict keeps its bases' annotations, marked with where they are from.
+    if module:  # A TypedDict copies its bases' annotations, each marked with its own module.
         context = context.but(globals=vars(module))
     key = text, id(context.globals)
-    return _read_lazily(text, key, lambda: eval(compiled(text), context.globals, context.locals), context)
+    return _read_deferred(text, key, lambda: eval(compiled(text), context.globals, context.locals), context)
 
 
 def _read_alias(alias: Any, arguments: tuple[Any, ...], context: Context) -> Node | None:
     inside = _bind(alias, arguments, context).in_module_of(alias)
-    return _read_lazily(alias.__name__, (alias, repr(arguments)), lambda: alias.__value__, inside)
+    return _read_deferred(alias.__name__, (alias, repr(arguments)), lambda: alias.__value__, inside)
 
 
 def _read_variable(variable: TypeVar, context: Context) -> Node | None:
-    """A constrained variable is the union of its constraints. Each of its uses may take another."""
+    """Read a type variable as its argument, its bound, or the union of its constraints."""
     if variable in context.variables:
         argument, outer = context.variables[variable]
         kept = {name: getattr(context, name) for name in ("plain", "in_union", "declared", "shared")}
@@ -276,10 +218,10 @@ def _read_variable(variable: TypeVar, context: Context) -> Node | None:
     def limit() -> Any:
         return typing.Union[variable.__constraints__ or variable.__bound__ or Any]  # noqa: UP007
 
-    return _read_lazily(variable.__name__, variable, limit, context.in_module_of(variable))
+    return _read_deferred(variable.__name__, variable, limit, context.in_module_of(variable))
 
 
-def _read_lazily(text: str, key: Any, evaluate: Callable[[], Any], context: Context) -> Node | None:
+def _read_deferred(text: str, key: Any, evaluate: Callable[[], Any], context: Context) -> Node | None:
     """Read an annotation that has yet to be evaluated, and that may contain itself."""
     try:
         value = evaluate()
@@ -291,20 +233,22 @@ def _read_lazily(text: str, key: Any, evaluate: Callable[[], Any], context: Cont
 
 
 def _guarding_recursion(key: Any, context: Context, read: Callable[[Context], Node | None]) -> Node | None:
+    """Call `read`, unless `key` is being read already: then return the `Recursion` that stands for it."""
     key = (key, context.declared, context.shared)
-    if key in context.open:
-        return context.open[key]
-    if len(context.open) > nodes.MAX_DEPTH:
+    if key in context.enclosing:
+        return context.enclosing[key]
+    if len(context.enclosing) > nodes.MAX_DEPTH:
         raise NeuralTypeError(f"an annotation is nested more than {nodes.MAX_DEPTH} levels deep")
     recursion = nodes.Recursion()
-    node = read(context.but(open={**context.open, key: recursion}))
-    # An alias that is itself, or an arm of itself, would send a walk round in circles.
+    node = read(context.but(enclosing={**context.enclosing, key: recursion}))
+    # A walk would never end on an alias such as `type A = A` or `type A = A | int`.
     if recursion not in (node, *(node.arms if isinstance(node, nodes.Choice) else ())):
         recursion.target = node
     return node
 
 
 def _bind(generic: Any, arguments: tuple[Any, ...], context: Context) -> Context:
+    """Return the context in which the type parameters of a generic class or alias have these arguments."""
     parameters = getattr(generic, "__type_params__", ()) or getattr(generic, "__parameters__", ())
     if any(isinstance(parameter, typing.TypeVarTuple) for parameter in parameters):
         arguments = ()  # They no longer pair up by position.
@@ -317,7 +261,7 @@ def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
     arms: list[Node] = [_NONE] if len(others) < len(arguments) else []
     for argument in others:
         arm = _read(argument, inside)
-        if arm is None:  # It takes anything, so the union does.
+        if arm is None:  # This member accepts any value, so the union does too.
             return None
         arms.extend(arm.arms if isinstance(arm, nodes.Choice) else [arm])
     return nodes.Choice(tuple(arms))
@@ -339,7 +283,7 @@ def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node
         node = _read_record(cls, arguments, context)
     elif arguments and not is_array:
         node = _read_collection(cls, arguments, context)
-    # With a type from further out, a class that is no array counts only as another arm of a union.
+    # Inside `Annotated[..., spec(...)]`, a class that is no array is checked only as a member of a union.
     if node is None and (context.in_union or (context.plain and not context.declared)):
         classes = classes_for(cls)
         return nodes.Instance(classes) if classes else None
@@ -347,7 +291,7 @@ def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node
 
 
 def _read_subclass(argument: Any, context: Context) -> Node | None:
-    """Read the `X` of `type[X]`. Only a class that others inherit from by name can be judged."""
+    """Read the `X` of `type[X]`. Return `None` if `issubclass` cannot test it, as for a protocol."""
     node = _read(argument, context)
     arms = node.arms if isinstance(node, nodes.Choice) else (node,)
     bases = [getattr(arm, "classes", (Any,)) for arm in arms]
@@ -375,7 +319,7 @@ def _read_collection(cls: type, arguments: tuple[Any, ...], context: Context) ->
 def _read_tuple(arguments: tuple[Any, ...], context: Context) -> Node | None:
     parts: list[Any] = []
     for argument in arguments:
-        packed = _packed(argument)
+        packed = _unpacked(argument)
         parts += [argument] if packed is None else get_args(packed) or (Any, ...)
     if any(part is ... for part in parts):  # The positions are not known, so each item may be any part.
         item = _read_union(tuple(part for part in parts if part is not ...), context)
@@ -384,7 +328,7 @@ def _read_tuple(arguments: tuple[Any, ...], context: Context) -> Node | None:
     return nodes.Positional(tuple, fields) if context.plain or any(field.node for field in fields) else None
 
 
-def _packed(annotation: Any) -> Any:
+def _unpacked(annotation: Any) -> Any:
     """Return the `X` of `Unpack[X]` or `*X`, or else `None`."""
     if get_origin(annotation) in _UNPACKS:
         return get_args(annotation)[0]

@@ -6,19 +6,14 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, NoneType
 from typing import Annotated, Any, ForwardRef, TypeAliasType, Union, get_args, get_origin
 
-from neuraltypes.checking.declarations.annotations import (
-    Context,
-    InContext,
-    annotations_of,
-    is_array_annotation,
-    read_annotation,
-)
+from neuraltypes.checking.declarations.annotations import annotations_of, is_array_annotation, read_annotation
+from neuraltypes.checking.declarations.contexts import Context, InContext
 from neuraltypes.checking.declarations.scopes import compiled
 from neuraltypes.checking.plan import MAX_DEPTH
 from neuraltypes.signatures import Parameters, annotations_in
 
 RESULTS = ("return", "yield")
-"""The names of the annotations that are no parameter's."""
+"""The keys under which the annotations of a function's results are kept."""
 
 _STREAMS = (
     abc.Iterable,
@@ -59,7 +54,7 @@ def may_declare(function: Any, annotations: Mapping[str, Any], local_names: Mapp
         if kind_of(function) & _GENERATES and "return" in annotations:
             candidates += _stream_parts(annotations["return"], context).values()
         return any(read_annotation(each, context) for each in candidates)
-    except Exception:  # noqa: BLE001 - The first call meets it again, and reports it.
+    except Exception:  # noqa: BLE001 - The first call raises it again, and reports it.
         return True
 
 
@@ -128,5 +123,5 @@ def with_fields(
 
 
 def _is_copied(on_parameter: Any, on_field: Any) -> bool:
-    """A constructor that was written by hand may have annotations of its own, which then count."""
+    """Tell whether a parameter has its field's annotation. In a hand-written constructor it may not."""
     return on_parameter == on_field or isinstance(on_parameter, ForwardRef)

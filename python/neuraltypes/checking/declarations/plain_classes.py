@@ -1,4 +1,4 @@
-"""What `isinstance` must be asked, so that a value that fits a plain annotation always passes."""
+"""Turns a plain class annotation into classes for `isinstance`, so that no correct value is rejected."""
 
 from collections.abc import Mapping
 from typing import Any, is_protocol
@@ -20,7 +20,7 @@ def classes_for(cls: Any) -> tuple[type, ...] | None:
         return None if cls is object else _ALSO.get(cls, (cls,))
     if is_typeddict(cls):
         return (Mapping,)
-    if type(cls) is type(torch.FloatTensor):  # Written for a tensor on any device, and often of any width.
+    if type(cls) is type(torch.FloatTensor):  # People write this for any device, and often any dtype.
         return (torch.Tensor,)
     if is_protocol(cls):
         # `isinstance` looks for data members without `__getattr__`, so it misses an `nn.Module`'s parts.

@@ -1,4 +1,4 @@
-"""Lays declared types over a function's signature to make a plan."""
+"""Matches declared types with a function's parameters to make a plan."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -114,7 +114,7 @@ def _leaf(declared: NeuralType, depth: int, ignore_collections: bool) -> Leaf:
 
 def _declared_inputs(parameters: Parameters, declared: Mapping[str, Leaf], is_method: bool) -> _Inputs:
     # NeMo refuses arguments that it has no type for; `spec` leaves them alone.
-    unlisted = None if True in [leaf.type.strict for leaf in declared.values()] else _UNDECLARED
+    unlisted = None if any(leaf.type.strict for leaf in declared.values()) else _UNDECLARED
     remaining, named = {**declared}, []
     for at, name in enumerate(parameters.names):
         default = parameters.defaults.get(name, ABSENT)
@@ -141,7 +141,7 @@ def _declared_inputs(parameters: Parameters, declared: Mapping[str, Leaf], is_me
 
 
 def _sharing_names(plan: Plan) -> Plan:
-    """Let each record that is passed or returned by itself share the names that the signature writes."""
+    """Make each record share the size names of the signature, unless it is an item of a collection."""
     written = _written_names((*plan.every_input, *(plan.outputs or ())))
     if not written:
         return plan
@@ -177,7 +177,7 @@ def _sharing(port: Port, written: frozenset[str]) -> Port:
 
 
 def _check_formulas(plan: Plan, ports: tuple[Port, ...], side: str) -> None:
-    """Refuse a formula of the signature that can never be evaluated. A record's may read its own fields."""
+    """Raise if a formula outside a record uses a size name or a parameter that does not exist."""
     bound = {dim.name for port in ports for leaf in leaves(port.node) for dim in leaf.type.dims or ()}
     written = (leaf for port in ports for leaf in leaves(port.node, into_records=False))
     for dim in (dim for leaf in written for dim in leaf.formulas):

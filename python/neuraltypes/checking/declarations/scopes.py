@@ -12,8 +12,8 @@ from typing import Any, get_origin
 def annotations_so_far(target: Any) -> dict[str, Any]:
     """Return the annotations of a function or class that is being decorated.
 
-    `__annotations__` would remember them. A name that is about to be bound again, such as that of a
-    method's own class in a notebook cell that is run twice, would then keep its old meaning.
+    This avoids `__annotations__`, which caches its values. A name that is about to be rebound would keep its
+    old value there, as a method's own class does when a notebook cell is run twice.
     """
     if annotate := getattr(target, "__annotate__", None):
         try:

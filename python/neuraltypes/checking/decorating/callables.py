@@ -1,4 +1,4 @@
-"""Checks one function, unless it declares nothing."""
+"""Wraps one function or other callable, unless it declares nothing."""
 
 import functools
 import inspect
@@ -33,18 +33,19 @@ _OPERATORS = {
     *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r", "i")),
 }
-"""Python offers these any operand, and they answer `NotImplemented`, whatever their annotations say."""
+"""Python calls these with any operand, whatever their annotations say, and they return `NotImplemented`."""
 
 
 @never_compiled
-def check_function(function: Any, *, unasked: bool = False, owner: type | None = None, **options: Any) -> Any:
+def check_function(
+    function: Any, *, implicit: bool = False, owner: type | None = None, **options: Any
+) -> Any:
     """Return the checked function. `options` are fields of `Site`.
 
-    A function is `unasked` if it has no decorator of its own, but is checked by the import hook or by the
-    decorator of its class, which is then the `owner`.
+    The check is `implicit` if it comes from the import hook, or from the decorator of the class `owner`.
     """
     if is_dynamo_compiling():
-        return check_in_trace(function, check_function, {"unasked": unasked, **options})
+        return check_in_trace(function, check_function, {"implicit": implicit, **options})
     if getattr(function, "__no_type_check__", False):
         return function
     if not callable(function):
@@ -64,7 +65,7 @@ def check_function(function: Any, *, unasked: bool = False, owner: type | None =
     declares_arrays = functools.partial(may_declare, original, annotations, site.local_names)
     if uses := prepare_body(original, declares_arrays):
         site.scoped, site.tells_sizes = True, Use.SIZES in uses
-    if unasked and original.__name__ in _OPERATORS:
+    if implicit and original.__name__ in _OPERATORS:
         site.plain = False
 
     by_jaxtyping = is_made_by_jaxtyping(function)
@@ -79,9 +80,9 @@ def check_function(function: Any, *, unasked: bool = False, owner: type | None =
         or (site.asks_instance and not by_jaxtyping and _may_be_method(site, original))
         or declares_arrays()
         # Code that generates functions may have edited `__annotations__`, which `annotations` does not show.
-        or (not unasked and may_declare(original, annotations_in(original), site.local_names))
+        or (not implicit and may_declare(original, annotations_in(original), site.local_names))
     ):
-        if not unasked and type(function) is FunctionType:
+        if not implicit and type(function) is FunctionType:
             setattr(function, IDLE, True)
         return function
 
@@ -108,7 +109,8 @@ def _may_be_method(site: Site, original: Any) -> bool:
 class _Copyable(functools.partial[Any]):
     """The wrapper of a callable that has state, as in `layer.forward = typecheck(...)(layer.forward)`.
 
-    A copy of the layer would share a function with the original, and so run the original's weights.
+    `deepcopy` and `pickle` do not copy a function, so with a plain wrapper a copy of the layer would run the
+    original's weights. This object is copied by checking a copy of the callable again.
     """
 
     _recipe: tuple[Any, dict[str, Any]]
@@ -124,4 +126,5 @@ class _Copyable(functools.partial[Any]):
 
 
 def _check_again(target: Any, options: dict[str, Any]) -> Any:
+    """Pickles name this function."""
     return check_function(target, **options)

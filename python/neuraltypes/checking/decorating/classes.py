@@ -22,7 +22,7 @@ from neuraltypes.checking.wrapper import make_wrapper
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
 _NOT_METHODS = ("__annotate__", "__annotate_func__")
-_CHECK_THEMSELVES = ("jaxtyping.", "pydantic.")
+_LEFT_ALONE = ("jaxtyping.", "pydantic.")
 """A method with code from these packages has `@jaxtyped`, or was put into a model by pydantic."""
 _FIELDS = "_neuraltypes_checks_fields"
 """Marks a method that builds a record and then checks its fields."""
@@ -34,11 +34,11 @@ def check_class(cls: type, *, plain: bool = False, **options: Any) -> type:
     """Check what the body of a class defines, in place. Dicts in `options` are for a dataclass's fields."""
     if vars(cls).get("__no_type_check__"):
         return cls
-    if dataclasses.is_dataclass(cls) or _has_validators(cls):
+    if dataclasses.is_dataclass(cls) or _converts_arguments(cls):
         check_constructor(cls, plain=plain, **options)
     elif options.get("input_types", UNSET) is not UNSET or options.get("output_types", UNSET) is not UNSET:
         raise TypeError(f"input_types and output_types go on a method of {cls.__name__}, not on the class")
-    elif _awaits_dataclass(cls):
+    elif _looks_like_dataclass(cls):
         warning = f"the fields of {cls.__name__} are not checked: write @typecheck above @dataclass"
         warnings.warn(warning, NeuralTypeWarning, stacklevel=4)
 
@@ -61,28 +61,28 @@ def _check_method(function: Any, owner: type, **options: Any) -> Any:
     if type(function) not in (FunctionType, CachedFunction) or hasattr(function, _FIELDS):
         return function
     if site := getattr(function, SITE, None):
-        if site.hooked:  # The class asks for more than the import hook did.
+        if site.hooked:  # The import hook has wrapped it already, but without the class's options.
             site.plain |= options["plain"]
             site.asks_instance |= options["asks_instance"]
         return function
-    if getattr(function, "__no_type_check__", False):
-        return function
-    if getattr(function, "__globals__", {}).get("__name__", "").startswith(_CHECK_THEMSELVES):
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    if module.startswith(_LEFT_ALONE) or getattr(function, "__no_type_check__", False):
         return function
 
     def check(method: Any) -> Any:
-        return check_function(method, unasked=True, owner=owner, **options)
+        return check_function(method, implicit=True, owner=owner, **options)
 
     is_own = getattr(function, "__qualname__", "").rpartition(".")[0] == owner.__qualname__
     return function if is_own and check_under_decorators(function, check) else check(function)
 
 
-def _awaits_dataclass(cls: type) -> bool:
+def _looks_like_dataclass(cls: type) -> bool:
+    """Tell whether a class has array fields but no constructor, as it has before `@dataclass` is applied."""
     is_bare = cls.__bases__ == (object,) and "__init__" not in vars(cls)
     return is_bare and may_declare(cls, annotations_so_far(cls), {})
 
 
-def _has_validators(cls: type) -> bool:
+def _converts_arguments(cls: type) -> bool:
     """attrs and pydantic may convert or rename an argument: only the stored field has the declared type."""
     return hasattr(cls, "__attrs_attrs__") or hasattr(cls, "__pydantic_fields__")
 
@@ -93,7 +93,7 @@ def check_constructor(cls: Any, **options: Any) -> Any:
         return cls
     if not isinstance(cls, type) or vars(cls).get("__no_type_check__"):
         return cls
-    converts = _has_validators(cls)
+    converts = _converts_arguments(cls)
     constructor: Any = cls.__init__ if converts else vars(cls).get("__init__")  # type: ignore[misc]
     if not (converts or (dataclasses.is_dataclass(cls) and type(constructor) is FunctionType)):
         return cls

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def check_in_trace(function: Any, check: Callable[..., Any], options: dict[str, Any]) -> Any:
-    """Dynamo cannot trace the making of a wrapper, so `check` decorates a copy of the function instead."""
+    """Return a wrapper that Dynamo can trace. It cannot trace `check`, so that gets a copy of `function`."""
     python_call = at_trace_time(_python_call, function, check, options)
     if python_call is None:
         return function
@@ -44,5 +44,5 @@ def _python_call(tracer: Tracer, function: Variable, check: Variable, options: V
     site = getattr(tracer.constant(check)(copy, **tracer.constant(options)), SITE, None)
     if site is None:
         return None
-    site.scoped = True  # The copy has no closure from which to tell.
+    site.scoped = True  # The body may call `check`: the copy has no closure, so that is not known.
     return calls.python_call(site)
