@@ -185,3 +185,8 @@ def test_a_tensor_that_was_changed_under_another_name_is_still_handed_on(compile
     x = zeros(2, 2)
     compiler(program)(x, x)
     assert_verdict(PASS, taking(LOGITS), x)
+
+
+def test_a_function_that_is_not_compiled_reads_the_tag_from_the_graph_before_it():
+    read = torch.compiler.disable(tag_of)
+    assert torch.compile(lambda x: read(checked_sigmoid(x)), backend="eager")(zeros(2, 2)) == PROBS

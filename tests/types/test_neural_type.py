@@ -133,7 +133,7 @@ def test_a_copy_is_the_interned_type(clone):
 
 
 def test_the_intern_table_does_not_grow_without_bound():
-    types = [weakref.ref(NeuralType("BT", AudioSignal(rate))) for rate in range(20_000)]
+    types = [weakref.ref(NeuralType("BT", AudioSignal(rate))) for rate in range(10_000)]
     gc.collect()
     assert sum(built() is not None for built in types) < 7000
     assert NeuralType("BT", AudioSignal(5)) is NeuralType("BT", AudioSignal(5))

@@ -81,6 +81,7 @@ def test_tree_dependent_axes_are_refused_by_name():
         (lambda: spec(("B", "T")), "shape"),
         (lambda: spec("B", "logits"), "[eE]lement"),
         (lambda: spec("B", torch.float32), "[eE]lement"),
+        (lambda: spec("B", "float"), "write dtype='float'"),
         (lambda: spec("B", dtype="floaty"), "floaty"),
         (lambda: spec("B", dtype=3), "dtype"),
         (lambda: spec("B", dtype=()), "dtype"),

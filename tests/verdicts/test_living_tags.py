@@ -92,6 +92,7 @@ CONVERSIONS = {
     "numpy": lambda boxes: np.add(array := boxes.numpy(), 1, out=array),
     "asarray": lambda boxes: np.asarray(boxes)[3].fill(9),
     "numpy of a view": lambda boxes: boxes[2:].detach().numpy().fill(9),
+    "shared memory": lambda boxes: boxes.share_memory_().data.fill_(9),  # As another process would.
     "dlpack": lambda boxes: np.from_dlpack(boxes).fill(9),
     "dlpack of a view": lambda boxes: torch.from_dlpack(boxes.data[2:]).fill_(9),
 }

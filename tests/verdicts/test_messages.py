@@ -1,3 +1,4 @@
+import enum
 import traceback
 from dataclasses import dataclass, make_dataclass
 from pathlib import Path
@@ -232,3 +233,9 @@ def test_a_message_is_short_and_shows_no_contents(value):
     message = str(rejection(annotated(dict[object, Vector]), value))
     assert "31337" not in message
     assert len(message) < 500
+
+
+def test_a_key_that_is_an_enum_is_named():
+    head = enum.Enum("Head", "WORDS TAGS")
+    error = rejection(annotated(dict[head, Annotated[Tensor, spec("B")]]), {head.TAGS: torch.zeros(2, 2)})
+    assert error.path == "x[Head.TAGS]"

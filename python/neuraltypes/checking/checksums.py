@@ -79,13 +79,13 @@ class Allowance:
 
 
 def is_exposed(tensor: Tensor) -> bool:
-    """Tell whether NumPy, or some other library, may be writing to the tensor's memory.
+    """Tell whether NumPy, or another library or process, may be writing to the tensor's memory.
 
     `numpy()` marks the storage as not resizable for good, and so does building a tensor on foreign memory.
     """
     with without_torch_function():
         storage = storage_of(tensor) if tensor.is_cpu else None
-    return storage is not None and not storage.resizable()
+    return storage is not None and (not storage.resizable() or storage.is_shared())
 
 
 @never_compiled

@@ -8,7 +8,7 @@ a property that a guard reads (`_import_rejected_tag`), and leaves through one t
 after its graph (`_export_tag`).
 """
 
-import uuid
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -292,7 +292,7 @@ def _import_rejected_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor,
 
 def _export_tag(tracer: Tracer, variable: Variable, fake: torch.Tensor) -> None:
     """Have the real tensor tagged after the graph has run, unless the rest of the graph changes it."""
-    key = uuid.uuid4().hex
+    key = os.urandom(16).hex()  # Random, since compiled code may be saved and loaded in another process.
 
     def record_final_tag() -> None:
         tag = vars(fake).get(tags.KEY)

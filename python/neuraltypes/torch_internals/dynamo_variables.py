@@ -83,7 +83,7 @@ def decide(unequal: torch.SymBool) -> bool:
 
 
 def _is_unread_text(variable: Variable) -> bool:
-    """Tell whether this is text, or a list of it, with no guard yet. A guard would recompile for each text."""
+    """Tell whether this is text, or a list of it, with no guard yet. A guard would cause recompiles."""
     if variable.is_realized():
         return False
     value = variable.peek_value()
