@@ -3,6 +3,7 @@
 #include <frameobject.h>
 
 #include "call.h"
+#include "literals.h"
 #include "pending.h"
 #include "routes.h"
 #include "trails.h"
@@ -13,18 +14,17 @@ namespace {
 // What the first call reads from the site. An entry that is being unpickled has no whole site yet.
 struct alignas(64) Target {
   explicit Target(py::handle site)
-      : function(site.attr("function")),
-        is_method(site.attr("is_method").cast<bool>()),
+      : function(get(site, "function")),
+        is_method(flag(site, "is_method")),
         plans(site),
-        suspends(site.attr("suspends").cast<bool>()),
-        only_result_follows(site.attr("only_result_follows").cast<bool>()),
-        python_call(runtime->python_call(site)) {}
+        suspends(flag(site, "suspends")),
+        only_result_follows(flag(site, "only_result_follows")) {}
 
   const py::object function;
   const bool is_method;
   Plans plans;
   const bool suspends, only_result_follows;
-  const py::object python_call;
+  py::object python_call;  // Null until a call is handed to Python.
 };
 
 // Neither member is cleared before the entry dies, so a running call needs no reference of its own.
@@ -39,7 +39,7 @@ Entry& as_entry(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
 
 [[gnu::noinline, gnu::cold]] Target& read_site(Entry& entry, const Arguments& arguments) {
   const py::handle site = entry.site;
-  if (arguments.positional) site.attr("require_typing")(py::handle(arguments.values[0]));
+  if (arguments.positional) get(site, "require_typing")(py::handle(arguments.values[0]));
   auto target = std::make_unique<Target>(site);
   if (entry.target == nullptr) entry.target = target.release();  // Unless another thread was quicker.
   return *entry.target;
@@ -59,6 +59,15 @@ template <typename Otherwise, typename Finish>
 
 void finish_in_python(const Call& call, py::handle result) { call.in_python().attr("finish")(result); }
 
+[[gnu::noinline]] PyObject* call_in_python(const Entry& entry, const Arguments& arguments) {
+  py::object& python_call = entry.target->python_call;
+  if (!python_call) {
+    py::object made = runtime->python_call(py::handle(entry.site));
+    if (!python_call) python_call = std::move(made);  // Unless another thread was quicker.
+  }
+  return arguments.pass_to(python_call);
+}
+
 PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
   return from_python([&] {
     Entry& entry = as_entry(self);
@@ -68,7 +77,7 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObje
       return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
     }
     if (entry.target == nullptr) read_site(entry, arguments);
-    const auto in_python = [&] { return arguments.pass_to(entry.target->python_call); };
+    const auto in_python = [&] { return call_in_python(entry, arguments); };
     if (!runtime->is_on(runtime->unobserved)) return in_python();
     return checked_call(entry, arguments, in_python, finish_in_python);
   });

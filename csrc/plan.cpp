@@ -4,6 +4,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "literals.h"
+
 namespace neuraltypes {
 namespace {
 
@@ -22,16 +24,6 @@ const std::unordered_map<std::string_view, Formula::Kind> kOperators = {
     {"**", Formula::power}, {"min", Formula::min},         {"max", Formula::max}};
 
 std::string_view class_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
-
-// `name` must be a literal: its string is made once, which is most of what an attribute would cost.
-py::object get(py::handle object, const char* name) {
-  static auto& strings = *new std::unordered_map<const char*, py::object>;
-  auto found = strings.find(name);
-  if (found == strings.end()) found = strings.emplace(name, interned(name)).first;
-  return owned(PyObject_GetAttr(object.ptr(), found->second.ptr()));
-}
-
-bool flag(py::handle object, const char* name) { return py::bool_(get(object, name)); }
 
 // Borrows a field that the object holds, or returns null for `None`.
 PyObject* borrow(py::handle object, const char* name) {

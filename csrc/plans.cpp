@@ -2,6 +2,7 @@
 
 #include "constructors.h"
 #include "keys.h"
+#include "literals.h"
 #include "runtime.h"
 
 namespace neuraltypes {
@@ -20,8 +21,8 @@ struct Counted {
 
 }  // namespace
 
-Plans::Plans(py::handle site) : cache_(site.attr("plans")), given_(pair_of(cache_.attr("given"))) {
-  const Sides reads = pair_of(cache_.attr("reads"));
+Plans::Plans(py::handle site) : cache_(get(site, "plans")), given_(pair_of(get(cache_, "given"))) {
+  const Sides reads = pair_of(get(cache_, "reads"));
   reads_ = {reads[0].cast<bool>(), reads[1].cast<bool>()};
   asks_instance_ = reads_[0] || reads_[1];
 }
@@ -79,7 +80,7 @@ HeldPlan Plans::evaluate(PyObject* instance, unsigned version) {
   }
   if (version == 0) return complete({}, instance);
   const py::handle first = instance ? instance : Py_None;
-  const py::tuple declared = cache_.attr("evaluate")(first);
+  const py::tuple declared = get(cache_, "evaluate")(first);
   bool was_known = false;
   HeldPlan plan = look_up(pair_of(declared), &was_known);
   if (was_known) {

@@ -1,6 +1,7 @@
 // The walk over the ports of a call.
 #include "walk.h"
 
+#include "literals.h"
 #include "records.h"
 
 namespace neuraltypes {
@@ -173,7 +174,7 @@ bool Walk::outputs_in_order(PyObject* const* values, size_t count) {
 // Checksums. Python takes them, so a call that needs any goes there.
 
 bool Walk::outputs_need_checksums() const {
-  const py::object wants = plan_.source.attr("allowance").attr("wants");
+  const py::object wants = get(get(plan_.source, "allowance"), "wants");
   for (const Output& output : passed_) {
     if (py::bool_(wants(output.tensor, output.stamp))) return true;
   }
