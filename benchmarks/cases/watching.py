@@ -54,6 +54,17 @@ def perceptron(wrap: Callable[[nn.Module], Callable[..., Tensor]] = lambda model
     return stepper(model, lambda: nn.functional.cross_entropy(forward(images), labels))
 
 
+def llama() -> Call:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(
+        LlamaConfig.from_dict(sizes | {"num_attention_heads": 4, "num_key_value_heads": 2})
+    )
+    tokens = torch.randint(100, (4, 16))
+    return stepper(model, lambda: model(input_ids=tokens, labels=tokens).loss)
+
+
 def around(contender: Contender) -> AbstractContextManager[object]:
     return nullcontext() if contender == PLAIN else watch()
 
@@ -125,6 +136,7 @@ WORKLOADS = {
     "the demo's typed transformer": transformer,
     "a small convolutional network": convolutions,
     "a two-layer perceptron": perceptron,
+    "a tiny Llama, on 4 x 16 tokens": llama,
 }
 CASES = [
     *(

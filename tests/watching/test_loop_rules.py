@@ -137,6 +137,17 @@ def a_later_batch_that_is_as_long_as_a_vector():
     train(model, steps=8, loss=lambda _: (model(torch.rand(next(sizes), 4)) * weights).mean())
 
 
+def test_a_finding_is_withdrawn_when_other_sizes_show_that_it_came_by_chance():
+    model, weights, sizes = nn.Linear(4, 1), torch.rand(3), iter([3, 5])
+
+    def loss(model):
+        return (model(torch.rand(next(sizes), 4)) * weights).mean()
+
+    with pytest.warns(neuraltypes.NeuralTypeWarning, match="broadcast"), neuraltypes.watch() as report:
+        train(model, steps=2, loss=loss)
+    assert report.ok
+
+
 @sound
 def saliency_with_no_optimizer():
     model = mlp()

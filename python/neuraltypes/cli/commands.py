@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> Outcome:
-    """Each command imports only what it needs, for a quick start."""
+    """Run a command other than `run`. Each imports only what it needs, so that it starts quickly."""
     if options.command == "inspect":
         from neuraltypes.cli.inspect_command import inspect_archive
 
@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace) -> Outcome:
 
 
 def _run_script(options: argparse.Namespace, owns_process: bool) -> int:
-    """The script keeps stdout, unless `--json` needs it, and its own failure decides the exit status."""
+    """Run the command `run`. If the script fails, its exit status is returned in place of ours."""
     from neuraltypes.cli.run_command import Program, keeping_main, run
 
     words = options.program[options.program[:1] == ["--"] :]
@@ -87,7 +87,7 @@ def _run_script(options: argparse.Namespace, owns_process: bool) -> int:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Also what C code and child processes print."""
+    """Send stdout to stderr, including what C code and child processes print."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""The result of a command, and its errors in one line."""
 
 import re
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ class Outcome(NamedTuple):
     ok: bool
     text: str
     data: dict[str, Any]
-    """The same, for `--json`."""
+    """The result as data, for `--json`."""
 
 
 class UsageError(Exception):
-    """The user's mistake, in words that say it all."""
+    """A mistake on the command line. Its message is shown without a traceback."""
 
 
 def one_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""`watch`: looks hard at a few steps of a real training loop, and is absent from the rest."""
+"""`watch`: follows every operation of a few steps of a training loop, and only counts the others."""
 
 from neuraltypes.watching.block import watch
 from neuraltypes.watching.watch_report import WatchReport

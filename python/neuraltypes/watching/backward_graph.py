@@ -18,7 +18,7 @@ from neuraltypes.watching.measuring import local_part, magnitude, read
 
 type Node = Any
 type Edge = tuple[Node, int]
-"""A node, and which of the gradients that it computes."""
+"""A node, and the index of one of the gradients that it computes."""
 
 _LEAF = "accumulate_grad"
 
@@ -63,7 +63,7 @@ class Culprit(NamedTuple):
 
 
 class BackwardGraph:
-    """The graph below some roots, whose gradients are measured from now until `finish`."""
+    """The autograd graph below some roots. Hooks measure its gradients until `finish` is called."""
 
     def __init__(self, roots: Sequence[Tensor]) -> None:
         self.leaves: list[Tensor] = []

@@ -88,12 +88,12 @@ def watching(ignored: Ignored, compiled: bool, steps: int | None = None) -> Iter
 
 
 def _before_fork() -> None:
-    """Read what is waiting on a GPU now, as the child could not."""
+    """Read the values that are pending on a GPU, since a forked child cannot use CUDA."""
     if _watchers:
         _watchers[-1].settle()
 
 
-def _leave_child_alone() -> None:
+def _after_fork_in_child() -> None:
     """A forked process, such as a `DataLoader`'s worker, would otherwise be watched for all its life."""
     if _watchers:
         _watchers[-1].abandon()
@@ -101,4 +101,4 @@ def _leave_child_alone() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_leave_child_alone)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

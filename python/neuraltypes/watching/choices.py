@@ -1,4 +1,4 @@
-"""The signs that a model chooses which of its parts to run, so that a part may only have missed its turn."""
+"""Detects that a model picks which parts to run. A part with no gradient may then get one later."""
 
 import inspect
 import pickle
@@ -22,7 +22,7 @@ _ROUTING = {
 _DRAWING = {torch.rand, torch.randint}
 
 OPERATIONS = {*_ROUTING, *_DRAWING, torch.where, Tensor.__getitem__}
-"""Only these can be such a sign."""
+"""The only functions for which `routes` or `draws_one_number` can be true."""
 
 
 def routes(function: Callable[..., Any], args: Sequence[Any]) -> bool:
@@ -32,7 +32,7 @@ def routes(function: Callable[..., Any], args: Sequence[Any]) -> bool:
     return len(args) == 1 if function is torch.where else function in _ROUTING
 
 
-def draws_lots(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+def draws_one_number(function: Callable[..., Any], args: Sequence[Any]) -> bool:
     """Tell whether a call draws one random number."""
     if function not in _DRAWING or not args:
         return False
@@ -46,7 +46,7 @@ def random_states() -> object:
 
 
 class Mentions:
-    """Reads which of its submodules a model's code names. One that it never names cannot get a turn."""
+    """Finds which submodules a model's code mentions. One that it never mentions can never be picked."""
 
     def __init__(self, called: CalledModules) -> None:
         self._called = called

@@ -30,7 +30,7 @@ class CompiledSteps:
         return compiled_call_around(sys._getframe()) not in (None, self._ending)
 
     def learn(self, optimizer: Optimizer) -> None:
-        """Take note of a step whose hooks have run."""
+        """Remember the compiled function that this eager step runs in, if there is one."""
         if call := compiled_call_around(sys._getframe()):
             self._optimizers[id(function_of(call))] = weakref.ref(optimizer)
             self._subscription = self._subscription or on_calls(COMPILED_CALL, self._starts, self._ends)

@@ -12,20 +12,20 @@ from neuraltypes.watching.watch_report import WatchReport
 _SWITCHES = nn.Module.eval.__code__, nn.Module.train.__code__
 
 _ATTEMPTS = 4
-"""How often one module's `eval()` is followed up. No evaluation follows when it freezes a batch norm."""
+"""How often one module's `eval()` opens a window. A program may call it only to freeze a batch norm."""
 
 _MOST_OTHERS = 4
 """How many windows open for modules that no optimizer trains, such as a moving average of the model."""
 
 
 class Evaluations:
-    """Calls `starting` when a model is put in evaluation mode, until one that is being trained has run so."""
+    """Calls `starting` at each `eval()`, until a model that is being trained has been evaluated."""
 
     def __init__(self, report: WatchReport, trained: set[int], starting: Callable[[], bool]) -> None:
         self._report, self._trained, self._starting = report, trained, starting
         self._subscriptions: list[Subscription] = []
         self._attempts: dict[int, int] = {}
-        """How many are left, by the `id` of the module."""
+        """The attempts that are left, by the `id` of the module."""
         self._others = self._trained_before = 0
         self._last_switch = -2
         self._is_done = False
@@ -43,7 +43,7 @@ class Evaluations:
             self._unsubscribe()
 
     def is_first(self, model: nn.Module) -> bool:
-        """Take note of a watched call of `model`, and tell whether it starts the first evaluation."""
+        """Record a watched call of `model`, and tell whether it starts the first evaluation."""
         if model.training or self._is_done or not self._is_trained(model):
             return False
         self._is_done = True
@@ -51,7 +51,7 @@ class Evaluations:
         return True
 
     def _switching(self, frame: FrameType) -> None:
-        """`train` runs for each submodule. A loop that calls it at every step is left with `eval` alone."""
+        """Handle `train(False)`. If a loop calls `train` at every step, unsubscribe to keep steps cheap."""
         is_inner = frame.f_back is not None and frame.f_back.f_code in _SWITCHES
         if not is_inner and frame.f_locals["mode"] is False:
             self._evaluating(frame)

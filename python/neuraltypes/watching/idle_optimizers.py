@@ -1,4 +1,4 @@
-"""Optimizers that have not stepped. Such a one may have its turn later, or its step may be missing."""
+"""The rule "not optimised" for an optimizer that exists, but whose `step` is never called."""
 
 import gc
 from collections.abc import Container, Mapping, Sequence
@@ -36,7 +36,7 @@ class _Case:
 
 
 class IdleOptimizers:
-    """Keeps the parameters whose gradients are thrown away again and again, while they do not change."""
+    """Tracks the parameters whose gradients are cleared repeatedly while their values stay the same."""
 
     def __init__(self) -> None:
         self._cases: dict[int, _Case] = {}
@@ -52,7 +52,7 @@ class IdleOptimizers:
     def clearing(
         self, parameters: Sequence[Tensor], owners: Mapping[int, Owner], location: str | None
     ) -> None:
-        """Take note that the gradients of `parameters` are about to be cleared."""
+        """Record that the gradients of `parameters` are about to be cleared."""
         marks = fingerprints(each for each in parameters if each.grad is not None)
         for parameter in parameters:
             if (key := id(parameter)) in marks:

@@ -31,7 +31,7 @@ from neuraltypes.watching.unreached_parameters import UnreachedParameters
 from neuraltypes.watching.watch_report import WatchReport
 
 PATIENCE = 256
-"""After this many steps, it is reported what only a later step could disprove."""
+"""After this many steps, findings are reported even though a later step could still disprove them."""
 
 _CUTS: dict[object, str] = {
     **{getattr(Tensor, name): f"{name}()" for name in ("detach", "item", "tolist", "argmax", "long", "int")},
@@ -43,8 +43,6 @@ _NOT_CLEARED = Cause(
     "nothing has cleared them since the last step, so each step adds to the ones before",
     "call optimizer.zero_grad() once for each optimizer.step()",
 )
-
-
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 
 
@@ -57,7 +55,7 @@ def _own_location() -> str | None:
 
 
 class LoopRules:
-    """Takes the events of a training loop, and reports to `report`."""
+    """Passes the events of a training loop to each rule, and their findings to `report`."""
 
     def __init__(self, report: WatchReport) -> None:
         self._report = report
@@ -70,29 +68,30 @@ class LoopRules:
         """For each operation: the number of its first node, its code and line, and its module's `id`."""
         self._searched: set[int] = set()
         self.sound_lines: set[tuple[str, str | None]] = set()
+        """The `Monitor.sound_lines` of all windows."""
         self.running: list[int] = []
         """The `id` of each module that is being called, from the outermost."""
 
     @property
     def step(self) -> StepRecord:
-        """The record to add to. That of an applied step stays until then, for any other optimizer."""
+        """The current record. After a step, the old one is kept for other optimizers until this is read."""
         if self._is_applied:
             self._step, self._is_applied = StepRecord(), False
             self._searched.clear()
         return self._step
 
     def found(self, finding: Finding) -> None:
-        """Take a finding about the forward pass."""
+        """Handle a finding about the forward pass."""
         if finding.rule == overflows.RULE:
             self.overflows.found_in_forward(finding)
         else:
             self._report.add(finding)
 
     def operation(self, function: Callable[..., Any], args: Sequence[Any], frame: FrameType | None) -> None:
-        """Take note of an operation that the user's code in `frame` is about to run."""
+        """Record an operation that the user's code in `frame` is about to run."""
         if self.running and function in choices.OPERATIONS:
             self.step.routed |= choices.routes(function, args)
-            self.step.draws_lots |= choices.draws_lots(function, args)
+            self.step.draws_one_number |= choices.draws_one_number(function, args)
         if not torch.is_grad_enabled():
             return
         if function in _CUTS and self.unreached.cases and args and isinstance(args[0], Tensor):
@@ -118,7 +117,7 @@ class LoopRules:
         return f"{code.co_filename}:{line}", module
 
     def differentiating(self) -> None:
-        """Take note of a call of `autograd.grad`."""
+        """Record a call of `autograd.grad`."""
         self.unoptimised.differentiates = True
 
     def backward_starts(self, roots: Sequence[Tensor], is_outermost: bool) -> None:
@@ -149,8 +148,8 @@ class LoopRules:
                     step.flattened[key] = operation, self._place_of(node_number)[0]
                 step.reached.add(key)
                 if type(leaf) is nn.Parameter and key not in self.unoptimised.held:
-                    step.strays[key] = leaf
-            # Only a parameter that has never had a gradient applied can be losing it.
+                    step.unoptimised[key] = leaf
+            # To notice a `zero_grad` between `backward` and `step`. One applied gradient rules that out.
             sizes = gradient_sizes(leaf for leaf in graph.leaves if not self.unreached.is_reached(leaf))
             step.nonzero.update(key for key, size in sizes.items() if 0 < size < math.inf)
             if is_outermost:
@@ -176,7 +175,7 @@ class LoopRules:
             self.unreached.applying(optimizer, sizes, step, owners, location)
             self.unoptimised.applying(optimizer, step, owners, location)
             stale = self._stale.stale(optimizer, sizes)
-        step.strays.clear()
+        step.unoptimised.clear()
         self.overflows.applied(blamed, is_finite=bad is None)
         suspects = [suspect(each, owners.get(id(each)), location, _NOT_CLEARED) for each in stale]
         problem = "the gradient of {} is applied a second time"
@@ -184,12 +183,12 @@ class LoopRules:
             self._report.add(finding)
 
     def applied(self, optimizer: Optimizer) -> None:
-        """Take note of a step that is over, if the next one is watched."""
+        """Record the gradients that a step has applied. It is called only if the next step is watched."""
         with unobserved():
             self._stale.applied(optimizer)
 
     def clearing(self, holder: Optimizer | nn.Module) -> None:
-        """Take note of `zero_grad` on an optimizer, or on a model before any step."""
+        """Record `zero_grad` on an optimizer, or on a model before any step."""
         is_model = isinstance(holder, nn.Module)
         if not self._step.backward_passes or self.overflows.may_skip or (is_model and self._report.steps):
             return
@@ -205,8 +204,8 @@ class LoopRules:
             if self.unoptimised.held.isdisjoint(map(id, parameters)):
                 self._idle.clearing(parameters, self._step.modules.owners(), _own_location())
 
-    def rest(self) -> None:
-        """Forget the step, as what follows is not watched."""
+    def window_closes(self) -> None:
+        """Forget the current step, because the window is closing."""
         with unobserved():
             while self._graphs:
                 self._graphs.pop().finish()
@@ -217,14 +216,16 @@ class LoopRules:
         self.overflows.settle()
 
     def judge(self, is_final: bool = False) -> None:
-        """Give the verdicts that the steps so far allow."""
+        """Report the parameters that the steps so far have not trained, and withdraw what they disprove."""
         is_long_run = self._report.steps >= PATIENCE
         is_due = is_final or is_long_run
-        is_hopeless = self._report.steps >= FIRST_STEPS and self.unreached.nothing_trains
+        nothing_trains = self._report.steps >= FIRST_STEPS and self.unreached.nothing_trains
+        for rule_and_line in self.sound_lines:
+            self._report.withdraw(rule_and_line)
         self.unoptimised.search_optimizers()
         idle = [*self.unoptimised.suspects(all_of_them=is_due)]
         idle += self._idle.suspects(self.unoptimised.held, is_long_run) if is_due else ()
-        unreached = self.unreached.suspects(is_long_run) if is_due or is_hopeless else ()
+        unreached = self.unreached.suspects(is_long_run) if is_due or nothing_trains else ()
         ignored = self._report.ignored
         self._report.revise(
             chain(

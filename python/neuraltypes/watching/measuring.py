@@ -23,8 +23,8 @@ def local_part(tensor: Tensor | None) -> Tensor | None:
     return None if is_freed else values
 
 
-def storage_of(tensor: Tensor) -> UntypedStorage:
-    """Return what to refer to weakly in place of a tensor whose local part can be read.
+def local_storage(tensor: Tensor) -> UntypedStorage:
+    """Return the storage of a tensor's local part, which can be weakly referenced in place of the tensor.
 
     `Module.to` swaps some tensors, and torch refuses to swap one that has a weak reference.
     """

@@ -34,7 +34,7 @@ def in_gradient(leaf: str, size: float, location: str | None) -> Finding:
 
 
 class Overflows:
-    """Holds each finding of this rule back until it is known what became of the step.
+    """Defers each finding of this rule until it is known whether the step is applied or skipped.
 
     A gradient scaler overflows on purpose, and skips that step. So does a loop that checks its gradients.
     """
@@ -44,8 +44,8 @@ class Overflows:
         self._forward: Finding | None = None
         self._backward: Finding | None = None
         self._unrepaired: list[Finding] = []
-        """Those of the skipped steps at the start that the scale cannot have caused."""
-        self._has_applied = self._in_float16 = self._is_spoilt = self.is_scaled = False
+        """The findings of the first skipped steps, where too large a scale cannot be the cause."""
+        self._has_applied = self._in_float16 = self._has_nan_weights = self.is_scaled = False
 
     @property
     def may_skip(self) -> bool:
@@ -53,42 +53,42 @@ class Overflows:
         return self.is_scaled or bool(self._forward or self._backward)
 
     def found_in_forward(self, finding: Finding) -> None:
-        if not self._is_spoilt:
+        if not self._has_nan_weights:
             self._forward = self._forward or finding
 
     def found_in_backward(self, finding: Finding, in_float16: bool) -> None:
-        if self._backward is None and not self._is_spoilt:
+        if self._backward is None and not self._has_nan_weights:
             self._backward, self._in_float16 = finding, in_float16
 
     def applied(self, bad_gradient: Finding | None, is_finite: bool) -> None:
-        """An optimizer is applying gradients. `bad_gradient` is for when no operation is to blame."""
+        """Handle a step that is applied. `bad_gradient` is reported if no operation is to blame."""
         forward, backward = self._take()
         self._has_applied = True
-        if not is_finite and (first := forward or backward or bad_gradient) and not self._is_spoilt:
-            self._is_spoilt = True  # The weights will be NaN, so all that follows has the same cause.
+        if not is_finite and (first := forward or backward or bad_gradient) and not self._has_nan_weights:
+            self._has_nan_weights = True  # The weights will be NaN, so all that follows has the same cause.
             self._report(first)
         elif forward and not self.is_scaled:
             self._report(forward)
 
     def scaler_updates(self, scale: Callable[[], float]) -> None:
-        """A scaler is ending a step. What is still held belongs to a step that it skipped."""
+        """Handle `GradScaler.update`. A finding that is still deferred belongs to a skipped step."""
         forward, backward = self._take()
         if not (first := forward or backward):
             return
-        if scale() < 1:  # It has run out of ways to help.
+        if scale() < 1:  # A smaller scale will not help.
             self._report(first)
         elif not self._has_applied and (forward or (not self._in_float16 and scale() <= _SAFE_IN_FLOAT32)):
             self._unrepaired.append(first)
 
     def settle(self) -> None:
-        """Report what is held, now that no step will be seen. A loop may scale float16 by itself."""
+        """Report what is deferred when a window closes. A float16 overflow may be a manual loss scale."""
         forward, backward = self._take()
         backward = None if self._in_float16 else backward
         if not self.is_scaled and (first := forward or backward):
             self._report(first)
 
     def conclude(self) -> None:
-        """A run that never got a step through had a bug, unless a smaller scale would have helped."""
+        """Report a run in which the scaler skipped every step, unless a smaller scale would have helped."""
         if not self._has_applied and len(self._unrepaired) >= 3:
             self._report(self._unrepaired[0])
 

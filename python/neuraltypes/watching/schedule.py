@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 FIRST_STEPS = 3
 """Each optimizer is watched for this many steps at first. After that come steps 8, 16, 32 and so on."""
 
-_MOST_NEWCOMERS = 8
+_MOST_OPTIMIZERS = 8
 """Only this many optimizers get first steps of their own, as a program may make one for every step."""
 
 _LONGEST_RUN = 12
@@ -42,54 +42,57 @@ class Schedule:
         self.groups: dict[int, int] = {}
         """The number of parameter groups of each optimizer that has stepped, by its `id`."""
         self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
-        self._owed: dict[int, int] = {}
-        self._newcomers = self._run = 0
+        self._steps_to_watch: dict[int, int] = {}
+        """How many more steps of each optimizer are to be watched, by its `id`."""
+        self._optimizers_seen = self._run = 0
 
     @property
     def is_waiting(self) -> bool:
-        """Whether an optimizer is owed a watched step."""
-        return bool(self._owed)
+        """Whether a step of some optimizer has yet to be watched."""
+        return bool(self._steps_to_watch)
 
     def is_new(self, optimizer: Optimizer) -> bool:
         return self.groups.get(id(optimizer)) != len(optimizer.param_groups)
 
     def stepped(self, optimizer: Optimizer, step: int, watched: bool, worked: bool) -> bool:
-        """Take note of a step, and tell whether to watch the next.
+        """Record a step, and tell whether to watch the next.
 
         `worked` is false for a step that follows another at once, as with an optimizer for each parameter.
         """
         key = id(optimizer)
         if self.is_new(optimizer):
             self._meet(optimizer)
-        if watched and key in self._owed:
-            self._owed[key] -= 1
-        self._owed = {each: steps for each, steps in [*self._owed.items()] if steps > 0}
+        if watched and key in self._steps_to_watch:
+            self._steps_to_watch[key] -= 1
+        self._steps_to_watch = {each: steps for each, steps in [*self._steps_to_watch.items()] if steps > 0}
         self._run += worked
         if self._run >= _LONGEST_RUN:
-            self._owed.clear()
+            self._steps_to_watch.clear()
         if step >= self.due > 0:
-            self._owed.setdefault(key, 1)  # Until this optimizer steps again, so the others are seen too.
+            self._steps_to_watch.setdefault(
+                key, 1
+            )  # Until this optimizer steps again, so the others are seen too.
         if step >= self.due:
             self.due = max(8, 1 << (step + 1).bit_length()) - 1
-        if not self._owed:
+        if not self._steps_to_watch:
             self._run = 0
-        return bool(self._owed)
+        return bool(self._steps_to_watch)
 
     def _meet(self, optimizer: Optimizer) -> None:
         key = id(optimizer)
 
         def forget(_: object) -> None:
-            for table in self.groups, self._optimizers, self._owed:
+            for table in self.groups, self._optimizers, self._steps_to_watch:
                 table.pop(key, None)
 
         self.groups[key], self._optimizers[key] = len(optimizer.param_groups), weakref.ref(optimizer, forget)
-        self._newcomers += 1
-        if self._newcomers <= _MOST_NEWCOMERS:
-            self._owed[key] = FIRST_STEPS
+        self._optimizers_seen += 1
+        if self._optimizers_seen <= _MOST_OPTIMIZERS:
+            self._steps_to_watch[key] = FIRST_STEPS
 
 
 class Budget:
-    """Bounds one stretch of watching, since no optimizer step may ever come to end it."""
+    """Limits how long a window stays open, since the optimizer step that ends it may never come."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from neuraltypes.watching.measuring import gradient_sizes, local_part, parameters_of, storage_of
+from neuraltypes.watching.measuring import gradient_sizes, local_part, local_storage, parameters_of
 
 
 class _Mark(NamedTuple):
-    """A gradient that holds what its optimizer has applied, as it was last seen."""
+    """The last known state of a gradient that was applied and has not been cleared since."""
 
     storage: weakref.ref[UntypedStorage]
     version: int
     size: float
-    """A write through `.data` shows only here."""
+    """Its magnitude, which also shows a write through `.data`."""
     added_to: bool
 
 
@@ -24,7 +24,7 @@ class StaleGradients:
     """Follows each applied gradient until it is cleared or applied again.
 
     A change between a step and the next backward pass counts as clearing, since a program that decays or
-    overwrites its gradients has thought about them. A change after that pass is clipping or unscaling.
+    overwrites its gradients does so on purpose. A change after that pass is clipping or unscaling.
     """
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class StaleGradients:
         for parameter in marked:
             mark, size = marks[id(parameter)], sizes.get(id(parameter))
             gradient = local_part(parameter.grad)
-            if not size or gradient is None or storage_of(gradient) is not mark.storage():
+            if not size or gradient is None or local_storage(gradient) is not mark.storage():
                 continue
             if mark.added_to or (size == mark.size and gradient._version == mark.version):
                 kept[id(parameter)] = mark
@@ -80,7 +80,7 @@ def _has_changed(parameter: Tensor, mark: _Mark) -> bool:
     gradient = local_part(parameter.grad)
     if gradient is None:
         return False
-    return gradient._version != mark.version or storage_of(gradient) is not mark.storage()
+    return gradient._version != mark.version or local_storage(gradient) is not mark.storage()
 
 
 def _marks_of(parameters: Iterable[Tensor], added_to: bool) -> dict[int, _Mark]:
@@ -88,7 +88,7 @@ def _marks_of(parameters: Iterable[Tensor], added_to: bool) -> dict[int, _Mark]:
     sizes = gradient_sizes(parameters)
     gradients = ((id(each), local_part(each.grad)) for each in parameters if sizes.get(id(each)))
     return {
-        key: _Mark(weakref.ref(storage_of(gradient)), gradient._version, sizes[key], added_to)
+        key: _Mark(weakref.ref(local_storage(gradient)), gradient._version, sizes[key], added_to)
         for key, gradient in gradients
         if gradient is not None
     }

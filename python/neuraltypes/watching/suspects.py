@@ -21,7 +21,7 @@ class Cause(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Suspect:
-    """A parameter in words alone, as the model may be gone by the time of the verdict."""
+    """The description of a parameter. It holds no tensor, so the model can be freed before the report."""
 
     path: str
     """Its name in its model, or `""` if it is in none."""

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from neuraltypes.watching.called_modules import Owner
 from neuraltypes.watching.idle_optimizers import in_any_optimizer
-from neuraltypes.watching.measuring import fingerprints, gradient_sizes, parameters_of, storage_of
+from neuraltypes.watching.measuring import fingerprints, gradient_sizes, local_storage, parameters_of
 from neuraltypes.watching.step_record import StepRecord
 from neuraltypes.watching.suspects import Cause, Suspect, suspect
 
@@ -50,13 +50,13 @@ class _Slot:
 
 
 class UnoptimisedParameters:
-    """Keeps the parameters that get gradients, are in no optimizer that has stepped, and do not change."""
+    """Tracks the parameters that get gradients, are in no optimizer that has stepped, and do not change."""
 
     def __init__(self) -> None:
         self.held: set[int] = set()
         """The `id` of each parameter of the optimizers that have stepped."""
         self.differentiates = False
-        """Whether the program calls `autograd.grad`, for which a model may keep points to take slopes at."""
+        """Whether the program calls `autograd.grad`, whose inputs a model may keep as plain tensors."""
         self._cases: dict[int, _Case] = {}
         self._in_waiting: set[int] = set()
         """The `id` of each parameter that the last search found in an optimizer."""
@@ -74,7 +74,7 @@ class UnoptimisedParameters:
     def applying(
         self, optimizer: Optimizer, step: StepRecord, owners: Mapping[int, Owner], location: str | None
     ) -> None:
-        """Look at the gradients that the step has left outside `optimizer`."""
+        """Record the parameters that have a gradient and are in no optimizer."""
         self.hold(optimizer)
         if not step.backward_passes:
             return
@@ -86,31 +86,31 @@ class UnoptimisedParameters:
                 # With master weights or flat shards, the optimizer's tensors are in no graph.
                 self._copies_gradients |= id(parameter) not in step.reached
                 self._trains_inputs = True
-        strays = [each for each in step.with_gradients(owners) if id(each) not in self.held]
+        unoptimised = [each for each in step.with_gradients(owners) if id(each) not in self.held]
         trained = [owner for key, owner in owners.items() if key in self.held]
         # Evaluation mode marks a teacher or a perceptual loss, except in a model that is trained in it.
         uses_training_mode = any(owner.module.training for owner in trained)
         roots = set() if uses_training_mode else {id(owner.root) for owner in trained}
-        marks, sizes = fingerprints(strays), gradient_sizes(strays)
-        for parameter in strays:
+        marks, sizes = fingerprints(unoptimised), gradient_sizes(unoptimised)
+        for parameter in unoptimised:
             owner, case = owners.get(key := id(parameter)), self._cases.get(key)
             is_teacher = owner and not owner.module.training and id(owner.root) not in roots
             if is_teacher or key not in marks or not parameter.requires_grad:
                 continue
-            if case and case.storage() is storage_of(parameter):
-                # A gradient may be left over from an earlier stage. That of a shard comes from no graph.
+            if case and case.storage() is local_storage(parameter):
+                # A gradient may be left over from an earlier stage. A shard's gradient comes from no graph.
                 case.steps += key in step.reached or sizes.get(key) != case.gradient_size
                 case.gradient_size = sizes.get(key)
                 if case.fingerprint != marks[key]:
                     self._updated_by_hand.add(case.model)
             else:
-                accused, steps = self._accuse(parameter, owner, step, location)
-                storage, model = weakref.ref(storage_of(parameter)), owner.model if owner else ""
-                self._cases[key] = _Case(storage, accused, model, marks[key], sizes.get(key), steps)
+                described, steps = self._explain(parameter, owner, step, location)
+                storage, model = weakref.ref(local_storage(parameter)), owner.model if owner else ""
+                self._cases[key] = _Case(storage, described, model, marks[key], sizes.get(key), steps)
                 self._has_searched = False
-        self._accuse_short_lived(step)
+        self._record_short_lived(step)
 
-    def _accuse(
+    def _explain(
         self, parameter: Tensor, owner: Owner | None, step: StepRecord, location: str | None
     ) -> tuple[Suspect, int]:
         """Return why a parameter is in no optimizer, and for how many steps that has been seen."""
@@ -129,21 +129,21 @@ class UnoptimisedParameters:
             cause = Cause(why, f"use nn.Module{kind} for layers, and nn.Parameter{kind} for parameters")
         return suspect(parameter, owner, location, cause), steps
 
-    def _accuse_short_lived(self, step: StepRecord) -> None:
+    def _record_short_lived(self, step: StepRecord) -> None:
         for call in step.modules.calls.values():
             is_inside_model = call.caller is not None and call.caller() is not None
             if call.module() is None and is_inside_model and call.count == step.backward_passes == 1:
                 for name, key in call.parameters.items():
                     if key in step.reached and key not in self.held:
-                        accused = Suspect(name, call.kind, call.location, _MADE_ANEW)
-                        self._short_lived[accused] = self._short_lived.get(accused, 0) + 1
+                        described = Suspect(name, call.kind, call.location, _MADE_ANEW)
+                        self._short_lived[described] = self._short_lived.get(described, 0) + 1
 
     def search_optimizers(self) -> None:
-        """Acquit the parameters of optimizers that have yet to step."""
-        if not self._has_searched and any(self._standing()):
+        """Find the optimizers that have not stepped yet, whose parameters are not to be reported."""
+        if not self._has_searched and any(self._open_cases()):
             self._has_searched, self._in_waiting = True, in_any_optimizer()
 
-    def _standing(self) -> Iterator[_Case]:
+    def _open_cases(self) -> Iterator[_Case]:
         is_fixed_function = self._trains_inputs and not self._trains_a_model
         for key, case in self._cases.items():
             if key in self._in_waiting or (self.differentiates and case.suspect.cause is _PLAIN_TENSOR):
@@ -153,6 +153,6 @@ class UnoptimisedParameters:
                 yield case
 
     def suspects(self, all_of_them: bool) -> Iterator[Suspect]:
-        """Yield those that stand: all, or only those that no later optimizer could be meant for."""
-        yield from (case.suspect for case in self._standing() if all_of_them or case.is_unregistered)
-        yield from (accused for accused, steps in self._short_lived.items() if steps >= 2)
+        """Yield the suspects: all of them, or only those that a later optimizer would miss too."""
+        yield from (case.suspect for case in self._open_cases() if all_of_them or case.is_unregistered)
+        yield from (described for described, steps in self._short_lived.items() if steps >= 2)

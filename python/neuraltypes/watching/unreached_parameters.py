@@ -48,7 +48,7 @@ class _Case:
 
 
 class UnreachedParameters:
-    """Keeps the parameters that no watched step has reached, and acquits one at any step that does."""
+    """Tracks the parameters that no watched step has reached, and drops one as soon as any step does."""
 
     def __init__(self, ignored: Ignored) -> None:
         self._ignored = ignored
@@ -60,7 +60,7 @@ class UnreachedParameters:
         """The families of the parameters that were reached."""
         self._updated_by_hand: set[str] = set()
         """The branches in which a parameter has changed without a gradient, as a moving average does."""
-        self._uses_training_mode = self._draws_lots = False
+        self._uses_training_mode = self._picks_at_random = False
         self.is_selective = False
         """Whether the model may pick which of its parts to run, so that a part may get its turn later."""
 
@@ -75,29 +75,29 @@ class UnreachedParameters:
         """Look at the gradients that `optimizer` is about to apply."""
         is_torchs = type(optimizer).__module__.startswith("torch.optim")
         if not (step.backward_passes or sizes or (is_torchs and step.modules.calls)):
-            return  # It may need no gradients. Or the program skips a batch, or winds a scheduler forward.
+            return  # It may need no gradients. Or the program skips a batch, or fast-forwards a scheduler.
         parameters = parameters_of(optimizer)
         is_empty = all(each.grad is None or sizes.get(id(each)) == 0 for each in parameters)
         cleared = is_empty and any(id(each) in step.nonzero for each in parameters)
         self.is_selective |= step.routed
-        self._draws_lots |= step.draws_lots
-        accused = []
+        self._picks_at_random |= step.draws_one_number
+        unreached = []
         for parameter in parameters:
             if not parameter.requires_grad or not parameter.numel():
                 continue
             key, owner = id(parameter), owners.get(id(parameter))
             is_flat = key in step.flattened and sizes.get(key) == 0
             if not cleared and not is_flat and (key in step.reached or parameter.grad is not None):
-                self._acquit(key, owner)
+                self._mark_reached(key, owner)
             elif key in self._reached:
                 self.is_selective |= step.backward_passes > 0
             else:
                 cause, place = (_CLEARED, None) if cleared else _cause(parameter, owner, step)
-                accused.append((parameter, owner, suspect(parameter, owner, place or location, cause)))
-        marks = fingerprints(parameter for parameter, *_ in accused if parameter.grad is None)
+                unreached.append((parameter, owner, suspect(parameter, owner, place or location, cause)))
+        marks = fingerprints(parameter for parameter, *_ in unreached if parameter.grad is None)
         mentions = Mentions(step.modules)
-        for parameter, owner, described in accused:
-            self._accuse(parameter, owner, described, marks.get(id(parameter)), mentions)
+        for parameter, owner, described in unreached:
+            self._add_case(parameter, owner, described, marks.get(id(parameter)), mentions)
         self._await(optimizer)
 
     def _await(self, optimizer: Optimizer) -> None:
@@ -110,35 +110,42 @@ class UnreachedParameters:
         if not self.awaited[id(optimizer)]:
             del self.awaited[id(optimizer)]
 
-    def _accuse(
-        self, parameter: Tensor, owner: Owner | None, accused: Suspect, mark: float | None, mentions: Mentions
+    def _add_case(
+        self,
+        parameter: Tensor,
+        owner: Owner | None,
+        described: Suspect,
+        mark: float | None,
+        mentions: Mentions,
     ) -> None:
         before = self.cases.get(id(parameter))
-        branch = f"{accused.model} {accused.path.partition('.')[0]}"
+        branch = f"{described.model} {described.path.partition('.')[0]}"
         if before and None not in (mark, before.fingerprint) and mark != before.fingerprint:
             self._updated_by_hand.add(branch)
         self.cases[id(parameter)] = _Case(
-            accused,
-            family=_family(owner) if owner and accused.cause is _NEVER_CALLED else None,
+            described,
+            family=_family(owner) if owner and described.cause is _NEVER_CALLED else None,
             is_zero=parameter.grad is not None,
             steps=before.steps + 1 if before else 1,
             branch=branch,
             fingerprint=mark,
             is_evaluating=owner is not None and not owner.module.training,
-            is_forgotten=owner is not None and accused.cause is _NEVER_CALLED and mentions.leaves_out(owner),
+            is_forgotten=owner is not None
+            and described.cause is _NEVER_CALLED
+            and mentions.leaves_out(owner),
         )
 
-    def glance(self, optimizer: Optimizer) -> None:
-        """Acquit those that have a gradient now. It runs at every step while any is awaited."""
+    def check_awaited(self, optimizer: Optimizer) -> None:
+        """Drop the suspects that have a gradient now. It runs at every step while there are any."""
         groups, count = optimizer.param_groups, len(self.cases)
         with suppress(IndexError):  # The program may have taken parameters out.
             for number, position in self.awaited.get(id(optimizer), ()):
                 if (parameter := groups[number]["params"][position]).grad is not None:
-                    self._acquit(id(parameter), None)
+                    self._mark_reached(id(parameter), None)
         if len(self.cases) != count:
             self._await(optimizer)
 
-    def _acquit(self, key: int, owner: Owner | None) -> None:
+    def _mark_reached(self, key: int, owner: Owner | None) -> None:
         if key not in self._reached:
             self._reached.add(key)
             self.is_selective |= self.cases.pop(key, None) is not None
@@ -147,10 +154,10 @@ class UnreachedParameters:
                 self._uses_training_mode |= owner.module.training
 
     def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
-        """Yield those that stand. In a short run, an expert or a dropped layer may not have had its turn."""
+        """Yield the suspects. In a short run, an expert or a dropped layer may not have had its turn."""
         for case in self.cases.values():
             is_expert = self.is_selective and case.family in self._families
-            is_unlucky = self._draws_lots and case.suspect.cause in (_NEVER_CALLED, _UNUSED)
+            is_unlucky = self._picks_at_random and case.suspect.cause in (_NEVER_CALLED, _UNUSED)
             awaits_turn = (is_expert or is_unlucky) and not (is_long_run or case.is_forgotten)
             if case.steps >= 2 and not awaits_turn and not self._is_meant(case):
                 yield case.suspect
@@ -170,7 +177,7 @@ class UnreachedParameters:
 
 
 def _family(owner: Owner) -> str:
-    """Return what a parameter has in common with its like in the other experts, heads or layers."""
+    """Return what a parameter has in common with its counterparts in the other experts, heads or layers."""
     return f"{owner.model} {type(owner.module).__name__} {re.sub(r'[^.]+(?=\.)', '*', owner.name)}"
 
 

@@ -85,13 +85,14 @@ class WatchReport:
     def revise(self, findings: Iterable[Finding]) -> None:
         """Replace the findings of the last call, which the steps since may have disproved."""
         while self._provisional:
-            self._withdraw(self._provisional.pop())
+            self.withdraw(self._provisional.pop())
         for finding in findings:
             if (key := (finding.rule, finding.location)) not in self._findings:
                 self._provisional.append(key)
                 self.add(finding)
 
-    def _withdraw(self, key: tuple[str, str | None]) -> None:
+    def withdraw(self, key: tuple[str, str | None]) -> None:
+        """Remove the finding of a rule at a location, if there is one."""
         self._findings.pop(key, None)
         if self._outer:
-            self._outer._withdraw(key)
+            self._outer.withdraw(key)

@@ -40,8 +40,8 @@ class Watcher:
         self._evaluations = Evaluations(report, self._rules.unoptimised.held, self._evaluating)
         self._compiled_steps = CompiledSteps(report, self._after_compiled_step)
         self._attached = ExitStack()
-        self._signs: dict[CodeType, Subscription] = {}
-        """The calls that would show that a first step is coming."""
+        self._first_step_calls: dict[CodeType, Subscription] = {}
+        """Subscriptions to the calls that announce a first step: building or clearing an optimizer."""
         self._window: Window | None = None
         self._waiting: Subscription | None = None
         self._is_stepping = False
@@ -57,14 +57,14 @@ class Watcher:
         if not self.report.steps:
             self._attached.callback(self._stop_expecting)
             codes = Optimizer.__init__.__code__, inspect.unwrap(Optimizer.zero_grad).__code__
-            self._signs = {code: on_calls(code, self._expect_step) for code in codes}
+            self._first_step_calls = {code: on_calls(code, self._expect_step) for code in codes}
             self._open(START)
 
     def detach(self) -> None:
         self._attached.close()
 
     def conclude(self) -> None:
-        """Give the verdicts that had to wait for the end of the block."""
+        """Report the findings that had to wait for the end of the block."""
         self._rules.overflows.conclude()
         self._rules.judge(is_final=True)
 
@@ -82,13 +82,13 @@ class Watcher:
         if is_dynamo_compiling():
             return None
         self._is_stepping = True
-        if self._window and self._is_in_reach():
+        if self._window and self._is_on_our_thread():
             return self._window.stepping(optimizer, args, kwargs)
         return None
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        """All that an unwatched step runs. If one optimizer's step calls another's, that counts once."""
+        """Count a step. If one optimizer's step calls another's, that counts once."""
         if is_dynamo_compiling() or not self._is_stepping:
             return
         self._is_stepping = False
@@ -101,7 +101,7 @@ class Watcher:
     def _plan_next(self, optimizer: Optimizer, steps: int) -> None:
         rules, schedule, window = self._rules, self._schedule, self._window
         self._stop_expecting()
-        rules.unreached.glance(optimizer)
+        rules.unreached.check_awaited(optimizer)
         if is_new := schedule.is_new(optimizer):
             rules.unoptimised.hold(optimizer)
         watched = window is not None and window.covers_step
@@ -118,7 +118,7 @@ class Watcher:
             goes_on = False
         if goes_on or window:
             self._change(self._open_for_step if goes_on else self._close)
-        if goes_on and self._window and self._is_in_reach():
+        if goes_on and self._window and self._is_on_our_thread():
             rules.applied(optimizer)
         self._quiet_until = 0 if goes_on or rules.unreached.awaited or self.last_step else schedule.due
         if watched:
@@ -137,14 +137,14 @@ class Watcher:
         return True
 
     def _expect_step(self, frame: FrameType) -> None:
-        """Watch the whole first step, even if it is long or a long preparation has used up the start."""
-        if self._is_in_reach():
-            self._signs.pop(frame.f_code).remove()
+        """Watch the whole first step, even if it is long or a long preparation has closed the window."""
+        if self._is_on_our_thread():
+            self._first_step_calls.pop(frame.f_code).remove()
             self._change(lambda: self._open(FIRST_STEP))
 
     def _stop_expecting(self) -> None:
-        while self._signs:
-            self._signs.popitem()[1].remove()
+        while self._first_step_calls:
+            self._first_step_calls.popitem()[1].remove()
 
     def _open_for_step(self) -> None:
         self._open(STEP)
@@ -170,18 +170,18 @@ class Watcher:
         if self._waiting is None:
             self._change(self._close)
 
-    def _is_in_reach(self) -> bool:
+    def _is_on_our_thread(self) -> bool:
         return threading.get_ident() == self.thread and not is_in_backward()
 
     def _change(self, change: Callable[[], None]) -> None:
         """Open or close a window, as soon as torch would not undo that.
 
-        It restores the stack of modes after a backward pass and after a mode's handler.
+        Torch restores its stack of modes after a backward pass and after a mode's `__torch_function__`.
         """
 
         def is_possible(frame: FrameType) -> bool:
             names = (each.f_code.co_name for each, _ in traceback.walk_stack(frame))
-            return self._is_in_reach() and "__torch_function__" not in names
+            return self._is_on_our_thread() and "__torch_function__" not in names
 
         def attempt(frame: FrameType) -> None:
             if is_users(frame) and is_possible(frame):

@@ -27,11 +27,11 @@ from neuraltypes.watching.loop_rules import LoopRules
 from neuraltypes.watching.schedule import START, Budget
 
 _MOST_SKIPS = 64
-"""A scaler that skips every step gets this many to find a scale, however long they are."""
+"""How often a step that a scaler skips renews the budget, while the scaler looks for its scale."""
 
 
 class Window:
-    """Feeds the rules from `open` to `close`. It calls `cut` when it has used up its budget."""
+    """Passes events to the rules from `open` to `close`. It calls `cut` when it has used up its budget."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Window:
         self._compiled_calls: dict[int, bool] = {}
         """For the `id` of each frame of a compiled call that is running, whether it runs eagerly."""
         self._caller: nn.Module | None = None
-        self._dice: object = None
+        self._random_states: object = None
         """`random_states()` at the start of the running pass, if a parameter is waiting for a gradient."""
         self._backward_frames: list[int] = []
         self._skips = 0
@@ -61,7 +61,7 @@ class Window:
 
     def open(self, budget: Budget) -> None:
         self._is_open = True
-        self._opened.callback(self._rules.rest)
+        self._opened.callback(self._rules.window_closes)
         self._opened.callback(self.engine.stop)
         self._opened.callback(self._leave_compiled_calls)
         self._opened.callback(
@@ -78,7 +78,7 @@ class Window:
         self.engine.start()
 
     def renew(self, budget: Budget) -> None:
-        """Go on into the next step."""
+        """Stay open for the next step."""
         self.budget, self.covers_step, self._is_evaluating = budget, True, False
         self._resume()
 
@@ -108,15 +108,15 @@ class Window:
                 self._cut()
                 return
             self._caller = outermost_caller()
-            self._dice = random_states() if self._rules.unreached.cases else None
+            self._random_states = random_states() if self._rules.unreached.cases else None
         running.append(id(module))
         self._rules.step.modules.add(module, None if self._caller is module else self._caller)
 
     def _module_ends(self, frame: FrameType) -> None:
         if running := self._rules.running:  # The window may have opened inside the call.
             running.pop()
-            if not running and self._dice and self._dice != random_states():
-                self._rules.step.draws_lots = True
+            if not running and self._random_states and self._random_states != random_states():
+                self._rules.step.draws_one_number = True
         if not running:
             self._caller = None
 

@@ -17,7 +17,7 @@ B, T, D, HEADS, V = 4, 6, 16, 2, 5
 def reading(request, monkeypatch, strictly):
     torch.manual_seed(0)
     if request.param != "read at once":
-        monkeypatch.setattr(alarms, "is_at_hand", lambda tensor: False)
+        monkeypatch.setattr(alarms, "is_on_cpu", lambda tensor: False)
 
 
 def findings(program):

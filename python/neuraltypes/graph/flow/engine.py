@@ -1,4 +1,4 @@
-"""The engine as `watch` uses it: started and stopped anywhere in a running program, with no graph."""
+"""The engine as `watch` uses it: it can start and stop anywhere in a program, and builds no graph."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +22,10 @@ from neuraltypes.torch_internals.call_events import on_calls
 from neuraltypes.types.exceptions import NeuralTypeError
 
 _FUSED = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
-"""Under any mode these leave their fused path for evaluation, which gives other values at the padding."""
+"""Any torch function mode turns off their fused inference kernel, which would change their results.
+
+So the engine takes its mode off the stack for a call that may use that kernel.
+"""
 
 
 class Engine:
@@ -31,11 +34,11 @@ class Engine:
     It changes no value, gradient or random draw, and keeps no tensor alive.
 
     Args:
-        report: Is called with each finding, every time that it occurs.
-        raises: Whether a violated port raises `NeuralTypeError`, in place of being reported. What the
-            checker rejects by itself is always raised.
+        report: Called with each finding, every time that it occurs.
+        raises: Whether a violated port raises `NeuralTypeError`, in place of being reported. An error
+            of the ordinary checker is always raised.
         ignores: Tells which findings are neither raised nor reported.
-        on_operation: Is called with each torch function and its arguments before it runs. Reads of
+        on_operation: Called with each torch function and its arguments before it runs. Reads of
             metadata, such as `shape`, are left out.
         sound_lines: The set to use as `Monitor.sound_lines`, so that it outlasts this engine.
 
@@ -67,22 +70,18 @@ class Engine:
         self._observing = ExitStack()
         self._thread: int | None = None
         self._fused_frame: int | None = None
-        self.is_gone = True
-        """Whether its mode is off torch's stack. A `stop` inside an operation cannot take it off."""
-
-    @property
-    def running(self) -> bool:
-        return self._mode.is_active
+        self._is_on_stack = False
+        """Whether the mode is on torch's stack. If `stop` is called inside an operation, it stays there."""
 
     def start(self) -> None:
         """Start following, unless it is running already. This does not work inside a backward pass."""
-        if self.running:
+        if self._mode.is_active:
             return
         self._thread, self._fused_frame, self._mode.is_active = threading.get_ident(), None, True
         self._observing.enter_context(observed_by(self._ports.checked_call))
         for layer in _FUSED:
             self._observing.callback(
-                on_calls(layer.forward.__code__, self._step_aside, self._come_back).remove
+                on_calls(layer.forward.__code__, self._before_fused_call, self._after_fused_call).remove
             )
         swaps = on_calls(torch.utils.swap_tensors.__code__, self._forget_swapped)
         self._observing.callback(swaps.remove)
@@ -94,22 +93,22 @@ class Engine:
             self._mode.flows.forget(tensor)
 
     def _push(self) -> None:
-        if self.is_gone:
+        if not self._is_on_stack:
             mode_stack.insert_mode(self._mode)
-            self.is_gone = False
+            self._is_on_stack = True
 
-    def _step_aside(self, frame: FrameType) -> None:
-        if threading.get_ident() == self._thread and not self.is_gone and _may_fuse(frame.f_locals["self"]):
-            self.is_gone = mode_stack.remove_mode(self._mode)
-            self._fused_frame = id(frame) if self.is_gone else None
+    def _before_fused_call(self, frame: FrameType) -> None:
+        if threading.get_ident() == self._thread and self._is_on_stack and _may_fuse(frame.f_locals["self"]):
+            self._is_on_stack = not mode_stack.remove_mode(self._mode)
+            self._fused_frame = None if self._is_on_stack else id(frame)
 
-    def _come_back(self, frame: FrameType) -> None:
+    def _after_fused_call(self, frame: FrameType) -> None:
         if id(frame) == self._fused_frame:
             self._fused_frame = None
             self._push()
 
     def settle(self) -> None:
-        """Report what is waiting for values on a device. This waits for the device once."""
+        """Report the findings that were deferred. This synchronises with the device once."""
         self._mode.settle()
 
     def stop(self) -> None:
@@ -117,7 +116,7 @@ class Engine:
         mode = self._mode
         mode.is_active = False
         self._observing.close()
-        self.is_gone = self.is_gone or mode_stack.remove_mode(mode)
+        self._is_on_stack = self._is_on_stack and not mode_stack.remove_mode(mode)
         try:
             mode.settle()
         finally:

@@ -86,11 +86,11 @@ class Violation:
     producer: str | None
     """The module or function that gave the tensor its type, or `None` if the tensor comes from none."""
     operations: tuple[str, ...]
-    """What the tensor has gone through since."""
+    """The operations between the producer and the consumer."""
     consumer: str
     """A module's path in the model, such as `blocks.3.attention`, or else a function's name."""
     module: str
-    """The path of the consumer, or of the module around it. The model's own is `""`."""
+    """The path of the consumer, or of the module around it. It is `""` for the model itself."""
     side: Side
     port: str | None
     problem: str
@@ -107,7 +107,7 @@ class Violation:
 
 @dataclass(frozen=True)
 class Connection:
-    """One tensor's way to a port, from the last port that it passed.
+    """The path of one tensor from one port to the next.
 
     Examples:
         >>> import torch

@@ -1,4 +1,4 @@
-"""The torch function mode that gives each result its flow, and shows each operation to the rules."""
+"""The torch function mode that sees each operation, tracks its result and runs the detectors on it."""
 
 import functools
 import math
@@ -45,7 +45,8 @@ _ADDED_TRAITS = {
     # Terms of a loss, such as `log(1 - p)`, are not meant to sum to 1.
     **dict.fromkeys(["log1p", "digamma"], LOGARITHM | REWEIGHTED),
 }
-_unfollowed = torch._C.DisableTorchFunction
+unfollowed = torch._C.DisableTorchFunction
+"""Hides the engine's own calls of torch from every mode and subclass."""
 
 
 type OnOperation = Callable[[Callable[..., Any], Sequence[Any]], None]
@@ -53,12 +54,13 @@ type OnOperation = Callable[[Callable[..., Any], Sequence[Any]], None]
 
 @dataclass(frozen=True, slots=True)
 class _Handling:
-    """All that is fixed about how one torch function is followed."""
+    """How one torch function is followed. It is worked out once for each function."""
 
     name: str
     is_query: bool
+    """Whether it is passed on with no tracking."""
     reads: int | None
-    """How many of the arguments have values that reach the result. `None` is all."""
+    """The number of leading arguments whose values reach the result, or `None` for all of them."""
     is_probed: bool
     is_in_place: bool
     is_loss: bool
@@ -107,17 +109,17 @@ class Following(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # `torch.cond` compiles its branches, and any mode with them.
+        # `torch.cond` compiles its branches, and Dynamo then traces this method too.
         if is_dynamo_compiling() or (handling := _handling(function)).is_query:
             return function(*args, **kwargs)
         if self.is_active and self._on_operation:
             self._on_operation(function, args)  # It may stop the engine.
         if not self.is_active:
             return function(*args, **kwargs)
-        with _unfollowed():
+        with unfollowed():
             operation = self._before(handling, args, kwargs)
         result = function(*args, **kwargs)
-        with _unfollowed():
+        with unfollowed():
             if isinstance(result, Tensor):
                 self._after(handling, operation, result)
             elif isinstance(result, (tuple, list)):
@@ -222,23 +224,23 @@ class Following(TorchFunctionMode):
         flow.suspicions = found[:_MOST_SUSPICIONS]  # A recurrence would gather one for each of its steps.
 
     def settle(self) -> None:
-        """Judge the losses that no backward pass has followed, and read what waits on a device."""
+        """Check the losses that had no backward pass, and report the findings that were deferred."""
         losses, self._losses = self._losses, []
-        with _unfollowed():
+        with unfollowed():
             for probe in losses:
                 not_finite.at_loss(probe, self.monitor)
             self.monitor.settle()
 
     def note_result(self, result: Any) -> None:
-        """Take the scalars that a model returns for its losses, in the place of those computed on the way."""
-        with _unfollowed():
+        """Treat the scalars that a model returns as its losses, in place of any that it computed inside."""
+        with unfollowed():
             scalars = [self.flows.get(each) for _, each in tensors_in(result) if each.ndim == 0]
         if scalars:
             self._losses = [flow.probe for flow in scalars if flow.probe]
 
 
 def _collect(values: Sequence[Any], tensors: list[Tensor]) -> None:
-    """Add the tensors among the arguments of a torch function, which takes them bare or in a list."""
+    """Add the tensors among the arguments of a torch function, also those in a list."""
     for value in values:
         if type(value) in _PLAIN:
             continue
@@ -249,7 +251,7 @@ def _collect(values: Sequence[Any], tensors: list[Tensor]) -> None:
 
 
 def _main_operand(operands: list[Flow], known: Known) -> Flow:
-    """Return the operand whose history the result continues: the one with its meaning, or from a port."""
+    """Return the operand whose history the result continues, preferably the one with its meaning."""
     if known.elements is not None:
         for flow in operands:
             if flow.known.elements is known.elements:
@@ -261,7 +263,7 @@ def _main_operand(operands: list[Flow], known: Known) -> Flow:
 
 
 def _unscaled(probe: not_finite.Probe | None) -> not_finite.Probe | None:
-    """A gradient scaler multiplies the loss, and skips the step if only that product overflows."""
+    """Return the probe of a loss before a gradient scaler multiplied it. The product may overflow."""
     if probe is None or probe.operation != "mul":
         return probe
     return probe.sources[0] if probe.sources else None

@@ -19,8 +19,8 @@ class Arrival:
 
     port: str
     flow: Flow
-    beyond: Known
-    """The type past the port."""
+    after: Known
+    """The type that the tensor has after the port."""
     checked: Checked = "nothing"
     conflict: Conflict | None = None
     stated: Known | None = None
@@ -28,12 +28,12 @@ class Arrival:
     order_checked: bool = False
 
     def declare(self, stated: Known) -> None:
-        """After a violation the type is the port's own, so that one report is enough."""
+        """Apply the port's type. After a violation it replaces the old one, so the fault is reported once."""
         self.stated = stated
-        self.beyond = (renamed if self.conflict else refined)(stated, self.flow.known)
+        self.after = (renamed if self.conflict else refined)(stated, self.flow.known)
 
     def passed(self, step: Step, side: Side, known: Known) -> Flow:
-        """Return the flow past the port. The port is the type's producer if it names or changes it."""
+        """Return the flow after the port. The port is the type's producer if it names or changes it."""
         stated, found = self.stated, self.flow.known
         declared = stated is not None and (
             (side == "output" and stated.elements is not None)
@@ -54,11 +54,11 @@ class Listener:
         self.running = [self.outside]
 
     def alarm(self, alarm: Alarm) -> None:
-        """Take what a rule has found at an operation."""
+        """Handle what a detector has found at an operation."""
         raise NotImplementedError
 
     def problems(self, step: Step, side: Side, problems: Iterable[tuple[str | None, Conflict]]) -> None:
-        """Take the checker's objections that belong to no tensor, each with its port if it has one."""
+        """Handle the checker's errors that concern no tensor, each with its port if it has one."""
         raise NotImplementedError
 
     def begin(self, step: Step, arrivals: Sequence[Arrival]) -> None:
@@ -74,11 +74,11 @@ class Listener:
         return carrier.origin
 
     def loss(self, operation: Operation, result: Flow) -> End | None:
-        """Take a call of one of torch's losses, and return its output if it becomes a step."""
+        """Handle a call of one of torch's losses. Return its output port if it is recorded as a step."""
         return None
 
     def order_checked(self) -> None:
-        """Take note that a layer has compared the order of its input's axes."""
+        """Record that a layer has compared the order of its input's axes."""
 
 
 def evidence(conflict: Conflict, flow: Flow | None, is_about_its_type: bool = True) -> list[tuple[str, str]]:

@@ -11,18 +11,19 @@ import torch
 from torch import nn
 
 from neuraltypes.checking.site import SITE
+from neuraltypes.graph.flow.following import unfollowed
 from neuraltypes.graph.flow.places import Places
-from neuraltypes.graph.flow.ports import Lent, Ports, Sighting, undeclared, unfollowed
+from neuraltypes.graph.flow.ports import Ports, PortValue, SavedFlows, undeclared
 from neuraltypes.graph.flow.tracking.steps import Step
 from neuraltypes.signatures import signature_of
 
 
 class UntypedCalls:
-    """Shows the ports each call of the largest submodules that hold nothing typed."""
+    """Hooks the largest submodules that have no typed `forward` inside, and makes a step of each call."""
 
     def __init__(self, ports: Ports, places: Places) -> None:
         self._ports, self._places = ports, places
-        self._hooked: list[tuple[nn.Module, Lent]] = []
+        self._hooked: list[tuple[nn.Module, SavedFlows]] = []
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -37,13 +38,13 @@ class UntypedCalls:
     def run(self, name: str, model: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         """Call a module, a method or a function as the outermost step."""
         with unfollowed():
-            lent = self._ports.enter(Step(name, kind="untyped"), _arguments(function, args, kwargs))
+            saved = self._ports.enter(Step(name, kind="untyped"), _arguments(function, args, kwargs))
         result = None
         try:
             result = model(*args, **kwargs)
         finally:
             with unfollowed():
-                self._ports.leave(lent, undeclared([("output", result)]))
+                self._ports.leave(saved, undeclared([("output", result)]))
         return result
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -61,7 +62,7 @@ class UntypedCalls:
 
 
 def _untyped_parts(parent: nn.Module, seen: set[int]) -> tuple[list[nn.Module], bool]:
-    """Return the largest submodules that hold nothing typed, and whether any is typed."""
+    """Return the largest submodules with no typed `forward` inside, and whether `parent` has one inside."""
     parts: list[nn.Module] = []
     holds_typed = False
     for module in parent._modules.values():
@@ -82,8 +83,8 @@ def _untyped_parts(parent: nn.Module, seen: set[int]) -> tuple[list[nn.Module], 
 
 def _arguments(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Sighting]:
-    # Only methods are cached, since a closure may hold a model.
+) -> list[PortValue]:
+    # Only methods are cached, since a cached closure could keep a model alive.
     names = _names_in_method(function.__func__) if inspect.ismethod(function) else _positional_names(function)
     return undeclared([*zip(names, args, strict=False), ("args", args[len(names) :]), *kwargs.items()])
 

@@ -1,6 +1,6 @@
 """Finds out from the call stack which line of the user's code is running, and in which module.
 
-Reading the stack costs nothing until there is something to report, and needs no hook on any module.
+The stack is read only on demand, so no module needs a hook.
 """
 
 import ast
@@ -85,7 +85,7 @@ class Places:
         self._paths: dict[int, str] = {}
 
     def here(self) -> Place:
-        """Return the place that is running. A module that the model does not hold counts as its caller."""
+        """Return the current line and module. A module outside the model counts as the one that called it."""
         return Place(user_location(), next(filter(None, map(self.path_of, running_modules())), ""))
 
     def path_of(self, module: nn.Module | None) -> str:
@@ -104,5 +104,5 @@ class Places:
     def add(self, model: nn.Module) -> None:
         """Name the submodules of `model`."""
         for path, module in model.named_modules():
-            # `torch.compile` puts a module under that name.
+            # `torch.compile` wraps a module in another, under this name.
             self._paths.setdefault(id(module), ".".join(p for p in path.split(".") if p != "_orig_mod"))

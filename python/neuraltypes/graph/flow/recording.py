@@ -24,12 +24,12 @@ class Recording(Listener):
         self.connections: list[Connection] = []
         self.violations: list[Violation] = []
         self._named_inputs: dict[Step, list[tuple[int, int]]] = {}
-        """For each untyped step that is running, where its inputs with named axes are in both lists."""
+        """For each running untyped step, the indices of its named inputs in `inputs` and `connections`."""
         self._faulty: tuple[Flow | None, Step] | None = None
-        """The step that the latest alarm made, and the tensor that it was about."""
+        """The tensor that the latest alarm was about, and the step that was made for it."""
 
     def begin(self, step: Step, arrivals: Sequence[Arrival]) -> None:
-        """The model's own inputs count as connections if they are checked."""
+        """An input of the model itself counts as a connection only if it is checked."""
         for arrival in arrivals:
             if len(self.running) > 1 or arrival.checked != "nothing":
                 step.inputs.append(self._edge(arrival, End(step, "input", arrival.port)))
@@ -40,7 +40,7 @@ class Recording(Listener):
         self.running.append(step)
 
     def finish(self, arrivals: Sequence[Arrival]) -> None:
-        """The inside of a step that called nothing is left out."""
+        """A step that called no other gets edges only to its faulty outputs."""
         step = self.running[-1]
         for arrival in arrivals:
             if arrival.conflict or step.steps or len(self.running) == 2:
@@ -108,11 +108,13 @@ class Recording(Listener):
 
     def _edge(self, arrival: Arrival, target: End, violation: Violation | None = None) -> Edge:
         flow = arrival.flow
-        tensor = describe(flow.known if arrival.conflict else arrival.beyond, flow.shape)
+        tensor = describe(flow.known if arrival.conflict else arrival.after, flow.shape)
         if arrival.conflict:
             violation = self._at_port(target, arrival.conflict, flow)
         source, operations = self._source(flow.origin), flow.operations()
-        if source and source.shape is None and not operations:  # Only now is an operation's result seen.
+        if (
+            source and source.shape is None and not operations
+        ):  # The result of a join or a loss was not known yet.
             source.known, source.shape = flow.known, flow.shape
         return self._connect(
             source, operations, target, tensor, arrival.checked, arrival.order_checked, violation
@@ -144,7 +146,7 @@ class Recording(Listener):
         return Edge(source, target, connection)
 
     def _source(self, origin: End | Join | None) -> End | None:
-        """Return the port that stands for an origin. Where outputs were joined, that takes a new step."""
+        """Return the port that stands for an origin. A join of several ports becomes a step first."""
         if not isinstance(origin, Join):
             return origin
         if origin.end is None:
@@ -191,9 +193,9 @@ class Recording(Listener):
 
 
 def _ends(join: Join) -> dict[End, str]:
-    """Return the ports that a join draws on, through any joins that have not become steps.
+    """Return the ports that feed a join, each with the operation that it enters.
 
-    Each comes with the operation that it enters.
+    Earlier joins that have not become steps are looked through.
     """
     ends: dict[End, str] = {}
     waiting: list[tuple[End | Join, str]] = [(join, "")]

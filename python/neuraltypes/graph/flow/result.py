@@ -1,4 +1,4 @@
-"""What `trace` returns, and the forms in which it shows itself."""
+"""What `trace` returns, as data, as a table and as a picture."""
 
 import html
 import os
@@ -91,7 +91,7 @@ class Trace:
 
 def _table(folded: Folded) -> str:
     def place(end: End, source: bool) -> str:
-        """A port is named where it is not the plain input that a step takes or the plain output it gives."""
+        """Return the step's name, and the port's too unless it is the step's only input or output."""
         name = folded.box_of[end.step].name
         if source == (end.side == "input"):
             return f"{name} ({end.side if end.port in (end.side, 'return') else f'{end.side} {end.port}'})"

@@ -41,7 +41,7 @@ def trace(
         model: A module, one of its methods, or a function.
         inputs: A tuple is positional, a dict is keywords, and anything else is one argument. The default
             is `example_inputs(model)`.
-        input_types: Types for some of the arguments, by name, in the place of those that the model declares.
+        input_types: Types for some of the arguments, by name, in place of those that the model declares.
         output_types: The same for its results.
 
     Returns:
@@ -112,14 +112,13 @@ def _run(subject: Subject, is_given: bool, arguments: Arguments, ports: Ports, c
 def traceable_inputs(
     model: Callable[..., Any], sizes: Mapping[str, int] | None = None, *, input_types: Types | None = None
 ) -> dict[str, Any]:
-    """Return `example_inputs`, also for a model that cannot run because of a violation that a trace shows."""
+    """Return `example_inputs`. If the model fails on them because of a violation, return them anyway."""
     try:
         return example_inputs(model, sizes, input_types=input_types)
     except GuessError as error:
-        with suppress(Exception):  # With no violation, the trace only meets the cause of `error` again.
+        with suppress(Exception):  # With no violation, the trace fails for the same reason again.
             violations = trace(model, error.inputs, input_types=input_types).violations
-            if any(
-                each.rule == "meaning" for each in violations
-            ):  # Guessed values are not the model's fault.
+            # The other rules may object to the guessed values, which are not the model's fault.
+            if any(each.rule == "meaning" for each in violations):
                 return error.inputs
         raise

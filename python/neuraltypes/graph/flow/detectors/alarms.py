@@ -1,7 +1,6 @@
-"""How a rule says what it has found: at once, after reading values, or after seeing how a tensor is used."""
+"""How a detector reports: at once, after reading values, or after seeing how a tensor is used."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ class Alarm(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A few numbers that may still be on a device, and what they would show."""
+    """A few statistics of a tensor, which may still be on a device, and the function that judges them."""
 
     numbers: Tensor
     verdict: Callable[..., Conflict | None]
@@ -51,7 +50,7 @@ class Reading(NamedTuple):
 
 
 NO_CONFLICT = Conflict("", "")
-"""Stands in an alarm for the conflict that a reading has yet to give."""
+"""The placeholder in an alarm whose conflict will come from a `Reading`."""
 
 
 def shown(flow: Flow) -> str:
@@ -70,20 +69,13 @@ def has_values(tensor: Any) -> bool:
     )
 
 
-def is_at_hand(tensor: Tensor) -> bool:
+def is_on_cpu(tensor: Tensor) -> bool:
     """Tell whether a tensor's values can be read without waiting for a device."""
     return tensor.is_cpu
 
 
-@contextmanager
-def unseen() -> Iterator[None]:
-    """Hide a rule's arithmetic from autograd and from modes, since checkpointing counts what they see."""
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
-
-
 class Monitor:
-    """What the rules share while the engine runs."""
+    """The state that the detectors share while the engine runs."""
 
     def __init__(self, report: Callable[[Alarm], None]) -> None:
         self.report = report
@@ -96,7 +88,7 @@ class Monitor:
         self.on_order_checked: Callable[[], None] = lambda: None
         """Called when a rule has compared the order of named axes with the order that a layer takes."""
         self.unless_cleared: list[Suspicion] = []
-        """The suspicions that `settle` confirms, unless what follows has cleared them."""
+        """The suspicions that `settle` confirms, unless a later operation clears them."""
         self.paired_with_itself: set[Flow] = set()
         """The tensors that were broadcast against themselves since the last `settle`."""
         self._waiting: list[tuple[Reading, Alarm]] = []
@@ -107,25 +99,26 @@ class Monitor:
         """Return an alarm at the line that is running."""
         return Alarm(conflict, operation.name, port, flow, self.places.here())
 
-    def object_to(
+    def report_at(
         self, operation: Operation, conflict: Conflict, port: str = "", flow: Flow | None = None
     ) -> None:
+        """Report a conflict at the line that is running."""
         self.report(self.alarm(operation, conflict, port, flow))
 
     def judge(self, reading: Reading, operation: str, port: str, flow: Flow | None) -> None:
         """Report what a reading shows, if anything, at the line that is running."""
-        if not is_at_hand(reading.numbers) or reading.verdict(*reading.numbers.tolist()):
+        if not is_on_cpu(reading.numbers) or reading.verdict(*reading.numbers.tolist()):
             self.report_if(reading, Alarm(NO_CONFLICT, operation, port, flow, self.places.here()))
 
     def report_if(self, reading: Reading, alarm: Alarm) -> None:
         """Report the conflict that a reading shows, if any: at once on the CPU, and else in `settle`."""
-        if is_at_hand(reading.numbers):
+        if is_on_cpu(reading.numbers):
             self._read(reading, alarm)
         else:
             self._waiting.append((reading, alarm))
 
     def settle(self) -> None:
-        """Report what is waiting. Only the first read has to wait for the device."""
+        """Report what was deferred. Only the first read has to wait for the device."""
         suspicions, self.unless_cleared = self.unless_cleared, []
         for suspicion in suspicions:
             suspicion.confirm(self)
@@ -150,14 +143,14 @@ class Suspicion:
     alarm: Alarm | None
     """`None` once it has been reported or cleared."""
     reading: Reading | None = field(default=None, kw_only=True)
-    """The values that must bear the alarm out. They are read only if it is confirmed."""
+    """Values that must also show the bug. They are read only once the suspicion is confirmed."""
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
-        """Take note of an operation on the tensor, and return the suspicion that its result is under."""
+        """Look at an operation on the tensor, and return the suspicion that its result inherits, if any."""
         raise NotImplementedError
 
     def at_port(self, monitor: Monitor) -> None:
-        """Take note that the tensor has reached a port which declares its axes."""
+        """Called when the tensor reaches a port that declares its axes."""
 
     def confirm(self, monitor: Monitor) -> None:
         alarm, self.alarm = self.alarm, None

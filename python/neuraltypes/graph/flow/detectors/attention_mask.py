@@ -14,14 +14,14 @@ from neuraltypes.graph.flow.detectors.alarms import (
     Reading,
     Suspicion,
     has_values,
-    is_at_hand,
+    is_on_cpu,
     shown,
-    unseen,
 )
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Shape
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.types.elements import MaskType, ProbsType
 
 RULE = "attention mask"
@@ -62,10 +62,10 @@ def _zeros_and_ones(mask: Tensor, conflict: Conflict) -> Reading | None:
     """Return a reading that gives `conflict` if the mask has both zeros and ones, and nothing else."""
     if not has_values(mask) or mask.is_complex():
         return None
-    with unseen():
+    with unobserved():
         mask = _compact(mask)
         least, most = mask.aminmax()
-        if is_at_hand(mask) and (least.item(), most.item()) != (0, 1):
+        if is_on_cpu(mask) and (least.item(), most.item()) != (0, 1):
             return None
         numbers = torch.stack([least == 0, most == 1, ((mask == 0) | (mask == 1)).all()])
     return Reading(numbers, lambda *signs: conflict if all(signs) else None)
@@ -76,10 +76,10 @@ def _too_small(mask: Tensor, is_known_mask: bool, hint: str, got: str | None) ->
 
     A position bias may have such values too, so the tensor must have the pattern of a mask as well.
     """
-    with unseen():
+    with unobserved():
         mask = _compact(mask)
         least, most = (each.float() for each in mask.aminmax())
-        if is_at_hand(mask) and not 0 < most.item() - least.item() <= 1:
+        if is_on_cpu(mask) and not 0 < most.item() - least.item() <= 1:
             return None
         is_set = mask != 0
         fits = ((mask == least + most) == is_set).all()
@@ -116,16 +116,17 @@ def _has_the_pattern_of_a_mask(is_set: Tensor) -> Tensor:
 
 
 def _inverted(mask: Tensor, hides: bool, conflict: Conflict) -> Reading | None:
-    """Return a reading that gives `conflict` if each row hides a run of keys from the first, and some all.
+    """Return a reading that gives `conflict` if a causal or padding mask is inverted.
 
-    A causal mask and padding at the end do the opposite. Padding at the start leaves the last query a key.
+    Each row of such a mask hides a prefix of the keys, and the last query of some sample has no key left.
+    Left padding also hides a prefix, but leaves that query a key. `hides` is the value that hides a key.
     """
     if not has_values(mask) or mask.dtype is not torch.bool or mask.ndim < 2 or mask.shape[-1] < 3:
         return None
-    with unseen():
+    with unobserved():
         mask = _compact(mask)
         hides_first = (mask[..., 0] == hides).all()
-        if is_at_hand(mask) and not hides_first:
+        if is_on_cpu(mask) and not hides_first:
             return None
         hidden, last = mask if hides else ~mask, mask[..., -1] == hides
         are_runs = (hidden[..., 1:] <= hidden[..., :-1]).all()
@@ -141,7 +142,7 @@ def _added(mask: Tensor, is_known_mask: bool, hint: str, got: str | None = None)
     idle = _too_small(mask, is_known_mask, hint, got)
     if not mask.is_floating_point():
         return idle
-    with unseen():
+    with unobserved():
         inverted = _inverted(_compact(mask) < _HIDDEN, True, Conflict(_INVERTED, _NEGATE, got=got, rule=RULE))
         if idle is None or inverted is None:
             return idle or inverted
@@ -231,7 +232,7 @@ def at_copying_fill(operation: Operation, result: Flow, monitor: Monitor) -> Sus
 
 @dataclass(eq=False)
 class _Discarded(Suspicion):
-    """It lies on the unmasked scores, and holds if the masked ones are gone when a softmax takes these."""
+    """Follows the unmasked scores. It is a bug if they reach a softmax after the masked ones were freed."""
 
     masked: weakref.ref[Tensor]
 
@@ -243,7 +244,7 @@ class _Discarded(Suspicion):
 
 @dataclass(eq=False)
 class _Used(Suspicion):
-    """It lies on the masked scores. Any use of these clears the others."""
+    """Follows the masked scores. Any use of them clears the `_Discarded` on the unmasked ones."""
 
     cleared: Suspicion
 
@@ -256,14 +257,14 @@ def _is_declared(flow: Flow) -> bool:
 
 
 def _may_be_a_mask(flow: Flow) -> bool:
-    """What depends on the weights is a bias or a threshold, and not a mask of the data."""
+    """A tensor that depends on a parameter is a bias or a threshold, and not a mask."""
     return not flow.traits & LEARNED and _NO_MASKS.isdisjoint(
         each.operation for each in islice(flow.history(), 4)
     )
 
 
 def _are_scores(flow: Flow) -> bool:
-    """Tell whether a tensor may be scores of attention. This spares most products a look at their values."""
+    """Tell whether a tensor may be attention scores. For most arithmetic, this saves reading values."""
     for earlier in islice(flow.history(), 16):
         name = earlier.operation
         if name in families.PRODUCTS or name == "sum":
@@ -300,7 +301,7 @@ class _Unmasked(Suspicion):
             return self if self.is_added else None
         if name == "squeeze" and self.mask[-1:] == (1,) and len(result.shape) < len(operation.shape):
             return replace(self, mask=self.mask[:-1])
-        # `scores * mask - 1e9 * (1 - mask)` is sound. An added mask is not made good by another.
+        # `scores * mask - 1e9 * (1 - mask)` is sound. But a second mask does not repair an added one.
         return self if name in _CARRIES or name == "exp" or (self.is_added and name in _MASKS_AGAIN) else None
 
 

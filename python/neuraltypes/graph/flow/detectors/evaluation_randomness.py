@@ -20,7 +20,7 @@ _APPLIES = families.named("mul masked_fill where setitem")
 _CARRIES = families.POINTWISE | families.VIEWS | families.EXPANSIONS | _APPLIES
 _LOSS_TERMS = families.LOSSES | families.named("pow square abs gather")
 _CALLERS = 3
-"""How many modules around a dropout are looked at while gradients are on, as they are in training."""
+"""How many of the modules around a dropout are checked while gradients are on. It keeps training fast."""
 
 
 def _rate_and_hint(operation: Operation) -> tuple[float, str]:
@@ -56,7 +56,7 @@ def at_dropout(operation: Operation, result: Flow, monitor: Monitor) -> None:
         elif _is_asked_for():
             return
         problem = f"drops with p={rate}, although {type(module).__name__} is in evaluation mode"
-        monitor.object_to(operation, Conflict(problem, hint, rule=RULE))
+        monitor.report_at(operation, Conflict(problem, hint, rule=RULE))
         return
 
 
@@ -91,7 +91,7 @@ class _Drawn(Suspicion):
             return None
         if result.traits & LEARNED:
             mask = next(flow.shape for flow in operation.operands if self in flow.suspicions)
-            hides_tokens = len(mask) == 3 and mask[1] > mask[2] == 1  # A masked model is evaluated so, too.
+            hides_tokens = len(mask) == 3 and mask[1] > mask[2] == 1  # As in masked language models.
             if self.is_mask and name in _APPLIES and not hides_tokens and _holds_features(operation, result):
                 self.confirm(monitor)
             return None

@@ -14,12 +14,12 @@ from neuraltypes.graph.flow.detectors.alarms import (
     Suspicion,
     has_values,
     shown,
-    unseen,
 )
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LOGARITHM, REPORTED, REWEIGHTED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Origin, covers
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.types.elements import ElementType, LogitsType, LogprobsType, ProbsType
 
 RULE = "loss input"
@@ -41,7 +41,7 @@ TAKES: dict[str, tuple[ElementType, dict[type[ElementType], str]]] = {
     "binary_cross_entropy": (ProbsType(), {LogitsType: "use binary_cross_entropy_with_logits"}),
     **dict.fromkeys(["nll_loss", "ctc_loss", "kl_div"], (LogprobsType(), _TO_LOGPROBS)),
 }
-"""What each of torch's losses takes, with the hint for each thing that it is given by mistake."""
+"""What each of torch's losses takes, with a hint for each kind of scores that it may get by mistake."""
 
 
 def at_loss(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -53,11 +53,11 @@ def at_loss(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion |
     conflict = _by_meaning(operation, flow) or _by_class_axis(operation, flow) or _one_class(operation, flow)
     may_be_normalised_later = isinstance(flow.known.elements, LogitsType)
     if conflict and operation.name == "nll_loss" and (result.shape or may_be_normalised_later):
-        return _Picked(monitor.alarm(operation, conflict, port, flow)).of(result, monitor)
+        return _MayOnlyPick(monitor.alarm(operation, conflict, port, flow)).of(result, monitor)
     if conflict:
-        monitor.object_to(operation, conflict, port, flow)
+        monitor.report_at(operation, conflict, port, flow)
     elif has_values(scores) and flow.shape and not flow.traits & REPORTED:
-        with unseen():
+        with unobserved():
             if operation.name == "cross_entropy":
                 _look_for_probabilities(operation, monitor)
             elif isinstance(TAKES[operation.name][0], LogprobsType):
@@ -81,7 +81,7 @@ def _by_meaning(operation: Operation, flow: Flow) -> Conflict | None:
 
 
 def _in_words(scores: ElementType) -> str:
-    """A program with no annotations has never heard of `ProbsType`."""
+    """Return plain words for a meaning, since an untyped program does not know `ProbsType`."""
     return next(text for sort, text in _WORDS.items() if isinstance(scores, sort))
 
 
@@ -172,7 +172,7 @@ def _look_for_probabilities(operation: Operation, monitor: Monitor) -> None:
 
 
 def _look_for_binary_labels(operation: Operation, monitor: Monitor) -> None:
-    """With one score for each sample, the loss takes the samples for the classes of a single one."""
+    """Given a vector of scores, the loss treats it as one sample, with a class for each entry."""
     hint = "use binary_cross_entropy_with_logits for one score for each sample"
     conflict = Conflict("has no axis of classes, so the softmax runs over the samples", hint, rule=RULE)
     if has_values(target := operation.tensors[1]):
@@ -207,7 +207,7 @@ def _look_for_logprobs(operation: Operation, port: str, result: Flow, monitor: M
 
     if name == "nll_loss":
         alarm = monitor.alarm(operation, NO_CONFLICT, port, flow)
-        return _Picked(alarm, reading=Reading(numbers, verdict)).of(result, monitor)
+        return _MayOnlyPick(alarm, reading=Reading(numbers, verdict)).of(result, monitor)
     monitor.judge(Reading(numbers, verdict), name, port, flow)
     return None
 
@@ -225,7 +225,7 @@ def at_target(operation: Operation, result: Flow, monitor: Monitor) -> None:
     if isinstance(actual, (LogitsType, ProbsType, LogprobsType)):
         if not covers(wanted, actual):
             conflict = Conflict(f"holds {_in_words(actual)}, not {_in_words(wanted)}", hint, rule=RULE)
-            monitor.object_to(operation, conflict, "target", flow)
+            monitor.report_at(operation, conflict, "target", flow)
     elif has_values(target):
 
         def verdict(least: float, most: float, zeros: float) -> Conflict | None:
@@ -234,16 +234,17 @@ def at_target(operation: Operation, result: Flow, monitor: Monitor) -> None:
             got = f"{shown(flow)}, with values from {least:.3g} to {most:.3g}"
             return None if fits else Conflict(f"does not hold {_in_words(wanted)}", hint, got=got, rule=RULE)
 
-        with unseen():
+        with unobserved():
             numbers = torch.stack([*target.aminmax(), 1 - target.count_nonzero() / target.numel()])
             monitor.judge(Reading(numbers, verdict), name, "target", flow)
 
 
 @dataclass(eq=False)
-class _Picked(Suspicion):
-    """`nll_loss` also serves to pick one entry of each row.
+class _MayOnlyPick(Suspicion):
+    """Follows the result of an `nll_loss` whose input is not log-probabilities.
 
-    The entries are then negated and computed with, or a `logsumexp` is added, which makes a cross entropy.
+    That is sound if the call only picks one entry of each row. The entries are then negated and used in a
+    formula, or a `logsumexp` is added, which makes a cross entropy.
     """
 
     def of(self, loss: Flow, monitor: Monitor) -> Suspicion:
@@ -264,7 +265,7 @@ class _Picked(Suspicion):
 
 
 def _is_logsumexp(flow: Flow) -> bool:
-    """Tell whether a tensor is a mean of `logsumexp`, which may be written out. Its square is a z-loss."""
+    """Tell whether a tensor is a mean of `logsumexp`, which may be written out. A z-loss is not."""
     made_by = (each.operation for each in flow.history() if each.operation not in _BETWEEN)
     first, second = next(made_by, None), next(made_by, None)
     return first == "logsumexp" or (first, second) == ("log", "exp")

@@ -26,7 +26,7 @@ type _Names = tuple[tuple[str, AxisKindAbstract], ...]
 
 
 def at_input(stated: Known, found: Known, name: str) -> Conflict | None:
-    """Judge a tensor as the checker would if it still had its tag, but excuse what is merely vague."""
+    """Judge a tensor as the checker would if it still had its tag, but let unknown parts pass."""
     if conflict := _about_axes(stated, found, name, may_rename=found.computed):
         return conflict
     wanted, actual = stated.elements, found.elements
@@ -53,7 +53,7 @@ def at_output(stated: Known, found: Known, name: str) -> Conflict | None:
 
 
 def lost_batch(stated: Known, found: Flow, inputs: Iterable[Flow]) -> Conflict | None:
-    """A result with time where its batch should be fits only while both are equally long."""
+    """Find a result that has the time axis in place of the batch. Its shape fits if both are as long."""
     batch = stated.axes_of(AxisKind.Batch)
     if len(batch) != 1 or batch[0] not in found.known.axes_of(AxisKind.Time):
         return None
@@ -109,7 +109,7 @@ def _about_names(
 
 
 def _reordered_by_name(stated: Known, found: Known) -> list[int] | None:
-    """`B V T` has the kinds of `B T V` wherever both have one, and `b t` has none, so the names tell."""
+    """Return the permutation by names, for axes whose kinds cannot show it, as in `B V T` or `t b`."""
     ours, theirs = ([axis.label for axis in known.axes] for known in (stated, found))
     if "" in ours or len(set(ours)) < len(ours) or set(ours) != set(theirs):
         return None
@@ -119,7 +119,7 @@ def _reordered_by_name(stated: Known, found: Known) -> list[int] | None:
 
 
 def _swapped_with_features(stated: Known, found: Known, features: tuple[int, ...]) -> tuple[int, int] | None:
-    """A layer's features have no name, but they are not the batch, nor time while time is elsewhere."""
+    """Return two axes to swap, if the batch is misplaced or a layer's features stand in place of time."""
     for role in AxisKind.Batch, AxisKind.Time:
         ours, theirs = stated.axes_of(role), found.axes_of(role)
         if len(ours) == len(theirs) == 1 and ours != theirs:
@@ -135,7 +135,7 @@ def _about_elements(stated: Known, found: Known, name: str) -> Conflict:
 
 
 def _late_softmax(stated: Known, found: Known) -> Conflict | None:
-    """Only now does a port say what the axis of an earlier softmax is."""
+    """Find an earlier softmax over an axis that had no name then, and that this port calls the batch."""
     if isinstance(found.elements, SCORES):
         for at, axis in enumerate(found.axes):
             if axis.normalised and not (axis.label or axis.parts) and _is_the_batch(stated, at):
@@ -159,7 +159,7 @@ def at_softmax(operation: Operation, result: Flow, monitor: Monitor) -> None:
     if flow.known.is_named:
         monitor.on_order_checked()
         if _is_the_batch(flow.known, normalised_axis(operation)):
-            monitor.object_to(operation, _OVER_BATCH, "input", flow)
+            monitor.report_at(operation, _OVER_BATCH, "input", flow)
 
 
 def at_mixture(operation: Operation, result: Flow, monitor: Monitor) -> None:
@@ -171,7 +171,7 @@ def at_mixture(operation: Operation, result: Flow, monitor: Monitor) -> None:
         theirs = flow.known.elements
         if theirs is not None and not is_statistic(flow) and _has_other_parameters(ours, theirs):
             conflict = Conflict(f"mixes {ours!r} with {theirs!r}", "resample one of them first")
-            monitor.object_to(operation, conflict, "", flow)
+            monitor.report_at(operation, conflict, "", flow)
             return
 
 
@@ -193,4 +193,4 @@ def at_layer(operation: Operation, result: Flow, monitor: Monitor) -> None:
     monitor.on_order_checked()
     if at is not None and _is_the_batch(flow.known, at) and flow.shape[at] > 1:
         problem = f"has its batch axis where the layer takes the {role}, which mixes the samples"
-        monitor.object_to(operation, Conflict(problem, hint), "input", flow)
+        monitor.report_at(operation, Conflict(problem, hint), "input", flow)

@@ -16,6 +16,7 @@ from neuraltypes.graph.flow.detectors.alarms import NO_CONFLICT, Alarm, Conflict
 from neuraltypes.graph.flow.places import Place
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.torch_internals.autograd_engine import unobserved
 
 UNPROBED = (
     families.VIEWS
@@ -25,8 +26,8 @@ UNPROBED = (
     | families.DROPOUTS
     | {"relu"}
 )
-"""These only pass on the values of their first tensor."""
-_TAME = (
+"""These only pass on the values of their first tensor, so their results share its probe."""
+_KEEP_FINITE = (
     (families.ACTIVATIONS - {"threshold"})
     | families.JOINS
     | families.POOLS
@@ -70,7 +71,7 @@ class Probe:
 
     @property
     def may_be_a_mask(self) -> bool:
-        """Whether its only fault is `-inf`, which masks are made of. A logarithm of 0 is no mask."""
+        """Whether it is finite except for `-inf`, as a mask is. The logarithm of 0 is no mask."""
         return self.read()[1] < math.inf and self.operation not in families.LOGARITHMS
 
 
@@ -79,22 +80,27 @@ def probe_of(tensor: Tensor, operation: Operation | None, monitor: Monitor) -> P
     dtype = tensor.dtype
     if dtype not in _FLOATS:
         return None
-    if operation and operation.name in _TAME and dtype is not torch.float16 and _stays_finite(operation):
+    if (
+        operation
+        and operation.name in _KEEP_FINITE
+        and dtype is not torch.float16
+        and _stays_finite(operation)
+    ):
         return None
     if not has_values(tensor):
         return None
     with torch._C._DisableTorchDispatch():
-        values, is_at_hand = tensor.detach() if tensor.requires_grad else tensor, alarms.is_at_hand(tensor)
-        # A sum is the quickest way to rule both out, but it may overflow by itself.
-        if is_at_hand and math.isfinite(values.sum().item()):
+        values, is_on_cpu = tensor.detach() if tensor.requires_grad else tensor, alarms.is_on_cpu(tensor)
+        # A finite sum is the quickest proof that all values are finite. It may also overflow by itself.
+        if is_on_cpu and math.isfinite(values.sum().item()):
             return None
         probe = Probe(values.aminmax(), (), operation.name if operation else None, monitor.places.here())
-        if is_at_hand and probe.is_finite:
+        if is_on_cpu and probe.is_finite:
             return None
         if operation:
             probe.sources = [flow.probe for flow in operation.operands if flow.probe]
             weights = (each.data for each in operation.tensors if type(each) is torch.nn.Parameter)
-            probe.has_broken_weights = is_at_hand and not all(each.isfinite().all() for each in weights)
+            probe.has_broken_weights = is_on_cpu and not all(each.isfinite().all() for each in weights)
     return probe
 
 
@@ -116,7 +122,7 @@ def at_loss(probe: Probe | None, monitor: Monitor, is_scalar: bool = True) -> No
             if not math.isfinite(most) and (is_scalar or most != -math.inf):
                 monitor.report(_blame(probe))
 
-        with alarms.unseen():
+        with unobserved():
             reading = Reading(torch.stack([*probe.extremes]), verdict)
         monitor.report_if(reading, Alarm(NO_CONFLICT, "", "", None, probe.place))
 

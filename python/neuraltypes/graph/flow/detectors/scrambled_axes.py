@@ -1,4 +1,4 @@
-"""The rule "scrambled axes": a reshape in the place of a transpose, or axes flattened in two orders."""
+"""The rule "scrambled axes": a reshape in place of a transpose, or axes flattened in two orders."""
 
 import ast
 import itertools
@@ -32,7 +32,7 @@ _SHIFTS_AXES = families.PRODUCTS | families.ATTENTION | families.CLASS_LOSSES | 
 _REGRESSIONS = families.named("mse_loss l1_loss smooth_l1_loss huber_loss")
 _TELLS_AXES_APART = families.AVERAGES | families.EXTREMES | families.SLICES | {"argmax"}
 
-# A reshape in the place of a transpose
+# A reshape in place of a transpose
 
 
 def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -108,13 +108,17 @@ def _is_a_token_stream(operation: Operation) -> bool:
 
 
 def _is_mangled(regrouping: Regrouping, old: Shape, new: Shape) -> bool:
-    """Stacking frames joins a part of one axis to the whole of the next. Anything more uneven is mangled."""
+    """Tell whether a reshape cuts across axes, both as they are and with merged ones split up again."""
     coarse = [old[at] for at in regrouping.old], [new[at] for at in regrouping.new]
     fine = [size for _, size in regrouping.pieces], [new[at] for at in regrouping.positions]
     return _cuts_across(*coarse) and _cuts_across(*fine)
 
 
 def _cuts_across(old: list[int], new: list[int]) -> bool:
+    """Tell whether a new axis takes uneven pieces of the old ones, or pieces of two of them.
+
+    Stacking frames does not: it joins a piece of one axis to the whole of the next.
+    """
     ours, theirs = ([1, *itertools.accumulate(sizes, operator.mul)] for sizes in (old, new))
     if any(later % earlier for earlier, later in itertools.pairwise(sorted(ours + theirs))):
         return True
@@ -145,9 +149,9 @@ class _Scrambled(Suspicion):
     """It is a bug once a layer relies on the new axes. The shift of relative attention slices them first."""
 
     marks: frozenset[tuple[int, int]]
-    """The identity and size of each axis that is not what it seems."""
+    """The identity and size of each scrambled axis."""
     is_transpose: bool
-    """Whether the sizes are exactly those of a transpose, which leaves little doubt about any use."""
+    """Whether the sizes are exactly those of a transpose, in which case more uses count as a bug."""
 
     def follow(self, operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
         if operation.name in families.PRODUCTS and self._has_weights_for_each_entry(operation):
@@ -212,7 +216,7 @@ def at_pairing(operation: Operation, result: Flow, monitor: Monitor) -> None:
             if size == other_size != 1 and (conflict := _misaligned(our, their, size, is_loss)):
                 rule = "broadcast" if not our.parts and len(ours) != len(theirs) else RULE
                 got = conflict.got or " and ".join(map(shown, flows[:3]))
-                monitor.object_to(operation, conflict._replace(got=got, rule=rule), "", flows[0])
+                monitor.report_at(operation, conflict._replace(got=got, rule=rule), "", flows[0])
                 return
 
 
@@ -314,7 +318,7 @@ def has_heads_last(axes: Sequence[Axis]) -> bool:
 def at_attention(operation: Operation, result: Flow, monitor: Monitor) -> None:
     """Find heads that were split off, but not moved in front of the sequence."""
     if has_heads_last(operation.operands[0].known.axes):
-        monitor.object_to(operation, HEADS_LAST, "query", operation.operands[0])
+        monitor.report_at(operation, HEADS_LAST, "query", operation.operands[0])
 
 
 def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -326,7 +330,7 @@ def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> S
     hint, start = "set batch_first to match the input", f"is run along its axis of {flow.shape[at]}"
     if steps.origin is Origin.LEADING and samples.origin is Origin.STEPS:
         conflict = Conflict(f"{start}, but its tokens follow each other along the other", hint, rule=RULE)
-        monitor.object_to(operation, conflict, "input", flow)
+        monitor.report_at(operation, conflict, "input", flow)
     if steps.origin is not Origin.LEADING or samples.origin is not Origin.DATA:
         return None
     conflict = Conflict(f"{start}, but the loss takes that axis for the samples", hint, rule=RULE)
@@ -337,7 +341,7 @@ def at_sequence_layer(operation: Operation, result: Flow, monitor: Monitor) -> S
 class _AcrossSamples(Suspicion):
     """It is a bug if the loss has an entry for each of the layer's steps, and none for its samples.
 
-    But a curve may be fitted to the mean of many runs. Only labels for such a mean make no sense.
+    A regression on the mean over the samples is the exception, since it may fit a curve to many runs.
     """
 
     steps: int

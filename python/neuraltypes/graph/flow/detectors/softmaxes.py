@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from neuraltypes.graph.flow.detectors import loss_input, scrambled_axes
-from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Reading, Suspicion, has_values, unseen
+from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Reading, Suspicion, has_values
 from neuraltypes.graph.flow.places import user_location
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.elementwise import normalised_axis
@@ -13,11 +13,12 @@ from neuraltypes.graph.flow.tracking.flows import LEARNED, LOGARITHM, Flow
 from neuraltypes.graph.flow.tracking.known_types import Origin
 from neuraltypes.graph.flow.tracking.layers import summed_axes
 from neuraltypes.graph.flow.tracking.operations import Operation
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.types.elements import LogprobsType, ProbsType
 
 _SAME_LAYOUT = families.CASTS | families.DUPLICATES | families.DROPOUTS
 
-# Twice
+# Applied twice
 
 
 def at_normalisation(operation: Operation, result: Flow, monitor: Monitor) -> Suspicion | None:
@@ -106,7 +107,7 @@ class _AcrossData(Suspicion):
 
     def _are_one_hot(self, labels: torch.Tensor) -> Reading:
         conflict = loss_input.normalised_elsewhere(self.over, self.classes)
-        with unseen():
+        with unobserved():
             shares = [loss_input.share_of_distributions(labels, at) for at in (self.over, self.classes)]
             return Reading(torch.stack(shares), lambda over, own: conflict if over < own == 1 else None)
 
@@ -133,7 +134,7 @@ def at_scores_of_attention(operation: Operation, result: Flow, monitor: Monitor)
 
 @dataclass(eq=False)
 class _Weights(Suspicion):
-    """It is settled when they weigh the values. Slot attention normalises them again before that."""
+    """Follows attention weights until they multiply the values. Slot attention renormalises them first."""
 
     steps: int
     """The identity of the sequence's axis."""

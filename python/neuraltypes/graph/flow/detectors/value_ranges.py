@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Reading, has_values, shown, unseen
+from neuraltypes.graph.flow.detectors.alarms import Conflict, Monitor, Reading, has_values, shown
 from neuraltypes.graph.flow.tracking import families
 from neuraltypes.graph.flow.tracking.flows import LEARNED, REPORTED, Flow
 from neuraltypes.graph.flow.tracking.known_types import Known
 from neuraltypes.graph.flow.tracking.operations import Operation
 from neuraltypes.running.roles import INTEGERS, LENGTHS, is_named_for, stem_of
+from neuraltypes.torch_internals.autograd_engine import unobserved
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import LogprobsType, ProbsType
 
@@ -40,7 +41,7 @@ def _range(tensor: Tensor, least: float, most: float, conflict: Conflict) -> Rea
             return conflict._replace(got=f"values from {low:.6g} to {high:.6g}", rule=RULE)
         return None
 
-    with unseen():
+    with unobserved():
         return Reading(torch.stack(tensor.aminmax()), verdict)
 
 
@@ -57,7 +58,7 @@ def at_ports(function: str, side: str, ports: Sequence[Declared], monitor: Monit
             continue
         if isinstance(elements, LENGTHS):
             reading = _lengths(each, ports, side)
-        elif not each.tensor.is_floating_point() or _needs_no_look(each):
+        elif not each.tensor.is_floating_point() or _needs_no_check(each):
             continue
         elif isinstance(elements, ProbsType):
             hint = "apply softmax or sigmoid, or correct the declaration"
@@ -73,8 +74,8 @@ def at_ports(function: str, side: str, ports: Sequence[Declared], monitor: Monit
             monitor.judge(reading, function, f"{side} {each.port!r}", each.flow)
 
 
-def _needs_no_look(port: Declared) -> bool:
-    """Tell whether the last port has looked already, or dropout has scaled the values up, as it should."""
+def _needs_no_check(port: Declared) -> bool:
+    """Tell whether the last port has checked the same values, or dropout has rightly scaled them up."""
     recent = [flow.operation for flow in islice(port.flow.history(), 8)]
     is_unchanged = recent[0] is None and port.flow.before is not None and port.flow.origin is not None
     return (
@@ -83,7 +84,7 @@ def _needs_no_look(port: Declared) -> bool:
 
 
 def _lengths(lengths: Declared, ports: Sequence[Declared], side: str) -> Reading | None:
-    """Lengths belong to the port that they are named after, or else to the longest that has none."""
+    """Compare lengths with the sequence they are named after, or else with the longest that has none."""
     others = [
         each.port for each in ports if each is not lengths and isinstance(each.stated.elements, LENGTHS)
     ]
@@ -135,7 +136,7 @@ def at_ctc(operation: Operation, result: Flow, monitor: Monitor) -> None:
     if not has_values(targets) or (not isinstance(lengths, tuple | list) and not has_values(lengths)):
         return
     blank, classes = operation.argument(4, "blank", default=0), operation.shape[-1]
-    with unseen():
+    with unobserved():
         wrong = torch.stack([targets == blank, (targets < 0) | (targets >= classes)])
         if targets.ndim == 2:
             lengths = torch.as_tensor(lengths).to(targets.device, non_blocking=targets.is_cuda).view(-1, 1)
@@ -169,7 +170,7 @@ def before_indexing(operation: Operation, monitor: Monitor) -> None:
             continue
         if flow.traits & LEARNED and what == "entries":
             continue  # It comes from `argmax` or `topk`, as for each expert of each layer.
-        with unseen():
+        with unobserved():
             if operation.name in families.CLASS_LOSSES:
                 indices = indices.masked_fill(
                     indices == operation.argument(4, "ignore_index", default=-100), 0
@@ -184,7 +185,7 @@ def before_indexing(operation: Operation, monitor: Monitor) -> None:
                 f"{shown(flow)}, with values from {low} to {high}",
                 RULE,
             )
-            monitor.object_to(operation, conflict, "target" if what == "classes" else "index", flow)
+            monitor.report_at(operation, conflict, "target" if what == "classes" else "index", flow)
 
 
 def before_binary_loss(operation: Operation, monitor: Monitor) -> None:
@@ -195,7 +196,7 @@ def before_binary_loss(operation: Operation, monitor: Monitor) -> None:
         if has_values(tensor):
             reading = _range(tensor, 0, 1, Conflict("is not a probability", hints[at], "values from 0 to 1"))
             if conflict := reading.verdict(*reading.numbers.tolist()):
-                monitor.object_to(operation, conflict, port, flow)
+                monitor.report_at(operation, conflict, port, flow)
 
 
 _HINTS = {

@@ -49,7 +49,7 @@ class Folded:
     box_of: dict[Step, Box] = field(default_factory=dict)
 
     def edges(self) -> list[list[Edge]]:
-        """Return the edges in groups that look the same, in the order in which the model came to them."""
+        """Return the edges in groups that look the same, in the order in which they ran."""
         groups: dict[Hashable, list[Edge]] = {}
         for step in _steps_of(self.parts):
             for edge in _edges_of(step):
@@ -65,7 +65,7 @@ class Folded:
 
 
 def fold(steps: Sequence[Step]) -> Folded:
-    """Fold wherever the same steps occur three times or more in a row. A faulty step is like no sound one."""
+    """Fold wherever the same steps occur three times or more in a row. A fault sets a step apart."""
     folded = Folded()
     likeness: dict[Step, int] = {}
     looks: dict[Hashable, int] = {}
@@ -73,7 +73,7 @@ def fold(steps: Sequence[Step]) -> Folded:
     def classify(step: Step) -> int:
         edges = (*step.inputs, *step.outputs)
         faults = tuple(edge.connection.violation and edge.connection.violation.problem for edge in edges)
-        sized = () if step.kind == "operation" else edges  # What a join takes is not always known.
+        sized = () if step.kind == "operation" else edges  # A join's input sizes may be unknown.
         sizes = tuple(tuple(_NUMBER.findall(edge.connection.tensor)) for edge in sized)
         inner = tuple(map(classify, step.steps))
         key = step.function, _NUMBER.sub("0", step.path), sizes, faults, tuple(step.problems), inner
@@ -81,7 +81,7 @@ def fold(steps: Sequence[Step]) -> Folded:
         return likeness[step]
 
     def parts_of(rows: Sequence[Sequence[Step]]) -> list[Part]:
-        """Each row has the same steps, from another repeat."""
+        """Fold rows of steps. Each row is one repeat of the same sequence."""
         kinds = [likeness[step] for step in rows[0]]
         parts: list[Part] = []
         at = 0

@@ -61,7 +61,7 @@ class _Drawing:
         self._ports: dict[Box, dict[str, End]] = {}
         self._faulty = {self._node(edge.target) for edge in self._edges if edge.connection.violation}
         self._loose: dict[Box, list[str]] = {}
-        """The dots that stand for tensors from no port, by the box that these enter."""
+        """For each box, the dots that stand for those of its inputs that come from no port."""
         for edge in self._edges:
             for end in filter(None, (edge.source, edge.target)):
                 self._ports.setdefault(folded.box_of[end.step], {})[self._node(end)] = end
@@ -144,7 +144,7 @@ def _title(box: Box, align: str = "center") -> str:
 def _line(text: str, color: str = _INK, bold: bool = False) -> str:
     """Return a line of a label. Whatever is in `text` is shown, never interpreted."""
     shown = printable(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "...")
-    # Graphviz replaces `\N` and its like even in these labels.
+    # Graphviz replaces escapes such as `\N` even in HTML labels.
     escaped = html.escape(shown).replace("\\", "\\\\") or " "
     return f'<font color="{color}">{f"<b>{escaped}</b>" if bold else escaped}</font>'
 

@@ -35,12 +35,12 @@ from neuraltypes.types.elements import (
 
 SCORES = (LogitsType, ProbsType, LogprobsType)
 SIGNALS = (AudioSignal, VideoSignal, SpectrogramType)
-"""These are still what they were after any function of their elements, as a spectrogram is after `log`."""
+"""These keep their meaning through any elementwise function, as a spectrogram does through `log`."""
 _NO_AXIS = Axis()
 _EPSILON = 1e-2
 """A number below this is added to probabilities only to keep their logarithm finite."""
-_VAGUE = {Origin.ADDED: 0, Origin.COPIES: 1, Origin.UNKNOWN: 2, Origin.RANGE: 3, Origin.FEATURES: 4}
-"""Where operands differ about an axis, the one that says least gives way."""
+_SPECIFICITY = {Origin.ADDED: 0, Origin.COPIES: 1, Origin.UNKNOWN: 2, Origin.RANGE: 3, Origin.FEATURES: 4}
+"""How much each origin says about an axis. Where operands differ, the higher one wins."""
 
 
 def keep(known: Known, operation: Operation) -> Known:
@@ -80,7 +80,7 @@ def aligned_axes(flows: Sequence[Flow], shape: Shape, joined: int | None = None)
 
 
 def _combined(ours: Axis, theirs: Axis) -> Axis:
-    if _VAGUE.get(theirs.origin, 5) > _VAGUE.get(ours.origin, 5):
+    if _SPECIFICITY.get(theirs.origin, 5) > _SPECIFICITY.get(ours.origin, 5):
         ours, theirs = theirs, ours
     if theirs.normalised and not ours.normalised:
         ours = ours._replace(normalised=True)
@@ -107,7 +107,7 @@ def normalised_over(axes: Sequence[Axis], over: Sequence[int]) -> list[Axis]:
 
 
 def shared_meaning(flows: Sequence[Flow], axes: Sequence[Axis]) -> Known:
-    """Return the type of a tensor that is put together from these. Constants, such as padding, fit in."""
+    """Return the type of a tensor that is put together from these. Constant padding is ignored."""
     knowns = [flow.known for flow in flows if not _is_constant(flow)] or [flows[0].known]
     first = knowns[0]
     if first.elements is None or not all(covers(first.elements, known.elements) for known in knowns):
@@ -125,15 +125,15 @@ def only_axes(known: Known, operation: Operation) -> Known:
 
 
 def function(known: Known, operation: Operation) -> Known:
-    """The rule for a function such as `tanh`, after which only a signal is what it was."""
+    """The rule for a function such as `tanh`, through which only a signal keeps its meaning."""
     stays = known.elements is not None and (isinstance(known.elements, SIGNALS) or has_a_rate(known.elements))
     return computed(_axes(operation), known.elements if stays else None)
 
 
 def cast(known: Known, operation: Operation) -> Known:
-    """A cast to `bool` asks a question, as in `tokens.bool()`, so the answer may go by another name."""
-    asks = operation.result.dtype is torch.bool and not isinstance(known.elements, MaskType)
-    return known._replace(inferred=True) if asks else known
+    """A cast to `bool` may make a mask, as in `tokens.bool()`, so the meaning is then only inferred."""
+    may_be_a_mask = operation.result.dtype is torch.bool and not isinstance(known.elements, MaskType)
+    return known._replace(inferred=True) if may_be_a_mask else known
 
 
 def copy(known: Known, operation: Operation) -> Known:
@@ -142,7 +142,7 @@ def copy(known: Known, operation: Operation) -> Known:
 
 
 def fill(known: Known, operation: Operation) -> Known:
-    """The rule for padding and for masking with a number. From integers, that can make labels of tokens."""
+    """The rule for padding and for masking with a number. That may turn tokens into labels."""
     inferred = known.inferred or not operation.result.is_floating_point()
     return Known(known.axes, known.elements, inferred, True)
 
@@ -177,7 +177,7 @@ def clamp(known: Known, operation: Operation) -> Known:
 
 
 def _is_factor(value: Any) -> bool:
-    """Tell whether multiplying by `value` scales a tensor. A negative number makes something else of it."""
+    """Tell whether multiplying by `value` scales a tensor. A negative factor changes its meaning."""
     if isinstance(value, Tensor):
         return value.ndim == 0 or (isinstance(value, nn.Parameter) and value.numel() == 1)
     return isinstance(value, int | float) and value > 0
@@ -190,7 +190,7 @@ def is_statistic(flow: Flow | None) -> bool:
     )
 
 
-def _carrier(operation: Operation, commutes: bool) -> tuple[Known | None, Any]:
+def _typed_operand(operation: Operation, commutes: bool) -> tuple[Known | None, Any]:
     """Return the type of the operand that has a meaning and the result's shape, and the other operand."""
     flows = operation.operands
     if flows[0].known.elements is None and flows[-1].known.elements is None:
@@ -219,7 +219,7 @@ def scale(known: Known, operation: Operation) -> Known:
     axes, divides = _axes(operation), "div" in operation.name
     if divides and (over := _axes_of_written_softmax(operation)):
         return computed(normalised_over(axes, over), ProbsType())
-    carrier, other = _carrier(operation, commutes=not divides)
+    carrier, other = _typed_operand(operation, commutes=not divides)
     if carrier is None:
         return computed(axes)
     elements = carrier.elements
@@ -228,7 +228,7 @@ def scale(known: Known, operation: Operation) -> Known:
         return _adjusted(carrier, operation.flow_of(other), axes) if keeps else function(carrier, operation)
     if isinstance(elements, LogprobsType):
         return carrier._replace(elements=LogWeights())
-    # A scaled sigmoid is how logits are bounded.
+    # A sigmoid times a constant is a usual way to bound logits.
     is_sigmoid = isinstance(elements, ProbsType) and carrier.inferred and not carrier.normalised_axes
     return computed(axes) if is_sigmoid else carrier
 
@@ -272,7 +272,7 @@ def shift(known: Known, operation: Operation) -> Known:
     for flow in operation.operands:
         if flow.operation == "embedding" and len(flow.shape) > 1 and flow.known.axes[-2] is RANGE:
             axes = (*axes[:-2], as_steps(axes[-2]), axes[-1])
-    carrier, value = _carrier(operation, commutes=adds)
+    carrier, value = _typed_operand(operation, commutes=adds)
     if carrier is None:
         return computed(axes)
     other = operation.flow_of(value)

@@ -12,7 +12,7 @@ QUERIES = named(
     "element_size itemsize nbytes version base hash repr format get_device reduce_ex record_stream "
     "assert promote_types result_type"
 )
-"""They read no values, and make no tensor that a forward pass computes with."""
+"""These read or set only metadata, and are not followed."""
 
 CONSTANTS = named("zeros ones full empty new_zeros new_ones new_full new_empty")
 CONSTANTS_LIKE = named("zeros_like ones_like full_like empty_like zero")
@@ -33,9 +33,9 @@ TRANSPOSES = named("transpose swapaxes swapdims mT T t permute movedim moveaxis"
 EXPANSIONS = named("expand expand_as broadcast_to broadcast_tensors")
 SLICES = named("getitem select unbind narrow chunk split split_with_sizes tensor_split")
 VIEWS = RESHAPES | TRANSPOSES | named("squeeze unsqueeze")
-"""They give the same elements in another layout."""
+"""These give the same elements in another layout."""
 MOVES = VIEWS | SLICES | CASTS | DUPLICATES
-"""They compute nothing."""
+"""These compute nothing."""
 LOOKUPS = named("gather index_select take_along_dim masked_select")
 JOINS = named("cat concat concatenate stack")
 
@@ -80,14 +80,14 @@ RECURRENT = named("lstm gru rnn_tanh rnn_relu")
 CELLS = named("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 ATTENTION = named("scaled_dot_product_attention multi_head_attention_forward")
 LAYERS = CONVOLUTIONS | PRODUCTS | RECURRENT | CELLS | ATTENTION | named("linear embedding")
-"""They make new features out of their input."""
+"""These make new features out of their input."""
 
 CLASS_LOSSES = named("cross_entropy nll_loss")
 PAIR_LOSSES = named(
     "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits "
     "poisson_nll_loss gaussian_nll_loss soft_margin_loss"
 )
-"""They compare each element of their input with the same element of their target."""
+"""These compare each element of their input with the same element of their target."""
 LOSSES = (
     CLASS_LOSSES
     | PAIR_LOSSES

@@ -35,12 +35,12 @@ LOGARITHM = 2
 REWEIGHTED = 4
 """Arithmetic followed that logarithm, as in a focal loss."""
 REPORTED = 8
-"""It has violated a port since the last layer, which explains whatever is wrong with its values."""
+"""It has violated a port since the last layer, so its values are not reported as well."""
 
 
 @dataclass(eq=False, slots=True)
 class Flow:
-    """A tensor at one moment. It got here from `before`, through an operation or a port."""
+    """What is known about a tensor at one moment. `before` is its state one operation or port earlier."""
 
     known: Known
     shape: Shape
@@ -48,7 +48,7 @@ class Flow:
     probe: Any = None
     """What the rule "not finite" has noted about its values."""
     origin: End | Join | None = None
-    """The last port on its way."""
+    """The last port that it passed."""
     before: Flow | None = None
     operation: str | None = None
     suspicions: tuple[Any, ...] = ()
@@ -83,7 +83,7 @@ class Flow:
     def producer(self) -> tuple[End | None, tuple[str, ...]]:
         """Return the port that gave the tensor its type, and the operations since.
 
-        If operations made the type out of nothing, it is the first port after them or else the last before.
+        If only operations gave it the type, it is the first port after them, or else the last one before.
         """
         operations: list[str] = []
         passed: End | None = None
@@ -115,7 +115,7 @@ def _weights(shape: Shape) -> Flow:
 
 
 class Flows:
-    """The flow of each tensor. It neither keeps a tensor alive nor leaves a mark on it.
+    """The flow of each tensor. It neither keeps a tensor alive nor sets an attribute on it.
 
     Parameters have no entry: all that is known about one follows from its shape.
     """
@@ -123,7 +123,7 @@ class Flows:
     def __init__(self, probe: Callable[[Tensor], Any]) -> None:
         self._probe = probe
         self._entries: dict[int, tuple[weakref.ref[Tensor], Flow, int, Any]] = {}
-        # Torch's own count of changes misses those to inference tensors and those made through `.data`.
+        # Version counters miss writes to inference tensors and through `.data`. These go by storage.
         self._writes: Counter[int | None] = Counter()
 
     def clear(self) -> None:
@@ -138,7 +138,7 @@ class Flows:
         return stamp(tensor) + self._writes.get(storage_of(tensor), 0) if self._writes else stamp(tensor)
 
     def note_write(self, tensor: Tensor) -> None:
-        """Take note of a change in place that the tensor's views may not learn of from torch."""
+        """Record an in-place change, so that the stamps of all views of the tensor change too."""
         self._writes[storage_of(tensor)] += 1
 
     def set(self, tensor: Tensor, flow: Flow) -> Flow:
@@ -165,7 +165,7 @@ class Flows:
         return flow
 
     def _from_tag(self, tensor: Tensor, flow: Flow) -> Flow | None:
-        """A tag that the engine did not see being set is the user's word, and overrides what was known."""
+        """A tag that the engine did not set comes from the user, and overrides what was known."""
         tag = live_type(tensor)
         if tag is None:
             return None

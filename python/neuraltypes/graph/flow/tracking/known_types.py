@@ -93,7 +93,7 @@ _make = tuple.__new__
 
 
 def new_axis(origin: Origin = Origin.DATA) -> Axis:
-    """Return an axis of the data that is no other one."""
+    """Return an axis of the data with a new identity."""
     return _make(Axis, ("", _ANY, False, origin, next(_identities), ()))
 
 
@@ -165,14 +165,14 @@ class Known(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _axes_by_role(names: tuple[tuple[str, AxisKindAbstract], ...]) -> dict[AxisKindAbstract, list[int]]:
-    labels = sorted(label for label, _ in names)  # `a b` are still mere letters once they are transposed.
+    labels = sorted(label for label, _ in names)  # So that a transpose does not change their roles.
     usual = dict(zip(labels, roles_named(labels), strict=True))
     roles = [usual[label] if kind is AxisKind.Any else kind for label, kind in names]
     return {role: [at for at, each in enumerate(roles) if each is role] for role in roles}
 
 
 class LogWeights(LogprobsType, LogitsType):
-    """Log-probabilities that were scaled, shifted or taken by `log`, which is also how logits are made."""
+    """Log-probabilities that were scaled, shifted or computed with `log`. They also pass for logits."""
 
     def __repr__(self) -> str:
         return LogprobsType.__name__
@@ -184,7 +184,7 @@ def computed(axes: Sequence[Axis], elements: ElementType | None = None) -> Known
 
 
 def unknown(rank: int, first: Origin = Origin.DATA) -> Known:
-    """Return what is known about any tensor of this rank: that its axes are those of no other."""
+    """Return the type of a tensor about which only the rank is known. Each axis gets a new identity."""
     return Known(tuple([new_axis(Origin.DATA if at else first) for at in range(rank)]))
 
 
@@ -197,7 +197,7 @@ def stated_by(declared: NeuralType, rank: int) -> Known:
 
 
 def _axis(dim: Dim) -> Axis:
-    if dim.variadic or dim.kind is AxisKind.Singleton:  # Its size says all, and it may yet be expanded.
+    if dim.variadic or dim.kind is AxisKind.Singleton:  # A singleton may be expanded to any axis later.
         return Axis()
     return Axis(dim.name or ("" if dim.kind is AxisKind.Any else AxisType(dim.kind).label), dim.kind)
 
@@ -228,7 +228,7 @@ def refined(stated: Known, found: Known) -> Known:
 
 
 def agreed(first: Known, second: Known) -> Known:
-    """Return what holds for a tensor that may be taken for either."""
+    """Return the part of two types on which they agree."""
     if first is second:
         return first
     axes = tuple(
@@ -244,7 +244,7 @@ def covers(wanted: ElementType, actual: ElementType | None) -> bool:
 
 
 def has_a_rate(elements: ElementType | None) -> bool:
-    """Tell whether a meaning has a parameter, such as a sample rate, that skipping steps would falsify."""
+    """Tell whether a meaning has a parameter, such as a sample rate, that subsampling would make wrong."""
     return elements is not None and any(elements.type_parameters.values())
 
 

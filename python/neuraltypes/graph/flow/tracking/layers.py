@@ -45,7 +45,7 @@ def sort(known: Known, operation: Operation) -> Known:
 
 
 def norm(known: Known, operation: Operation) -> Known:
-    """Features are still those features once they are normalised, but scores are no longer scores."""
+    """The rule for a normalisation layer, which keeps any meaning except that of scores."""
     return computed(known.axes, None if isinstance(known.elements, SCORES) else known.elements)
 
 
@@ -161,7 +161,7 @@ def all_pairs(known: Known, operation: Operation) -> Known:
 
 
 def reduce(position: int = 1, keeps: tuple[type[ElementType], ...] = ()) -> Rule:
-    """Return the rule for a reduction with its `dim` at `position`, which leaves the meanings in `keeps`."""
+    """Return the rule for a reduction with its `dim` at `position`, which keeps the meanings in `keeps`."""
 
     def rule(known: Known, operation: Operation) -> Known | None:
         if isinstance(operation.argument(position, "dim", "axis", "other"), Tensor):

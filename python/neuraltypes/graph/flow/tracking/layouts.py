@@ -35,13 +35,13 @@ def without(known: Known, dropped: Sequence[int]) -> Known:
 
 
 def _replaced(known: Known, at: int, axis: Axis) -> Known:
-    """Return `known` with other steps along one axis. If that axis is time, they have another rate."""
+    """Return `known` with one axis replaced. If that is the time axis, a sample rate no longer holds."""
     axes = (*known.axes[:at], axis, *known.axes[at + 1 :])
     return Known(axes) if is_sampled(known, at) else known.with_axes(axes)
 
 
 def is_sampled(known: Known, at: int) -> bool:
-    """Tell whether the elements have a rate, which may be that of the steps along this axis."""
+    """Tell whether the elements have a rate, and this axis may be their time axis."""
     return has_a_rate(known.elements) and at in (known.axes_of(AxisKind.Time) or [at])
 
 
@@ -100,7 +100,7 @@ def select(known: Known, operation: Operation) -> Known:
 
 
 def look_up(known: Known, operation: Operation) -> Known:
-    """The axis that is looked up becomes whatever the indices make of it."""
+    """The rule for `gather` and the like. The axis that is indexed becomes a new one."""
     named = operation.dims(2 if operation.name == "take_along_dim" else 1, "dim")
     return _replaced(known, named[0], new_axis()) if named and known.axes else known.with_axes(())
 
@@ -153,7 +153,7 @@ def repeat_interleave(known: Known, operation: Operation) -> Known | None:
 def concatenate(known: Known, operation: Operation) -> Known:
     rank = len(operation.result_shape)
     at = operation.argument(1, "dim", "axis", default=int(operation.name == "hstack")) % rank
-    flows = [flow for flow in operation.operands if len(flow.shape) == rank]  # An empty one may be flat.
+    flows = [flow for flow in operation.operands if len(flow.shape) == rank]  # `cat` skips 1-D empty tensors.
     if not flows:  # `vstack` makes rows of vectors.
         return stack(known, operation)
     if len(flows) == 1:
@@ -172,7 +172,7 @@ def concatenate(known: Known, operation: Operation) -> Known:
 
 def stack(known: Known, operation: Operation) -> Known:
     at = operation.argument(1, "dim", "axis", default=0) % len(operation.result_shape)
-    axes = [_settled(axis) for axis in aligned_axes(operation.operands, operation.shape)]
+    axes = [_as_data(axis) for axis in aligned_axes(operation.operands, operation.shape)]
     stacked = new_axis()
     if at == 0 and not operation.operands[0].traits & LEARNED:  # A loader is making a batch.
         axes = [axis._replace(origin=Origin.DATA) if axis.origin is Origin.LEADING else axis for axis in axes]
@@ -182,14 +182,14 @@ def stack(known: Known, operation: Operation) -> Known:
 
 def pad_sequence(known: Known, operation: Operation) -> Known:
     """The rule for a list of samples that are padded to one length and stacked."""
-    steps, *others = map(_settled, known.axes)
+    steps, *others = map(_as_data, known.axes)
     steps, batch = new_axis()._replace(label=steps.label, kind=steps.kind), new_axis()
     front = (batch, steps) if operation.argument(1, "batch_first") else (steps, batch)
     return shared_meaning(operation.operands, (*front, *others))
 
 
-def _settled(axis: Axis) -> Axis:
-    """An axis that was added before samples were drawn or collated belongs to the data, not to a formula."""
+def _as_data(axis: Axis) -> Axis:
+    """An axis of size 1 that was added before batching is part of the data, and asks for no broadcast."""
     return new_axis() if axis.origin is Origin.ADDED else axis
 
 
@@ -218,20 +218,20 @@ def index(known: Known, operation: Operation) -> Known:
             arrays.append((len(axes), part))
     axes += [axis for _, axis in remaining]
     if arrays:
-        # The axes of the arrays stand where these did if they are neighbours, and else at the front.
+        # As in NumPy, adjacent index arrays put their axes in their own place, and others at the front.
         start = arrays[0][0] if arrays[0][0] == arrays[-1][0] else 0
         looked_up = _axes_of_arrays(
             [part for _, part in arrays], len(operation.result_shape) - len(axes), operation
         )
-        axes = [*map(_settled, (*axes[:start], *looked_up, *axes[start:]))]
+        axes = [*map(_as_data, (*axes[:start], *looked_up, *axes[start:]))]
         if (
             start == 0
             and len(looked_up) == 1
             and any(axis.origin is Origin.LEADING for axis in known.axes[:1])
         ):
             axes[0] = new_axis(Origin.LEADING)
-    elif type(given) is slice and not operation.operands[0].traits & LEARNED:  # It cuts a batch out.
-        axes = [*map(_settled, axes)]
+    elif type(given) is slice and not operation.operands[0].traits & LEARNED:  # A batch of a data set.
+        axes = [*map(_as_data, axes)]
     return Known(tuple(axes)) if resampled else known.with_axes(axes)
 
 

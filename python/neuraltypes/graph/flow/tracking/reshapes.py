@@ -57,7 +57,7 @@ class Regrouping(NamedTuple):
 
 
 def regroupings(known: Known, old: Shape, new: Shape) -> Iterator[Regrouping]:
-    """Yield what a reshape does with each axis that it changes. A merged axis may fall into its parts."""
+    """Yield what a reshape does with each axis that it changes. A merged axis may be split up again."""
     for left, right in runs(old, new):
         if len(left) > 1 or len(right) > 1:
             pieces = [piece for at in left for piece in known.axes[at].pieces(old[at])]
@@ -67,7 +67,7 @@ def regroupings(known: Known, old: Shape, new: Shape) -> Iterator[Regrouping]:
 
 def reshape(known: Known, operation: Operation) -> Known | None:
     old, new = operation.shape, operation.result_shape
-    if isinstance(operation.argument(1, "dtype"), torch.dtype):  # The same bits are other values.
+    if isinstance(operation.argument(1, "dtype"), torch.dtype):  # `view(dtype)` changes the values.
         return None
     if old == new:
         return known
@@ -90,7 +90,7 @@ def reshape(known: Known, operation: Operation) -> Known | None:
 
 
 def _keep_unit_axis(known: Known, old: Shape, new: Shape, axes: list[Axis]) -> None:
-    """An axis of size 1 stays itself if it is still the first, or still the last."""
+    """An axis of size 1 keeps its identity if it is still the first, or still the last."""
     for end in 0, -1:
         if new and old[end] == new[end] == 1:
             axes[end] = known.axes[end]

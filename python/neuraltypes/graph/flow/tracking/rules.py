@@ -84,8 +84,8 @@ RULES: dict[str, Rule] = {
     **_each(families.CLASS_LOSSES, layers.class_loss),
     **_each(families.PAIR_LOSSES, layers.pair_loss),
 }
-"""The rule for each operation, by its name without underscores around it. Any other loses the type.
+"""The rule for each operation, by its name without underscores around it. Other operations give no type.
 
-Where a rule's `axes` are not as many as those of the result, they count as unknown.
+If a rule gives the wrong number of axes, they count as unknown.
 """
 BUILT_IN = frozenset(RULES.values())

@@ -19,7 +19,7 @@ class Step:
     """Where the module is in the model, such as `blocks.3.attention`."""
     kind: Literal["typed", "untyped", "operation"] = "operation"
     steps: list[Step] = field(default_factory=list)
-    """What it called, in order."""
+    """The steps that it called, in order."""
     inputs: list[Edge] = field(default_factory=list)
     outputs: list[Edge] = field(default_factory=list)
     """The edges that reach its output ports from inside. A step that called nothing has only faulty ones."""
@@ -44,7 +44,7 @@ class End:
     port: str = ""
     known: Known | None = None
     shape: Sequence[int | None] | None = None
-    """Of the tensor that left the port, if one has."""
+    """The shape of the tensor that left the port, if one has. `known` is its type."""
 
     def __str__(self) -> str:
         if self.port not in ("", "return", self.side):
