@@ -321,3 +321,33 @@ def test_a_list_of_patches_is_split_into_samples(mixes):
     result = verify(look, inputs).results["batch_independence"]
     assert (result.status, result.notes[1:]) == ("failed" if mixes else "passed", ())
     assert not mixes or result.witness.input == "pixel_values"
+
+
+@pytest.mark.parametrize("mask", [RIGHT, FULL], ids=["right", "none"])
+def test_a_model_may_pool_at_an_index_that_it_is_given(mask):
+    def pool(input_ids, attention_mask, last):
+        return input_ids.float().cumsum(1)[torch.arange(B), last]
+
+    assert padding(pool, text(mask, last=mask.sum(1) - 1)).status == "passed"
+
+
+def test_a_name_may_be_in_camel_case():
+    assert padding(lambda x, seqLens: x.mean(1), (sequences(), lengths())).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, edge_index: x.index_add(0, edge_index[1], x[edge_index[0]]), lambda x, adj: adj.float() @ x],
+    ids=["edge_index", "adj"],
+)
+def test_the_nodes_of_a_graph_are_not_samples(function):
+    report = verify(function, (torch.randn(B, D), torch.tensor([[0, 1, 2, 3, 4], [1, 2, 3, 4, 0]])))
+    assert report.ok
+    assert report.results["batch_independence"].status == "skipped"
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LSTM(D, D), nn.TransformerEncoderLayer(D, 2, D)], ids=["LSTM", "attention"]
+)
+def test_a_layer_that_takes_time_first_gets_a_hint(layer):
+    assert "batch_first=True" in verify(layer, sequences()).results["batch_independence"].notes[-1]

@@ -130,7 +130,7 @@ def training_only_inputs(model: object) -> list[str]:
 
 
 def _read_for_dynamo(tracer: Any, variable: Any) -> None:
-    """Fill the real model's memo before Dynamo reads it, since it cannot trace `_describe`."""
+    """Fill the real model's `_inputs` before Dynamo reads it, since it cannot trace `_describe`."""
     model = tracer.real(variable)
     model._inputs = model._inputs or _describe(model)
 
@@ -173,7 +173,7 @@ def _describe(model: ModelDescBase) -> _Inputs:
 
 
 def _clear_gradients(optimizer: Optimizer) -> None:
-    """Do what `zero_grad` does, less its marks for the profiler, which cost more than checking the call."""
+    """Do what `zero_grad` does, without its profiler annotations, which cost more than the type check."""
     if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
         optimizer.zero_grad()
         return
@@ -234,7 +234,7 @@ class ModelDesc(ModelDescBase):
         if not self.training:
             self.train()
         optimizer = self.get_optimizer()
-        # Only where it is needed: with a closure, the hooks that run before a step would see no gradients.
+        # Only L-BFGS gets a closure, since the optimizer's pre-step hooks then see no gradients.
         if isinstance(optimizer, LBFGS):
             cost: Tensor = optimizer.step(partial(self._differentiate, optimizer, tensors, named))  # type: ignore[no-untyped-call]
         else:

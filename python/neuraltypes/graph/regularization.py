@@ -14,7 +14,7 @@ class _Current(threading.local):
     """Dynamo can trace this, unlike a `ContextVar`."""
 
     terms: dict[Hashable, Tensor] | None = None
-    """Those of the innermost `ModelDesc` call that is training, by key or else by number."""
+    """The terms of the innermost `ModelDesc` call in training mode, by their key or else their position."""
 
 
 current = _Current()
@@ -43,7 +43,7 @@ def add_regularization(term: Tensor, key: Hashable = None) -> None:
 
 
 def _inside_autograd_function() -> bool:
-    # `no_grad` turns off only the backward mode.
+    # An `autograd.Function` turns off both reverse and forward mode, and `no_grad` only the first.
     return not (
         torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
     )

@@ -109,7 +109,7 @@ def _from_types(
     *,
     declared: bool,
 ) -> dict[str, Any]:
-    """Types that are not `declared` are a guess themselves, so they are tried even if no size is."""
+    """Types that are not `declared` were guessed from names, so they are tried even with given sizes."""
     if subject.plan is None:
         raise ValueError(
             f"{subject.name} declares no inputs, so none can be generated. Annotate them, define input_types "
@@ -130,7 +130,7 @@ def _from_types(
 
 
 def _from_config(maker: ConfiguredInputs, home: torch.device, target: torch.device) -> dict[str, Any]:
-    """Return the first of the likely inputs on which the model runs. A model with no weights cannot tell."""
+    """Return the first of the likely inputs on which the model runs. On `meta`, return the first."""
     subject, floats = maker.subject, _float_dtype(maker.subject)
     failures = []
     with isolated(subject.call, maker.seed), torch.no_grad(), warnings.catch_warnings(action="ignore"):

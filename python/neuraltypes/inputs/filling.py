@@ -28,11 +28,11 @@ from neuraltypes.types.neural_type import NeuralType
 Shape = tuple[int, ...]
 
 _NO_TIME_AXIS = 16
-"""The longest length where no port shows what is measured."""
+"""The longest length, if no input has a time axis."""
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _EVERY_DTYPE = tuple(dict.fromkeys(v for v in vars(torch).values() if isinstance(v, torch.dtype)))
-_TRUTHS = (meanings.MaskType, meanings.BoolType)
-_WHOLE = (
+_BOOLEAN_MEANINGS = (meanings.MaskType, meanings.BoolType)
+_INTEGER_MEANINGS = (
     *(*LENGTHS, meanings.IntType, meanings.Index, meanings.LabelsType),
     *(meanings.ClassificationTarget, meanings.TokenDurationType),
 )
@@ -81,7 +81,7 @@ class Filler:
             _natural_dtype(meaning, self.floats).is_floating_point
             and (dtype.is_floating_point or dtype.is_complex)
         ):
-            # Nothing says how many classes there are, but there are two.
+            # The number of classes is unknown, so use only 0 and 1.
             bits = torch.randperm(math.prod(shape), **options).reshape(shape) % 2
             return bits + 1 if isinstance(meaning, meanings.TokenDurationType) else bits
         exact = dtype if dtype is torch.float64 or dtype.is_complex else torch.float32
@@ -156,14 +156,14 @@ def dtype_for(declared: NeuralType, name: str) -> torch.dtype:
     return _dtype(blank, _natural_dtype(_meaning_of(blank), torch.get_default_dtype()))
 
 
-def holds_reals(blank: Blank) -> bool:
+def holds_floats(blank: Blank) -> bool:
     return dtype_for(blank.leaf.type, blank.name).is_floating_point
 
 
 def _natural_dtype(meaning: meanings.ElementType, floats: torch.dtype) -> torch.dtype:
-    if isinstance(meaning, _TRUTHS):
+    if isinstance(meaning, _BOOLEAN_MEANINGS):
         return torch.bool
-    whole = isinstance(meaning, _WHOLE) and not isinstance(meaning, meanings.RegressionValuesType)
+    whole = isinstance(meaning, _INTEGER_MEANINGS) and not isinstance(meaning, meanings.RegressionValuesType)
     return torch.int64 if whole else floats
 
 

@@ -25,7 +25,7 @@ from neuraltypes.types.exceptions import NeuralTypeError
 _MAX_ATTEMPTS = 60
 """How many corrections are tried for one failure."""
 _MAX_ELEMENTS, _MAX_GROWTH = 2**22, 256
-"""A correction is not tried if it makes a tensor larger than the first and by more than the second."""
+"""A correction may give a tensor this many elements, or else this many times those of the first guess."""
 _MAX_STEPS = 1024
 """The longest batch or time axis that is tried, since attention takes memory in its square."""
 _IMAGE_SIZES = (28, 32, 64, 224)
@@ -73,7 +73,7 @@ class _Attempt:
         return [int(number) for number in re.findall(r"(?<![\d.A-Za-wyz])\d{1,7}(?!\d)", str(self.error))]
 
     @property
-    def complaint(self) -> str:
+    def error_pattern(self) -> str:
         return re.sub(r"\d+", "", repr(self.error))
 
 
@@ -88,12 +88,12 @@ class Fitting:
     def fitted(self) -> Sizes:
         """Return sizes on which the model runs, or raise a `GuessError` that says which one to pass."""
         attempt = self._attempt({})
-        complaints = {attempt.complaint}
+        error_patterns = {attempt.error_pattern}
         fixed: list[str] = []
         furthest = attempt
-        while attempt.error is not None and (found := self._improve(attempt, complaints)):
+        while attempt.error is not None and (found := self._improve(attempt, error_patterns)):
             attempt, exact = found
-            complaints.add(attempt.complaint)
+            error_patterns.add(attempt.error_pattern)
             fixed += [key for key in exact if self.free.role(key) in _OPEN]
             furthest = furthest if fixed else attempt
         if attempt.error is None and fixed:
@@ -107,7 +107,7 @@ class Fitting:
             moves = alignable_sizes(self.free, self.given, attempt.sizes)
             aligned = (self._attempt(attempt.corrections | move) for move in moves)
             return next((each for each in aligned if each.error is None), attempt).sizes
-        # The checker explains its own objection better, when the user makes the call.
+        # The checker's own message is clearer, and the user gets it on making the call.
         if isinstance(attempt.error, NeuralTypeError):
             return furthest.sizes
         raise self._error(furthest, self._explain(attempt))
@@ -129,7 +129,7 @@ class Fitting:
             error = None if needs_values or _is_the_models_fault(caught) else caught
         return _Attempt(sizes, error, len(progress.done), progress.work, corrections)
 
-    def _improve(self, failed: _Attempt, complaints: set[str]) -> tuple[_Attempt, Sizes] | None:
+    def _improve(self, failed: _Attempt, error_patterns: set[str]) -> tuple[_Attempt, Sizes] | None:
         """Return an attempt that gets further, and the sizes that had to be exactly so for it."""
         sideways, loops = None, False
         moves = itertools.chain(
@@ -145,8 +145,8 @@ class Fitting:
             loops = loops or (not exact and attempt.work > failed.work)
             if attempt.error is None or attempt.progress > failed.progress:
                 return attempt, move if exact else {}
-            # One operation can have two objections, as a convolution has to channels and to length.
-            if attempt.progress == failed.progress and attempt.complaint not in complaints:
+            # One operation can fail for two reasons, as a convolution does on channels and on length.
+            if attempt.progress == failed.progress and attempt.error_pattern not in error_patterns:
                 sideways = sideways or (attempt, move if exact else {})
         return sideways
 
@@ -154,7 +154,7 @@ class Fitting:
         return {key: attempt.sizes[key] for key in self.free.roles if key not in self.given}
 
     def _longer(self, failed: _Attempt, factors: tuple[int, ...]) -> Iterator[Sizes]:
-        """Kernels and strides need room."""
+        """Lengthen time, height and width, which may be too short for a kernel or a stride."""
         keys = [key for key in self._guessed(failed) if self.free.role(key) in (AxisKind.Time, *SPATIAL)]
         if keys and not isinstance(failed.error, NeuralTypeError):
             yield from ({key: failed.sizes[key] * factor for key in keys} for factor in factors)
@@ -165,7 +165,7 @@ class Fitting:
         keys = [key for key in sizes if (self.free.role(key) in _OPEN) == open_axes]
         numbers = [*mentioned, *_sizes_near(failed.error)]
         numbers += [number + 1 for number in numbers]  # It may be an index, such as that of CTC's blank.
-        # A number that is one of the guesses is more likely an echo of it than what the model wants.
+        # Try a number last if it is one of the guesses: the error probably just repeats it.
         numbers = sorted(filter(None, dict.fromkeys(numbers)), key=lambda n: n == 1 or n in sizes.values())
         suspects = [key for key in keys if sizes[key] in mentioned]
         likely = [{key: n} for key in suspects for n in numbers if n in mentioned]
@@ -231,7 +231,7 @@ def _aligned(failed: _Attempt, guesses: Sizes) -> Iterator[Sizes]:
 
 
 def _is_the_models_fault(error: Exception) -> bool:
-    """Tell whether the checker objects to something that other sizes would at best hide."""
+    """Tell whether an error is a type violation that no other input sizes would fix."""
     if not isinstance(error, NeuralTypeError):
         return False
     return error.side == "output" or not re.match(r"has (size |\S+=)", error.problem or "")

@@ -140,7 +140,7 @@ class FreeSizes:
         return False
 
     def _adapt(self, formula: Formula, sizes: Sizes, free: list[str], taken: set[Any]) -> None:
-        """Raise one guess until `formula` gives a proper size, and spoil no formula that does already."""
+        """Increase one guess until `formula` gives a valid size, while the valid formulas stay valid."""
         kept = [formula, *(other for other in self._formulas if self._suits(other, sizes))]
         names = [part for part in operands(formula) if part in free]
         for step, name in itertools.product(range(1, _REACH), map(str, names)):

@@ -149,7 +149,7 @@ def _builder(
     def below(child: Node | None, step: Any, position: int | None = item) -> Builder:
         return _builder(child, (*path, step), position, blanks, opened)
 
-    def goes_round(child: Node | None) -> bool:
+    def recurses(child: Node | None) -> bool:
         return any(part in opened for part in descendants(child))
 
     match node:
@@ -160,7 +160,7 @@ def _builder(
             inner = nodes.Repeated(list, dataclasses.replace(node, depth=node.depth - 1))
             return _builder(inner, path, item, blanks, opened)
         case nodes.Repeated():
-            count = 0 if goes_round(node.item) else ITEMS
+            count = 0 if recurses(node.item) else ITEMS
             items = [below(node.item, at, at) for at in range(count)]
             return lambda fill: _collection(node, [build(fill) for build in items])
         case nodes.Positional(cls=cls, fields=fields):
@@ -171,12 +171,12 @@ def _builder(
             make = getattr(cls, "_make", cls)
             return lambda fill: make(build(fill) for build in parts)
         case nodes.Record(cls=cls, fields=fields):
-            declared = {part.name: part for part in fields if part.required or not goes_round(part.node)}
+            declared = {part.name: part for part in fields if part.required or not recurses(part.node)}
             named = {name: below(part.node, name) for name, part in declared.items() if _takes(cls, name)}
             named |= {name: _plain_field(cls, name) for name in _mandatory(cls) if name not in named}
             return lambda fill: cls(**{name: build(fill) for name, build in named.items()})
         case nodes.Choice(arms=arms):
-            arm = min(arms, key=lambda arm: (goes_round(arm), not leaves(arm)))
+            arm = min(arms, key=lambda arm: (recurses(arm), not leaves(arm)))
             return _builder(arm, path, item, blanks, opened)
         case nodes.Recursion(target=target) if node not in opened:
             return _builder(target, path, item, blanks, (*opened, node))

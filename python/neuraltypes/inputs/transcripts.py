@@ -3,16 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
-from neuraltypes.inputs.filling import holds_reals
+from neuraltypes.inputs.filling import holds_floats
 from neuraltypes.inputs.free_sizes import FreeSizes, Sizes, key_of_axis
 from neuraltypes.running.roles import LENGTHS, meaning_of, role_of
 from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.elements import AudioSignal, MaskType
 
 _LABELS = 5
-_FRAMES_A_LABEL = 16
+_FRAMES_PER_LABEL = 16
 """Enough for a blank between any two labels, after the usual subsampling of up to 8."""
-_SAMPLES_A_FRAME = 160
+_SAMPLES_PER_FRAME = 160
 
 
 def alignable_sizes(free: FreeSizes, given: Sizes, sizes: Sizes) -> Iterator[Sizes]:
@@ -27,9 +27,9 @@ def alignable_sizes(free: FreeSizes, given: Sizes, sizes: Sizes) -> Iterator[Siz
         for at, (dim, key) in enumerate(zip(blank.dims, free.keys[blank], strict=True)):
             if key is None or role_of(dim) is not AxisKind.Time or isinstance(meaning, MaskType):
                 continue
-            if holds_reals(blank):
-                unit = _SAMPLES_A_FRAME if isinstance(meaning, AudioSignal) else 1
-                frames[key] = max(sizes[key], count * _FRAMES_A_LABEL * unit)
+            if holds_floats(blank):
+                unit = _SAMPLES_PER_FRAME if isinstance(meaning, AudioSignal) else 1
+                frames[key] = max(sizes[key], count * _FRAMES_PER_LABEL * unit)
             elif key not in given:
                 labels[key if dim.name else key_of_axis(blank, at)] = count
     labels = {key: count for key in labels if key not in frames and key not in given}

@@ -193,11 +193,11 @@ class ConfiguredInputs:
         stated = [self._setting(name) for name in ("mm_tokens_per_image", "num_query_tokens")]
         merged = patches // (self._setting("scale_factor", "spatial_merge_size") or 1) ** 2
         guesses = [*stated, merged, patches + 1, self._setting("image_seq_length")]
-        for count in dict.fromkeys([self._features_an_image(medium), *guesses]):
+        for count in dict.fromkeys([self._tokens_per_image(medium), *guesses]):
             if count and count < self.sizes.get("T", math.inf):
                 yield (token,) * count
 
-    def _features_an_image(self, images: Inputs) -> int | None:
+    def _tokens_per_image(self, images: Inputs) -> int | None:
         """Ask the model how many tokens an image becomes."""
         model: Any = self.subject.module
         with suppress(Exception):  # It has no such method, or takes its images in another form.

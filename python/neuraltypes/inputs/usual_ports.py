@@ -82,7 +82,7 @@ def readings_of(subject: Subject) -> Iterator[Subject]:
 
 
 def _lookup(names: list[str]) -> dict[str, UsualPort]:
-    """A required `token_type_ids` is filled as segment ids are, though it packs no documents."""
+    """A required `token_type_ids` gets zeros, as segment ids do."""
     usual = {name: usual_port("segment_ids" if name == "token_type_ids" else name) for name in names}
     return {name: port for name, port in usual.items() if port and port.role != "geometry"}
 

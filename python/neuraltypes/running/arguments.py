@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
 
     @property
     def objects(self) -> list[object]:
-        """What the arguments hold beside tensors. A call may change such an object, as it fills a cache."""
+        """The objects other than tensors in the arguments. A call may change one, for example a cache."""
         return [leaf for leaf in tree_leaves(tuple(self)) if not isinstance(leaf, Tensor)]
 
 

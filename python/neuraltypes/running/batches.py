@@ -20,7 +20,7 @@ def batched_inputs(subject: Subject, arguments: Arguments, *, guess: bool = Fals
 
 def batch_size(layouts: Mapping[str, Layout]) -> int:
     """Return the batch size of `batched_inputs`, or 0 if there are none."""
-    return next((each.shape[each.batch[0]] // each.rows_a_sample for each in layouts.values()), 0)
+    return next((each.shape[each.batch[0]] // each.rows_per_sample for each in layouts.values()), 0)
 
 
 def with_batch_size(subject: Subject, arguments: Arguments, size: int, *, guess: bool = False) -> Arguments:
@@ -39,7 +39,7 @@ def with_samples(
     """Return `values` for a batch that is made of these samples."""
     values = dict(values)
     for name, layout in layouts.items():
-        count = layout.rows_a_sample
+        count = layout.rows_per_sample
         rows = [sample * count + row for sample in samples for row in range(count)]
         for axis in layout.batch[:1]:
             index = torch.tensor(rows, dtype=torch.long, device=values[name].device)

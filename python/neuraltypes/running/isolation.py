@@ -1,4 +1,4 @@
-"""Runs a model without leaving a mark on it or on the process."""
+"""Runs a model without changing it or the global random state."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ def isolated(
 
     The modules are the same objects inside, but their parameters and buffers are not: look
     those up in the block. The model runs uncompiled, and starts without gradients, and with `seed` if given.
-    The objects in `beside` get their state back too.
+    The state of the objects in `beside` is restored too.
     """
     randomness = RandomState()
     try:

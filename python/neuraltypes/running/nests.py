@@ -18,11 +18,11 @@ Path = tuple[Any, ...]
 
 _SCALARS = (int, float, str, type(None))
 _REACH = 4
-"""How far below an object of no known kind a tensor is looked for."""
+"""How many levels deep an arbitrary object is searched for tensors."""
 
 
 class Attribute(str):
-    """A step of a path that is taken with a dot."""
+    """A step of a path that is an attribute, and not a key or an index."""
 
     position: int | None
     """Its place in a named tuple."""
@@ -34,7 +34,7 @@ class Attribute(str):
 
 
 class Internal(Attribute):
-    """A step into a `PackedSequence`, or deep into an object such as a cache, with a layout of its own."""
+    """A step into a `PackedSequence`, or deep into an object such as a cache, whose axes are unknown."""
 
 
 def path_text(path: Path) -> str:

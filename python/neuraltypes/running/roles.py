@@ -39,7 +39,7 @@ def role_named(name: str) -> AxisKindAbstract:
 
 
 def roles_named(names: Sequence[str]) -> list[AxisKindAbstract]:
-    """Return `role_named` for each axis of one shape. In `a b`, the `b` is just the next letter."""
+    """Return `role_named` for each axis of one shape. In a shape such as `a b c`, `b` is not the batch."""
     are_letters = ("a", "b") in pairwise(names)
     return [AxisKind.Any if are_letters and name == "b" else role_named(name) for name in names]
 
@@ -75,7 +75,8 @@ _LAST_WORDS: dict[str, ElementType] = {
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", name.lower())
+    """Split a name in snake case or camel case."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
 
 
 type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "segments", "geometry"]
@@ -145,18 +146,19 @@ def role_of_port(name: str, declared: NeuralType | None, tensor: Tensor) -> Role
 
 
 def is_about_padding(name: str, declared: NeuralType | None = None) -> bool:
-    """Tell whether a mask is about padding. A bare `mask` may as well choose the steps to hide or score."""
+    """Tell whether a mask is about padding. One that is just called `mask` may select steps for a loss."""
     is_declared = declared is not None and isinstance(declared.elements_type, MaskType)
     return is_declared or not PADDING_WORDS.isdisjoint(words(own_name(name)))
 
 
 def stem_of(name: str) -> frozenset[str]:
-    """Return what the name of a mask or of lengths says of its sequence, as `src` in `src_lengths`."""
+    """Return the words that name the sequence of a mask or of lengths, as `src` in `src_lengths`."""
     own = LENGTH_WORDS | PADDING_WORDS | {"mask", "key"}
     return frozenset(word.removesuffix("s") for word in words(name) if word not in own)
 
 
 def is_named_for(lengths: str, sequence: str) -> bool:
+    """Tell whether the names pair up, as `src_lengths` and `src` do."""
     stem = stem_of(lengths)
     return bool(stem) and stem <= {word.removesuffix("s") for word in words(sequence)}
 
@@ -167,11 +169,16 @@ def sign_of_mask(name: str) -> bool | None:
     return True if name.endswith("attention_mask") else False if name.endswith("key_padding_mask") else None
 
 
-def is_decoders(name: str, *, surely: bool = False) -> bool:
-    """Tell whether a port belongs to the decoder of an encoder-decoder. A `target` may only be scored."""
+def is_for_decoder(name: str, *, surely: bool = False) -> bool:
+    """Tell whether a port belongs to a decoder. With `surely`, `target` does not count: it may be labels."""
     return not {"decoder", "dec", "tgt", "trg", *(() if surely else ("target", "targets"))}.isdisjoint(
         words(own_name(name))
     )
+
+
+def is_graph(name: str, tensor: Tensor) -> bool:
+    """Tell whether a tensor holds the edges of one graph. The rows of the other inputs are then its nodes."""
+    return tensor.ndim == 2 and own_name(name) in ("edge_index", "adj", "adj_t", "adjacency")
 
 
 def is_cache(name: str) -> bool:
@@ -192,14 +199,14 @@ def cache_in(result: Any, argument: str) -> Any:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Tell whether an optional argument is a switch or an aid, and not something more to compute on."""
+    """Tell whether an optional argument is a flag, a mask, a cache or the like, and not another input."""
     usual = usual_port(name)
     is_aid = usual is not None and usual.role in ("mask", "lengths", "positions", "segments")
     return is_aid or is_cache(name) or bool(re.match(r"(output|return|use|cache)_|\w*inputs_embeds", name))
 
 
 def special_tokens(configs: Iterable[object]) -> dict[str, set[int]]:
-    """Return the ids that configs in the style of transformers set apart, by names such as `pad`."""
+    """Return the special token ids in transformers-style configs, by kinds such as `pad` and `eos`."""
     found: dict[str, set[int]] = {}
     for config in configs:
         for name, value in getattr(config, "__dict__", {}).items():

@@ -30,8 +30,8 @@ from neuraltypes.running.arguments import tagged_like
 from neuraltypes.running.global_state import GlobalState, Variable
 from neuraltypes.running.writes import BeforeWrites, storage_of
 
-_ROOM = 2**27
-"""How many bytes of large tensors are simply copied. Watching for writes instead slows each operation."""
+_COPY_BUDGET = 2**27
+"""How many bytes of tensors are copied at once. The rest are copied on write, which slows each operation."""
 _SMALL = 2**20
 """A buffer up to this size is always copied: batch norm's kernels do not declare their writes."""
 
@@ -102,7 +102,7 @@ class _Copier:
         self.shared: list[Tensor] = []
         """The tensors that were too large to copy."""
         self.sharded: list[Any] = []
-        self._stack, self._keep_weights, self._room = stack, keep_weights, _ROOM
+        self._stack, self._keep_weights, self._budget = stack, keep_weights, _COPY_BUDGET
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._storages: dict[int | None, torch.UntypedStorage] = {}
         self._waiting: deque[Any] = deque()
@@ -121,7 +121,7 @@ class _Copier:
     def swap_in(self, owners: tuple[object, ...]) -> None:
         self._copy(owners)
         self._swap_waiting()
-        # What a hook records elsewhere is its owner's, but it must find the model's things in the copy.
+        # What a hook records in its closure is kept. Only its references to copied state are redirected.
         for cell in [cell for hook in self._hooks.values() for cell in hook.__closure__ or ()]:
             with suppress(ValueError):  # The variable has no value yet.
                 if id(cell.cell_contents) in self._copies or type(cell.cell_contents) is RemovableHandle:
@@ -234,7 +234,7 @@ class _Copier:
         state = vars(module)
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # Its first call changes its class.
             self._stack.callback(object.__setattr__, module, "__class__", type(module))
-        if hasattr(type(module), "reshard"):  # `fully_shard` remembers which parameters are in place.
+        if hasattr(type(module), "reshard"):  # `fully_shard` must start and end with sharded parameters.
             self.sharded.append(module)
             self.sharded[-1].reshard()
         if "_is_fsdp_managed_module" in state:
@@ -247,7 +247,7 @@ class _Copier:
     # What is copied
 
     def _container(self, value: Any, base: Any) -> Any:
-        """Go by the methods of the built-in `base`, since a subclass may have rules for its own."""
+        """Use the methods of the built-in `base`, since a subclass may override them."""
         copied = self._noted(value, base.__new__(type(value)))
         if base is deque:
             deque.__init__(copied, map(self._copy, deque.__iter__(value)), value.maxlen)
@@ -288,7 +288,7 @@ class _Copier:
         return copied
 
     def _reference(self, reference: weakref.ref[Any]) -> weakref.ref[Any]:
-        """A hook's handle refers to its table in this way, and an RNN to its weights."""
+        """A hook's handle has a weak reference to its table, and an RNN to its weights."""
         target = reference()
         return weakref.ref(self._copy(target)) if isinstance(target, dict | Tensor) else reference
 
@@ -326,10 +326,10 @@ class _Copier:
         """Copy whole storages, so that tensors which share memory still do."""
         is_plain = type(data) is Tensor and data.layout is torch.strided
         if not is_plain or data.is_nested or data.is_quantized or data.is_conj() or data.is_meta:
-            return data.clone() if self._has_room(data.numel() * data.element_size(), is_weight) else data
+            return data.clone() if self._fits_budget(data.numel() * data.element_size(), is_weight) else data
         key, storage = storage_of(data), data.untyped_storage()
         if key not in self._storages:
-            if not self._has_room(storage.nbytes(), is_weight):
+            if not self._fits_budget(storage.nbytes(), is_weight):
                 self._storages[key] = storage
             elif data.nbytes == storage.nbytes() and data.is_contiguous():  # This way is three times as fast.
                 self._storages[key] = (copied := data.clone()).untyped_storage()
@@ -341,9 +341,9 @@ class _Copier:
             return data
         return data.new_empty(0).set_(self._storages[key], data.storage_offset(), data.shape, data.stride())
 
-    def _has_room(self, size: int, is_weight: bool) -> bool:
-        self._room -= size
-        return self._room >= 0 or (size <= _SMALL and not is_weight)
+    def _fits_budget(self, size: int, is_weight: bool) -> bool:
+        self._budget -= size
+        return self._budget >= 0 or (size <= _SMALL and not is_weight)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -32,7 +32,7 @@ class Subject:
     function: Callable[..., Any]
     plan: Plan | None
     instance: Any = None
-    """What the plan knows as its first argument, if the function is a method."""
+    """The first argument, if the function is a method."""
 
     @property
     def module(self) -> nn.Module | None:
@@ -47,7 +47,7 @@ class Subject:
 
     @property
     def bound(self) -> tuple[Any, ...]:
-        """The arguments that the plan counts and the caller does not pass."""
+        """`self`, if the function is a method: the plan has a port for it, which callers do not pass."""
         return () if self.instance is None else (self.instance,)
 
     @cached_property
@@ -91,7 +91,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def root_of(model: Callable[..., Any]) -> nn.Module:
-    """Return the module that a module or method runs on, or one that holds those that a function names."""
+    """Return the module of a module or method. For a function, return one that holds the modules it uses."""
     owner = getattr(model, "__self__", model)
     if isinstance(owner, nn.Module):
         return owner
@@ -135,7 +135,7 @@ def subject_of(
     input_types: Types | None = None,
     output_types: Types | None = None,
 ) -> Subject:
-    """Return what calling a module, method or function comes down to.
+    """Return the `Subject` for a module, method or function.
 
     A `plan` takes the place of its own. `input_types` and `output_types` each replace one side of its own,
     and need not list every argument.
@@ -224,7 +224,7 @@ def output_leaves(plan: Plan | None, result: Any) -> list[tuple[Path, Tensor, Le
 
 
 def _shares(plan: Plan | None, result: Any) -> list[tuple[str, Node | None, Any]]:
-    """Share a result out among the output ports. Unlike the checker, keep what no port covers."""
+    """Split a result among the output ports. Unlike the checker, keep what no port covers."""
     if plan is None or not plan.outputs:
         return [("output", None, result)]
     if not plan.unpack:

@@ -17,6 +17,7 @@ from neuraltypes.running.roles import (
     dims_by_axis,
     is_about_padding,
     is_cache,
+    is_graph,
     own_name,
     role_of,
     role_of_port,
@@ -70,18 +71,18 @@ class Layout:
     tells_padding: bool
     """Whether it holds lengths, or is a mask that is about padding."""
     batch: tuple[int, ...]
-    """Several if the tensor has several, or if any of them could be the one."""
+    """The batch axes. There are several in a matrix of pairs, or while several axes have the batch size."""
     time: tuple[int, ...]
     hides_with: float | None = None
     """For a mask that is added to scores, its value at the padding, such as `-inf`. Valid steps have 0."""
-    rows_a_sample: int = 1
+    rows_per_sample: int = 1
     """How many entries of the batch axis each sample has. It is more than 1 for an image's patches."""
     has_choices: bool = False
     """Whether axis 1 holds several sequences for each sample, as in `(batch, choices, time)`."""
 
     @property
     def is_content(self) -> bool:
-        """Whether a model computes on it. Any other tensor says how the content is arranged."""
+        """Whether a model computes on it. Any other tensor, such as a mask, only describes the content."""
         return self.role in ("data", "ids", "labels")
 
     @property
@@ -90,14 +91,14 @@ class Layout:
 
     @property
     def open_axes(self) -> list[int]:
-        """The axes that could be time for all that is declared."""
+        """The axes that could be time, since they have no declared kind."""
         kinds = [dim.kind for dim in self.dims]
         return [at for at, kind in enumerate(kinds) if at not in self.batch and kind is AxisKind.Any]
 
     def along(self, axes: tuple[int, ...], chosen: Tensor) -> Tensor:
         """Return a mask that broadcasts to the tensor, true where `chosen` is true along each of `axes`."""
         mask = chosen.new_ones([1] * len(self.shape))
-        chosen = chosen.repeat_interleave(self.rows_a_sample) if axes == self.batch else chosen
+        chosen = chosen.repeat_interleave(self.rows_per_sample) if axes == self.batch else chosen
         for axis in axes:
             mask = mask & chosen.view([-1 if at == axis else 1 for at in range(len(self.shape))])
         return mask
@@ -130,6 +131,7 @@ class Batch:
 
 
 def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
+    """Return the declared batch, or else a guess at it, or `None` if the call has none."""
     slots = {name: slot for name, slot in inputs.items() if _is_plain(name, slot) and slot.tensor.ndim}
     if "image_grid_thw" in map(own_name, slots):  # Then `pixel_values` has a row for each patch.
         slots = {name: slot for name, slot in slots.items() if own_name(name) != "pixel_values"}
@@ -138,6 +140,8 @@ def find_batch(inputs: Mapping[str, Slot]) -> Batch | None:
         for dim, size in zip(_dims(slot), slot.tensor.shape, strict=True):
             if dim in declared and not (dim.broadcast and size == 1):
                 return Batch(size, dim.name, assumed=False)
+    if any(is_graph(name, slot.tensor) for name, slot in inputs.items()):
+        return None
     if not slots or not could_be_batch(first := _dims(slot := next(iter(slots.values())))[0]):
         return None
     # The layers of `torch.nn` take time first, and yet their lengths and padding masks have the batch first.
@@ -196,7 +200,7 @@ def _patches_by_sample(
     count, *others = grids.prod(1).tolist()
     if set(others) - {count} or patches.shape[:1] != (batch.size * count,):
         return {}
-    return {patches.name: replace(patches, batch=(0,), rows_a_sample=count)}
+    return {patches.name: replace(patches, batch=(0,), rows_per_sample=count)}
 
 
 def _batch_axes(slot: Slot, batch: Batch, side: str, is_first: bool, usual: int) -> tuple[int, ...]:

@@ -42,13 +42,13 @@ def headline(error: Exception) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    """Tell whether a frame runs the user's code, and not a checked function's wrapper, which poses as it."""
+    """Tell whether a frame runs the user's code. A checked function's wrapper does not count."""
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     return package not in _LIBRARIES and "_nt" not in frame.f_code.co_freevars
 
 
 def place_of(error: BaseException) -> str | None:
-    """Return the last file and line of the user's code on an error's way."""
+    """Return the last file and line of the user's code in an error's traceback."""
     lines = traceback.walk_tb(error.__traceback__)
     places = [f"{frame.f_code.co_filename}:{line}" for frame, line in lines if is_users(frame)]
     return places[-1] if places else None

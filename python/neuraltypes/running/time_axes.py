@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from neuraltypes.running.roles import is_decoders, is_named_for, usual_port
+from neuraltypes.running.roles import is_for_decoder, is_named_for, usual_port
 from neuraltypes.running.tensor_layouts import Layout
 from neuraltypes.types.shapes import Dim
 
 _DECODER = Dim("decoder", name="decoder")
 _MOST_TRIES = 8
 _HIDDEN = -1e3
-"""Adding this much to a score hides it."""
+"""An additive mask has at most this value at the padding."""
 
 type Axes = Mapping[str, int]
 """One axis of each of some inputs."""
@@ -52,7 +52,7 @@ class TimeAxes:
                 self._by_lengths(layout)
         self._by_sizes()
         mains = [layout for layout in self.layouts.values() if insist and _is_main(layout)]
-        decoded = [layout for layout in mains if is_decoders(layout.name) and not layout.time]
+        decoded = [layout for layout in mains if is_for_decoder(layout.name) and not layout.time]
         for port in ([] if any(layout.time for layout in mains) else mains[:1]) + decoded[:1]:
             self._by_position(self.layouts[port.name])
             self._by_sizes()
@@ -87,9 +87,9 @@ class TimeAxes:
                 }
 
     def _by_name(self, layout: Layout) -> None:
-        is_for_decoder = self._decodes if layout.role == "labels" else is_decoders(layout.name)
+        is_decoded = self._decodes if layout.role == "labels" else is_for_decoder(layout.name)
         is_shared = layout.role == "positions" and layout.shape[:-1] in ((), (1,))
-        dim = _DECODER if is_for_decoder else None
+        dim = _DECODER if is_decoded else None
         if is_shared:
             self._set(layout.name, len(layout.shape) - 1, dim)
         elif layout.batch[:1] != (0,):
@@ -133,7 +133,7 @@ class TimeAxes:
         self._set(port.name, next(free, axes[0]))
 
     def _by_sizes(self) -> None:
-        """An axis as long as a time axis is time too, unless the model lets that be cut without it."""
+        """An axis as long as a time axis is one too, unless the model runs with only the other shortened."""
         timed = [layout for layout in self.layouts.values() if layout.time]
         for size, side in dict.fromkeys((layout.shape[layout.time[0]], _side(layout)) for layout in timed):
             known = [each for each in timed if (each.shape[each.time[0]], _side(each)) == (size, side)]
@@ -152,7 +152,7 @@ class TimeAxes:
                 )
             ]
             choices = sorted((each for each in choices if each or any(map(_is_main, known))), key=len)
-            # Of few tries, one is for the case that all of them are time.
+            # Keep the last choice too, in which every axis is time.
             choices = [*choices[: _MOST_TRIES - 1], *choices[_MOST_TRIES - 1 :][-1:]]
             cut = {layout.name: layout.time[0] for layout in known}
             taken = (each for each in choices if len(choices) == 1 or self._can_cut(cut | each))
@@ -162,7 +162,7 @@ class TimeAxes:
                 self._set(name, axis, known[0].dims[known[0].time[0]])
 
     def _by_position(self, port: Layout) -> None:
-        """Take the only axis beside the batch, the `n` of `b n d`, or the only one that may be shorter."""
+        """Take the only axis beside the batch, the `n` of `b n d`, or the only one that can be shortened."""
         if port.time or not port.batch:
             return
         axes = _candidates(port)
@@ -195,7 +195,8 @@ def _up_to(steps: int, size: int, mask: Layout) -> list[slice]:
 
 
 def _side(layout: Layout) -> bool:
-    return is_decoders(layout.name, surely=True)
+    """Return `True` for the decoder's side of an encoder-decoder."""
+    return is_for_decoder(layout.name, surely=True)
 
 
 def _is_main(layout: Layout) -> bool:

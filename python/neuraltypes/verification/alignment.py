@@ -1,6 +1,6 @@
 """How the steps of the outputs relate to those of the inputs.
 
-Types do not give a model's stride, so the model is asked: it runs on inputs that are cut short.
+Types do not give a model's stride, so it is measured by running the model on shortened inputs.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuraltypes.running.roles import is_decoders
+from neuraltypes.running.roles import is_for_decoder
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.runner import Refused, Runner, Shapes, Values
@@ -19,7 +19,7 @@ type Steps = dict[tuple[str, int], Tensor]
 """For some axes of the outputs, whether each step of each sample is valid."""
 
 _MEASURED = 8
-"""For how many samples the model is asked, where no output says how many of their steps are valid."""
+"""The most samples that are run without their padding, to count their valid output steps."""
 
 
 class Alignment:
@@ -82,23 +82,24 @@ class Alignment:
         """Return `values` with only these steps of a timeline."""
         cut = dict(values)
         others = [other for other in self.timelines if other is not timeline]
-        foreign = {port.name for other in others for port in (*other.ports, *other.carriers)}
+        foreign = {port.name for other in others for port in (*other.ports, *other.markers)}
         for name, layout in self._inputs.items():
             is_mask = layout.role == "mask" and name not in foreign
-            if is_mask and is_decoders(name, surely=True):
-                is_mask = timeline.is_decoders
+            if is_mask and is_for_decoder(name, surely=True):
+                is_mask = timeline.is_for_decoder
             if is_mask or layout in timeline.ports or layout in timeline.companions:
                 for axis in layout.time or layout.open_axes:
                     if layout.shape[axis] == timeline.size:
                         cut[name] = cut[name].index_select(axis, steps.to(cut[name].device))
-            elif layout in timeline.carriers:
+            elif layout in timeline.markers:
                 cut[name] = (steps.to(cut[name].device) < cut[name][:, None]).sum(1).to(cut[name])
         return cut
 
     def valid_steps(self, values: Values, outputs: Mapping[str, Slot], *, measure: bool) -> Steps:
         """Return the valid steps along those axes of the outputs where they are known.
 
-        With `measure` the model is asked about the rest, and what it cannot tell counts as no steps.
+        With `measure`, the model is run on each sample without its padding to count the steps of other axes.
+        A sample for which that fails has no valid steps.
         """
         tensors = {name: slot.tensor for name, slot in outputs.items()}
         steps = {
@@ -152,7 +153,7 @@ class Alignment:
     def decoded(self) -> list[Timeline]:
         """Return the timelines that are produced step by step: in an encoder-decoder, only the decoder's."""
         return [
-            each for each in self.timelines if each.is_decoders and self.followers(each)
+            each for each in self.timelines if each.is_for_decoder and self.followers(each)
         ] or self.timelines
 
 
@@ -165,7 +166,7 @@ def with_shorter_lengths(
     """
     if (valid := timeline.valid(values)) is None or not is_padded_at_the_end(valid):
         return None
-    if timeline.carriers[0].has_choices and not (valid.all() and timeline.valid_by_choice(values) is None):
+    if timeline.markers[0].has_choices and not (valid.all() and timeline.valid_by_choice(values) is None):
         return None  # Another input may give the place of each choice's last token.
     lengths = valid.sum(1)
     longest = int(lengths.max())
@@ -184,6 +185,11 @@ def with_shorter_lengths(
         ):
             filler = runner.filler(port, values[port.name], valid)
             changed[port.name] = _ending_earlier(values[port.name], valid, kept, filler)
+    for name, layout in runner.inputs.items():
+        # One integer for each sample may be the index of a step, such as the last one, to pool at.
+        if layout.role == "ids" and layout.shape == lengths.shape:
+            index = values[name].cpu()
+            changed[name] = index.where((index < shorter) | (index >= lengths), shorter - 1).to(values[name])
     try:
         return changed, runner.run(changed)
     except Refused:
@@ -198,9 +204,10 @@ def _ending_earlier(tokens: Tensor, valid: Tensor, kept: Tensor, filler: int | N
 
 
 def has_spread(differs: Tensor, port: Layout, changed: Tensor, protected: Mapping[int, Tensor]) -> bool:
-    """Tell whether an inner tensor changed at steps where it must not, along each axis that could be time.
+    """Tell whether an activation changed at steps where it must not, along each axis that could be time.
 
-    `protected` gives those steps, by the size of a time axis.
+    `differs` is where the activation changed, and `changed` is where the input `port` did. `protected` gives
+    the steps that must not change, for each known size of a time axis.
     """
     size = port.shape[port.time[0]]
     axes = [axis for axis in range(differs.ndim) if differs.shape[axis] > 1]

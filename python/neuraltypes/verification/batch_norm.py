@@ -1,4 +1,4 @@
-"""Batch norm mixes samples and steps on purpose, so the checks set it aside."""
+"""Batch norm mixes samples and steps on purpose, so the checks run it on fixed statistics."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,9 +37,9 @@ def evaluating_batch_norms(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def freezing(norms: list[nn.Module]) -> Iterator[None]:
-    """Fix the statistics of `norms`, for good, at those of the pass inside the block.
+    """Set the running statistics of `norms` to those of the pass inside the block, and leave them so.
 
-    Plain evaluation mode would not do: on its first statistics, a deep model's signal dies or explodes.
+    Evaluation mode alone would not do: with the initial statistics, deep activations vanish or explode.
     """
     with ExitStack() as hooks:
         for norm in norms:

@@ -38,11 +38,11 @@ class Crossing(NamedTuple):
     key: tuple[Any, ...]
     """The same in each pass that calls the same modules."""
     source: Call
-    """The call whose code has just been running."""
+    """The call that computed the tensor."""
 
 
 @contextmanager
-def watching(model: nn.Module, is_bad: Callable[[Crossing], bool]) -> Iterator[Call]:
+def judging_calls(model: nn.Module, is_bad: Callable[[Crossing], bool]) -> Iterator[Call]:
     """Give the tree of the calls that `model` makes inside the block, judged by `is_bad`."""
     with calls_in_progress(model, is_bad) as stack:
         yield stack[0]
@@ -107,7 +107,7 @@ def blame_for_difference(
 ) -> tuple[str, str]:
     """Make two passes, and return `first_at_fault`. `is_wrong` compares an inner tensor of each.
 
-    What `between` runs is not watched.
+    `between` runs between the two, and its calls are not compared.
     """
     before: dict[object, Tensor] = {}
 
@@ -120,16 +120,16 @@ def blame_for_difference(
         old, new = before.pop(crossing.key, None), crossing.tensor.detach()
         return old is not None and old.ndim == new.ndim and is_wrong(old, new)
 
-    with watching(model, keep):
+    with judging_calls(model, keep):
         expected()
     between()
-    with watching(model, differs) as call:
+    with judging_calls(model, differs) as call:
         actual()
     return first_at_fault(call)
 
 
 def _is_in_cache(path: Path) -> bool:
-    """The data of a `PackedSequence` is no more than one step deep."""
+    """An `Internal` step at the end of a path is the data of a `PackedSequence`, which is no cache."""
     return Internal in map(type, path[:-1])
 
 

@@ -24,12 +24,12 @@ from neuraltypes.verification.runner import Refused, Runner, Values
 _DROPOUT_RATE = re.compile(r"(\w+_)?(dropout(_p|_prob|_rate)?|pdrop)")
 
 
-class Blind(Exception):
+class NothingToJudge(Exception):
     """A check has nothing to look at. The message says why."""
 
 
 Design = Callable[[Values, Mapping[str, Slot], list[str]], list[Trial]]
-"""Makes the trials for some inputs and their outputs, or raises `Blind`. It may add notes."""
+"""Makes the trials for some inputs and their outputs, or raises `NothingToJudge`. It may add notes."""
 
 
 def find_leak(
@@ -74,13 +74,13 @@ def _in_both_modes(runner: Runner, design: Design, passed: str, failed: str) -> 
     searches: list[Search] = []
     blind: list[str] = []
     try:
-        with runner.altered(partial(expose, runner)), ExitStack() as modes:
+        with runner.altered(partial(reveal_dependences, runner)), ExitStack() as modes:
             values = starting_values(runner)
             for outputs in _in_each_mode(runner, values, modes):
                 try:
                     trials = design(values, outputs, notes)
-                except Blind as blindness:  # In training, a model may return only its loss.
-                    blind.append(str(blindness))
+                except NothingToJudge as nothing:  # In training, a model may return only its loss.
+                    blind.append(str(nothing))
                     continue
                 for trial in trials:
                     search, leak = _search(runner, trial, notes)
@@ -119,8 +119,8 @@ def separating_groups(size: int) -> list[Tensor]:
     return [torch.tensor([group in half for half in halves], device="cpu") for group in range(count)]
 
 
-def expose(runner: Runner) -> None:
-    """Open the paths that dropout, or a gate that starts at zero, would hide."""
+def reveal_dependences(runner: Runner) -> None:
+    """Switch dropout off, and give values to weights that start at zero, since both can hide a dependence."""
     generator = torch.Generator().manual_seed(runner.seed)
     for module in runner.model.modules():
         if isinstance(module, _DropoutNd | nn.RNNBase | nn.MultiheadAttention):
@@ -152,7 +152,7 @@ def _in_each_mode(runner: Runner, values: Values, modes: ExitStack) -> Iterator[
 
 
 def _search(runner: Runner, trial: Trial, notes: list[str]) -> tuple[Search, Leak | None]:
-    """Most sound models give the very same bits. For the others, look again with less rounding."""
+    """Compare exactly first, which most sound models pass. Confirm a difference in double precision."""
     search = Search(runner, trial)
     if search.suspect() is None:
         return search, None

@@ -50,7 +50,7 @@ class InDouble(TorchFunctionMode):
 
 
 def rounding(dtype: torch.dtype) -> float:
-    """Return the relative change that rounding can explain: the last third of the digits."""
+    """Return the relative change that rounding can explain: one in the last third of the dtype's digits."""
     return float(torch.finfo(dtype).eps ** (2 / 3))
 
 

@@ -42,10 +42,10 @@ class Mismatch:
 
     @property
     def values(self) -> tuple[str, str]:
-        return told_apart(self.expected, self.actual)
+        return distinct_texts(self.expected, self.actual)
 
 
-def told_apart(first: complex, second: complex) -> tuple[str, str]:
+def distinct_texts(first: complex, second: complex) -> tuple[str, str]:
     """Return two numbers as text, with enough digits to tell them apart."""
     texts = ((f"{first:.{digits}g}", f"{second:.{digits}g}") for digits in range(4, 18))
     return next((pair for pair in texts if pair[0] != pair[1]), (str(first), str(second)))

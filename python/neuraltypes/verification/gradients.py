@@ -78,7 +78,7 @@ def gradients(outputs: Mapping[str, Slot], leaves: Mapping[str, Tensor], seed: i
         return {}
     weights = [_weights(root, generator) for root in roots]
     found: Iterable[Tensor | None]
-    # `grad` leaves the hooks of DDP alone, but misses a backward pass that a custom function starts itself.
+    # `grad` triggers no hooks of DDP, but misses the nested `backward` of a reentrant checkpoint.
     nodes = list(nodes_behind(roots, set()))
     if any(isinstance(node, BackwardCFunction) for node in nodes):
         with _gradients_kept([node.variable for node in nodes if hasattr(node, "variable")]):

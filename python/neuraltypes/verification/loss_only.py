@@ -46,7 +46,7 @@ def submodule_outputs(
 
 
 def input_gradients(inputs: list[Layout], forward: Forward, values: Mapping[str, Tensor]) -> dict[str, Slot]:
-    """Return the direction of each sample's gradient. Under a root or a log, its size depends on all."""
+    """Return each sample's gradient, normalised: under a root or a log, its scale depends on all."""
     with torch.enable_grad():
         leaves = {port.name: values[port.name].detach().requires_grad_() for port in inputs}
         outputs = forward({**values, **{name: leaf.clone() for name, leaf in leaves.items()}})

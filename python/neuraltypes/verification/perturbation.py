@@ -10,7 +10,7 @@ from neuraltypes.verification.runner import Runner, Values
 
 
 def starting_values(runner: Runner) -> Values:
-    """Return the inputs, with random numbers for the likes of `torch.zeros`, which hide most faults."""
+    """Return the inputs, with random numbers in the place of constant tensors, which hide most faults."""
     values = dict(runner.values)
     generator = torch.Generator().manual_seed(runner.seed)
     for name, layout in runner.inputs.items():
@@ -45,28 +45,27 @@ def varied(
         tensor = tensor.nan_to_num(0, torch.inf, -torch.inf)
     if layout.role == "mask":
         return _other_mask(tensor, layout, axes)
-    if layout.role == "data" and tensor.is_floating_point() and not _holds_codes(tensor):
+    if layout.role == "data" and tensor.is_floating_point() and not _is_discrete(tensor):
         return _other_numbers(tensor, generator, high=seed % 2 == 0)
     if layout.role in ("positions", "segments"):
-        return borrowed(tensor, axes)
-    drawn = _other_codes(tensor, axes, generator)
+        return rolled(tensor, axes)
+    drawn = _other_discrete_values(tensor, axes, generator)
     usual = usual_port(layout.name)
     has_two_tokens = usual is not None and usual.role == "ids" and [*map(int, tensor.aminmax())] == [0, 1]
     if has_two_tokens and _vocabulary(runner) > 2:
-        drawn = (
-            tensor + 1
-        )  # Swapping two tokens may leave their counts, and so a pooled output, as they were.
+        # Swapping two tokens may leave their counts, and so a pooled output, as they were.
+        drawn = tensor + 1
     if layout.role == "labels":
-        return _sparing(tensor, drawn, tensor < 0, drawn < 0, tensor >= 0)
+        return _keeping_special(tensor, drawn, tensor < 0, drawn < 0, tensor >= 0)
     if layout.role == "ids" and (special := reserved.union(*runner.special_tokens.values())):
         pad = runner.special_tokens["pad"]
         is_fixed, is_special = _among(tensor, special - pad), _among(tensor, special)
-        return _sparing(tensor, drawn, is_fixed, _among(drawn, special), ~is_special)
+        return _keeping_special(tensor, drawn, is_fixed, _among(drawn, special), ~is_special)
     return drawn
 
 
 def _vocabulary(runner: Runner) -> int:
-    """Return how many ids every table of the model has."""
+    """Return the size of the model's smallest embedding table."""
     tables = (module for module in runner.model.modules() if isinstance(module, nn.Embedding))
     return min((table.num_embeddings for table in tables), default=0)
 
@@ -75,7 +74,7 @@ def _among(tensor: Tensor, tokens: frozenset[int]) -> Tensor:
     return torch.isin(tensor, torch.tensor(list(tokens), dtype=torch.long, device=tensor.device))
 
 
-def _sparing(
+def _keeping_special(
     tensor: Tensor, drawn: Tensor, is_fixed: Tensor, is_unfit: Tensor, is_ordinary: Tensor
 ) -> Tensor:
     """Leave ignored labels and special tokens where they are, and make no new ones."""
@@ -85,12 +84,12 @@ def _sparing(
     return torch.where(is_fixed, tensor, torch.where(is_unfit, other, drawn))
 
 
-def borrowed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Return `tensor` with its neighbours' values, which keeps any rule that a sample or a step obeys."""
+def rolled(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Give each sample or step its neighbour's values, which are sure to be valid inputs."""
     return tensor.roll([1] * len(axes), axes) if axes else tensor
 
 
-def _holds_codes(tensor: Tensor) -> bool:
+def _is_discrete(tensor: Tensor) -> bool:
     return torch.equal(tensor, tensor.round()) or not bool(tensor.sum(dtype=torch.float32).isfinite())
 
 
@@ -104,7 +103,7 @@ def _other_numbers(tensor: Tensor, generator: torch.Generator, high: bool) -> Te
     return torch.empty(tensor.shape, device="cpu").uniform_(start, end, generator=generator).to(tensor)
 
 
-def _other_codes(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def _other_discrete_values(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """Draw each value from its own column, since another column may have another vocabulary."""
     front = tuple(range(len(axes)))
     moved = tensor.movedim(axes, front)
@@ -121,7 +120,7 @@ def _other_codes(tensor: Tensor, axes: tuple[int, ...], generator: torch.Generat
 
 def _other_mask(mask: Tensor, layout: Layout, axes: tuple[int, ...]) -> Tensor:
     """Take the neighbour's mask. If all masks are alike, change the last step."""
-    other = borrowed(mask, axes).clone()
+    other = rolled(mask, axes).clone()
     steps = [at for at in layout.time or range(mask.ndim) if at not in axes and mask.shape[at] > 1]
     if steps and torch.equal(other, mask) and torch.equal(mask, mask.bool().to(mask.dtype)):
         last = other.select(steps[-1], -1)
@@ -141,7 +140,7 @@ def is_nearly_zero(parameter: Tensor) -> bool:
 
 
 def give_values(parameter: Tensor, generator: torch.Generator) -> None:
-    """Point `parameter` at small random values. Its own stay untouched, for `altered` to bring back."""
+    """Point `parameter` at small random values. `Runner.altered` restores the old ones."""
     fan_in = parameter[0].numel() if parameter.ndim > 1 else 1
     values = torch.randn(parameter.shape, generator=generator, device="cpu") * _SMALL / fan_in**0.5
     parameter.data = values.to(parameter.device, parameter.dtype)

@@ -15,11 +15,11 @@ from neuraltypes.running.random_state import RandomState
 from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.verification.blame import blame_for_difference
 from neuraltypes.verification.differences import InDouble, differences, first_place, occupied
-from neuraltypes.verification.perturbation import borrowed, varied
+from neuraltypes.verification.perturbation import rolled, varied
 from neuraltypes.verification.report import Result, Witness
 from neuraltypes.verification.runner import Refused, Runner, Values
 
-_ERRATIC = "how many random numbers the model draws depends on its inputs"
+_VARYING_DRAWS = "how many random numbers the model draws depends on its inputs"
 _UNREPEATABLE = "the model gives different outputs for the same inputs and seed"
 
 
@@ -41,11 +41,11 @@ class Trial:
     axes: Mapping[str, tuple[int, ...]]
     """For each input that changes, the axes along which its values are interchangeable."""
     spreads: Callable[[str, Tensor, Tensor], bool]
-    """Takes an input, where that changed and where an inner tensor did, and tells whether it is too far."""
+    """Tells whether a change has leaked, from the input's name, its changes and an activation's."""
     reserved: frozenset[int] = frozenset()
-    """Tokens that stay where they are, beside those that the model sets apart."""
+    """Tokens that must not be replaced, beside the model's special tokens."""
     excuse: Callable[[], bool] = lambda: False
-    """Tells whether a leak is one that no real input could show."""
+    """Tells whether a leak is harmless, because no real input could show it."""
     follow_up: Callable[[], Result | None] = lambda: None
     """A further experiment, for when the probes hold. It returns a failure, or `None`."""
 
@@ -80,7 +80,7 @@ class Search:
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether every probe has held, in a model that would have shown a leak."""
+        """Whether every probe has held, and the outputs do respond to the inputs."""
         return self.responsive and self.probed == sum(bool(probe.kept) for probe in self.trial.probes)
 
     def suspect(self) -> tuple[Probe, Values] | None:
@@ -113,7 +113,7 @@ class Search:
             except Refused:
                 continue
             if RandomState() != self._randomness:
-                raise Refused(_ERRATIC)
+                raise Refused(_VARYING_DRAWS)
         probe = self._narrowed(probe, replacements)
         if (found := self._moved(probe, replacements)) is None:
             raise Refused(_UNREPEATABLE)
@@ -135,7 +135,7 @@ class Search:
         return self._variants[name, seed]
 
     def _replacements(self, probe: Probe, seed: int) -> Iterator[Values]:
-        """Yield ever gentler changes, for a model that has rules about its inputs."""
+        """Yield ever smaller changes, for a model that rejects some inputs."""
         values, axes, layouts = self.trial.values, self.trial.axes, self.runner.inputs
         fresh = {name: self._varied(name, seed) for name in probe.changed}
         yield fresh
@@ -143,7 +143,7 @@ class Search:
         if 0 < len(data) < len(fresh):
             yield {name: fresh[name] for name in data}
         if data:
-            yield {name: borrowed(values[name], axes[name]) for name in data}
+            yield {name: rolled(values[name], axes[name]) for name in data}
         if len(data) > 1:
             yield {data[0]: fresh[data[0]]}
 
@@ -172,17 +172,17 @@ class Search:
             if name in self._signals and not self.responsive:
                 self.responsive = bool(differs.any())
             if name in probe.kept and (moved := differs & probe.kept[name].to(differs.device)).any():
-                self._require_fair(before, outputs[name])
+                self._rule_out_other_causes(before, outputs[name])
                 return name, moved
         return None
 
-    def _require_fair(self, before: Tensor, after: Tensor) -> None:
-        """Refuse a difference that the change itself may have brought about in a sound model."""
+    def _rule_out_other_causes(self, before: Tensor, after: Tensor) -> None:
+        """Raise `Refused` if a sound model could show this difference too, through randomness or a NaN."""
         randomness = RandomState()
         if self._randomness is None:
             self._rerun_baseline()
         if randomness != self._randomness:
-            raise Refused(_ERRATIC)
+            raise Refused(_VARYING_DRAWS)
         if _has_nan(after) and not _has_nan(before):  # Even a weight of zero passes a NaN on.
             raise Refused("the model returned NaN")
 

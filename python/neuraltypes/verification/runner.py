@@ -40,7 +40,7 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    """What `verify` was told, or did itself, that a check has to know."""
+    """The arguments of `verify` that the checks need."""
 
     generated: bool = False
     """Whether the inputs were made up."""
@@ -111,7 +111,7 @@ class Runner:
 
     @cached_property
     def special_tokens(self) -> dict[str, set[int]]:
-        """The ids that the model sets apart, by names such as `pad`."""
+        """The model's special token ids, by kinds such as `pad`."""
         modules = list(self.model.modules())
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         pad = {table.padding_idx for table in tables[:1] if table.padding_idx is not None}
@@ -121,7 +121,7 @@ class Runner:
         return found | {"pad": found.get("pad") or pad}
 
     def filler(self, port: Layout, tensor: Tensor, valid: Tensor) -> int | None:
-        """Return the padding token of a port or, for labels, the value that a loss ignores, if it shows."""
+        """Return the padding token of a port or the ignored value of labels, or `None` if it is unknown."""
         steps = port.by_step(tensor)
         if len(used := torch.unique(steps[~valid])) == 1 and (
             port.role == "ids" or (~valid).sum() > 1 or used < 0
@@ -269,7 +269,7 @@ class Runner:
 
     @contextmanager
     def altered(self, alter: Callable[[], object]) -> Iterator[None]:
-        """Keep, for the passes inside the block, what `alter` does to the model."""
+        """Call `alter`, which may change the model, and undo its changes after the block."""
         weights = [(weight, weight.data) for weight in self.model.parameters()]
         try:
             with copied_state(self.model, self.subject.call):

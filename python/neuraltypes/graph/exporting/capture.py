@@ -14,8 +14,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection, _patches
 from neuraltypes.checking.plan import Leaf
 from neuraltypes.graph.exporting.symbols import (
     Axis,
-    IntricacyLimit,
-    TooIntricate,
+    GuardLimit,
+    GuardTooLong,
     axes_of,
     is_fixed,
     tie_sizes,
@@ -31,7 +31,7 @@ from neuraltypes.types.axes import AxisKind
 from neuraltypes.types.formulas import Lookup, operands
 
 _BATCH = 2
-"""The least size that torch does not take for a constant."""
+"""The smallest size that torch.export does not treat as a constant."""
 _STEPS = 16
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
@@ -56,7 +56,7 @@ class Capture:
         undeclared = {
             (path, at): t.shape[at] for path, t, leaf in given if not leaf for at in range(1, t.ndim)
         }
-        with explaining_misfit(self.subject.function, traced), IntricacyLimit(undeclared):
+        with explaining_misfit(self.subject.function, traced), GuardLimit(undeclared):
             return self.subject.call(*traced.args, **traced.kwargs)
 
     def trace(self, forward: Callable[..., Any], names: list[str], inputs: Arguments) -> ExportedProgram:
@@ -69,7 +69,7 @@ class Capture:
             program = None
             try:
                 program = _export(root, inputs, free)
-            except TooIntricate as limit:
+            except GuardTooLong as limit:
                 given_up.update(limit.args)
             # A size that turned out to be fixed stays a symbol in torch's program, which trips up ONNX.
             still_free = {
@@ -118,7 +118,7 @@ class Capture:
 
 
 def _meant_to_be_fixed(tensor: Tensor, static: list[int], widths: set[int]) -> set[int]:
-    """Guess which axes of an undeclared tensor are not time: those of size 1, of an image, or of features."""
+    """Guess which fixed axes of an undeclared tensor need no warning: size 1, an image's, or features."""
     ones = {at for at in static if tensor.shape[at] == 1}
     if not tensor.is_floating_point():
         return ones
@@ -146,7 +146,7 @@ def _export(root: nn.Module, inputs: Arguments, free: dict[Tensor, set[int]]) ->
     for tensor, axes in free.items():
         shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
     with warnings.catch_warnings():
-        # `nn.LSTM` causes the first itself, and the stand-in the second. Neither does harm.
+        # Both are harmless: `nn.LSTM` causes the first, and `_stand_in` the second.
         warnings.filterwarnings("ignore", "The tensor attributes? self.*_flat_weights")
         warnings.filterwarnings("ignore", "Unable to find the path of the module")
         return torch.export.export(root, *inputs, dynamic_shapes=shapes, strict=False)
@@ -170,7 +170,7 @@ def capturing(model: Callable[..., Any], inputs: Any, input_types: Types | None)
     """Get `model` ready to be traced on `inputs`, or on generated ones, and afterwards put it back."""
     root = root_of(subject_of(model).call)
     with ExitStack() as stack:
-        stack.enter_context(copied_state(root))
+        stack.enter_context(copied_state(root, model))
         root.eval()
         subject = subject_of(model, input_types=input_types)  # What a model declares can depend on its mode.
         given = _generated(subject) if inputs is None else inputs

@@ -134,7 +134,7 @@ def _values(graph: Any) -> list[Any]:
 
 
 def _name_ports(graph: Any, ports: dict[Any, str]) -> None:
-    """torch's `output_names` make an invalid file if a weight or a step has the name too, as `add` may."""
+    """torch's `output_names` make an invalid file if a weight or a node has the name too, as `add` may."""
     wanted, others = set(ports.values()), [value for value in _values(graph) if value not in ports]
     taken = wanted | {value.name for value in others}
     for value in others:

@@ -63,7 +63,7 @@ def export(
 
 
 class _Program(ExportedProgram):
-    """Its module takes arguments by position or by name. torch's insists on the way of the example."""
+    """Its module takes arguments by position or by name. torch's takes them only as the example gave them."""
 
     _as_traced: Callable[..., Any]
 

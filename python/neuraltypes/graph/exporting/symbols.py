@@ -21,7 +21,7 @@ from neuraltypes.types.formulas import Lookup, evaluate
 from neuraltypes.types.shapes import Dim
 
 _MAX_OPERATIONS = 24
-"""The most arithmetic in one condition on undeclared sizes. Strides and pooling need less."""
+"""The most operations in one guard on undeclared sizes. Strides and pooling need fewer."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Axis:
     size: Any
     """An `int`, or a `SymInt` in a trace."""
     name: str | None
-    """What it shares with other axes, if anything."""
+    """The name that ties it to other axes, if any."""
 
 
 def axes_of(subject: Subject, arguments: Arguments) -> list[Axis]:
@@ -52,7 +52,7 @@ def axes_of(subject: Subject, arguments: Arguments) -> list[Axis]:
 
 
 def tie_sizes(subject: Subject, example: Arguments, traced: Arguments) -> None:
-    """Tell the tracer which sizes are equal, if they are in `example`. The checker sees to the rest."""
+    """Tell the tracer which sizes are equal, if they are in `example`. The checker reports any others."""
     for (size, wanted), (symbol, wanted_symbol) in zip(
         _equations(subject, example), _equations(subject, traced), strict=True
     ):
@@ -87,14 +87,14 @@ def is_fixed(size: Any) -> bool:
     return isinstance(size, int) or size.node.expr.is_number
 
 
-class TooIntricate(BaseException):
-    """Ends a trace, with the axes at fault as its arguments. A model's `except Exception` lets it through."""
+class GuardTooLong(BaseException):
+    """Ends a trace, with the axes at fault as its arguments. A model's `except Exception` cannot catch it."""
 
 
-class IntricacyLimit(TorchFunctionMode):
-    """Raises `TooIntricate` once the tracer's conditions on the sizes of these axes grow long.
+class GuardLimit(TorchFunctionMode):
+    """Raises `GuardTooLong` once the tracer's guards on the sizes of these axes grow long.
 
-    Cutting an image into padded windows, as Swin does, makes conditions that take minutes to simplify, and
+    Cutting an image into padded windows, as Swin does, makes guards that take minutes to simplify, and
     that most other sizes then fail. A size that nobody asked to be free is not worth that.
     """
 
@@ -111,6 +111,6 @@ class IntricacyLimit(TorchFunctionMode):
             for guard in self._guards[self._seen :]:
                 axes = [axis for axis, symbol in self._symbols.items() if guard.expr.has(symbol)]
                 if axes and guard.expr.count_ops() > _MAX_OPERATIONS:
-                    raise TooIntricate(*axes)
+                    raise GuardTooLong(*axes)
             self._seen = len(self._guards)
         return func(*args, **kwargs or {})

@@ -11,8 +11,8 @@ from neuraltypes.running.batches import with_samples
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, with_shorter_lengths
-from neuraltypes.verification.blame import Crossing, EachOperation, first_at_fault, watching
-from neuraltypes.verification.dependence import Blind, find_leak, separating_groups
+from neuraltypes.verification.blame import Crossing, EachOperation, first_at_fault, judging_calls
+from neuraltypes.verification.dependence import NothingToJudge, find_leak, separating_groups
 from neuraltypes.verification.differences import differences, occupied
 from neuraltypes.verification.equivalence import Pair, first_mismatch
 from neuraltypes.verification.probes import Probe, Trial
@@ -31,13 +31,20 @@ def batch_independence(runner: Runner, first: int | None = None) -> Result:
     groups = separating_groups(size)
     if first is not None:
         groups.insert(0, torch.arange(size, device="cpu") != first)
-    return find_leak(
+    result = find_leak(
         runner,
         partial(_trials, runner, groups),
         passed=f"every pair of {size} samples, in {len(groups)} passes",
         failed="{output} depends on another sample, {input}",
         by_gradients=True,
     )
+    at_fault = result.witness and dict(runner.model.named_modules()).get(result.witness.module)
+    if getattr(at_fault, "batch_first", None) is not False:
+        return result
+    note = "that layer takes time first: give it batch_first=True"
+    if runner.batch.assumed:
+        note += ", or if the inputs have time first too, say so in input_types"
+    return replace(result, notes=(*result.notes, note))
 
 
 def _trials(
@@ -45,7 +52,7 @@ def _trials(
 ) -> list[Trial]:
     for timeline in find_timelines(runner.inputs, values):
         steps = timeline.valid(values)
-        if steps is not None and (steps == steps[0]).all():  # That would hide a use of the longest.
+        if steps is not None and (steps == steps[0]).all():  # Equal lengths would hide `lengths.max()`.
             values, outputs = with_shorter_lengths(runner, timeline, values) or (values, outputs)
     layouts = runner.layouts(outputs)
     inputs = {name: layout for name, layout in runner.inputs.items() if layout.batch}
@@ -54,7 +61,7 @@ def _trials(
         axis = next((layout.batch[0] for layout in inputs.values()), 0)
         notes.append(f"no input declares a batch axis, so it was taken to be axis {axis}")
     if not batched:
-        raise Blind(f"no output has a batch axis of size {len(groups[0])}")
+        raise NothingToJudge(f"no output has a batch axis of size {len(groups[0])}")
     if left_out := [name for name, layout in layouts.items() if layout.shape and not layout.batch]:
         notes.append(f"no batch axis was found in {listing(left_out)}")
     pairwise = [name for name, layout in batched.items() if len(layout.batch) > 1 and layout.batch_is_guessed]
@@ -78,7 +85,7 @@ def _trials(
 
     def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
         rows = occupied(changed, inputs[source].batch[0])
-        return _left_its_samples(differs, rows.view(-1, inputs[source].rows_a_sample).any(1))
+        return _left_its_samples(differs, rows.view(-1, inputs[source].rows_per_sample).any(1))
 
     axes = {name: layout.batch for name, layout in inputs.items()}
     follow_up = partial(_dependence_on_the_row, runner, values, batched, valid, notes)
@@ -86,9 +93,9 @@ def _trials(
 
 
 def _pairs_by_accident(runner: Runner, values: Values, size: int) -> bool:
-    """Tell whether samples are paired only by broadcasting `(B, 1)` against `(B,)`, which is a classic slip.
+    """Tell whether samples are paired only by broadcasting `(B, 1)` against `(B,)`, which is a classic bug.
 
-    A similarity has a product of matrices, or spells out both axes.
+    An intended similarity uses a matrix product, or adds an axis to both operands.
     """
     by_accident: set[bool] = set()
 
@@ -105,7 +112,7 @@ def _pairs_by_accident(runner: Runner, values: Values, size: int) -> bool:
 def _dependence_on_the_row(
     runner: Runner, values: Values, batched: Mapping[str, Layout], valid: Values, notes: list[str]
 ) -> Result | None:
-    """Put one sample in every row. The batch has another size, so no state that is kept by row applies."""
+    """Put one sample in every row. The batch is one larger, so a stateful model cannot reuse its rows."""
     assert runner.batch
     lengths = [
         v.sum(1) for line in find_timelines(runner.inputs, values) if (v := line.valid(values)) is not None
@@ -137,7 +144,7 @@ def _dependence_on_the_row(
         rows = (inner.narrow(axis, 0, 1).expand_as(inner) for axis in axes)
         return bool(axes) and all(differences(first, inner, found.tolerance).any() for first in rows)
 
-    with found.precision(), watching(runner.model, varies) as call:
+    with found.precision(), judging_calls(runner.model, varies) as call:
         runner.run(alike)
     module, blame = first_at_fault(call)
     expected, actual = found.values

@@ -14,7 +14,7 @@ from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment
 from neuraltypes.verification.blame import blame_for_difference
-from neuraltypes.verification.dependence import expose
+from neuraltypes.verification.dependence import reveal_dependences
 from neuraltypes.verification.differences import differences
 from neuraltypes.verification.equivalence import Mismatch, Pair, first_mismatch
 from neuraltypes.verification.perturbation import starting_values
@@ -38,7 +38,7 @@ def cache_consistency(runner: Runner) -> Result:
 
     def prepare() -> None:
         runner.set_training(False)
-        expose(runner)
+        reveal_dependences(runner)
 
     with runner.altered(prepare):
         values = starting_values(runner)
@@ -86,7 +86,7 @@ class _Decoding:
 
     def _mismatch(self, cuts: list[int], notes: list[str]) -> Mismatch | None:
         """Attention takes a mask over the cached steps too, and a recurrence only over the new ones."""
-        has_mask = any(carrier.role == "mask" for carrier in self.timeline.carriers)
+        has_mask = any(marker.role == "mask" for marker in self.timeline.markers)
         found: dict[bool, Mismatch] = {}
         refusals = []
         for whole in (True, False) if has_mask else (False,):
@@ -112,7 +112,7 @@ class _Decoding:
         )
         stride, valid = max(round(size / max(frames, 1)), 1), self.timeline.valid(self.values)
         first = max(1, -(-self._prompt() // stride))
-        if valid is not None and any(carrier.role == "lengths" for carrier in self.timeline.carriers):
+        if valid is not None and any(marker.role == "lengths" for marker in self.timeline.markers):
             size = int(valid.sum(1).min())  # Few models take a length of zero.
         if (count := size // stride) <= first:
             return {}
@@ -141,7 +141,7 @@ class _Decoding:
         chunk = self.alignment.with_steps(self.values, self.timeline, torch.arange(start, end, device="cpu"))
         if self._masks_the_cache:
             so_far = self.alignment.with_steps(self.values, self.timeline, torch.arange(end, device="cpu"))
-            chunk |= {mask.name: so_far[mask.name] for mask in self.timeline.carriers if mask.role == "mask"}
+            chunk |= {mask.name: so_far[mask.name] for mask in self.timeline.markers if mask.role == "mask"}
         arguments = runner.arguments(chunk)
         if callable(step := runner.options.cache):
             result, state = step(*arguments.args, **arguments.kwargs, state=state)
@@ -169,7 +169,7 @@ class _Decoding:
             return True
         if any(port.name == name for port in self.timeline.ports):
             return True
-        is_cached = start > 0 and not self.timeline.is_decoders and bool(self._placeholders())
+        is_cached = start > 0 and not self.timeline.is_for_decoder and bool(self._placeholders())
         return usual.role != "labels" and not (is_cached and (usual.medium or name == "input_features"))
 
     def _placeholders(self) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, Steps, has_spread
-from neuraltypes.verification.dependence import Blind, find_leak
+from neuraltypes.verification.dependence import NothingToJudge, find_leak
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
@@ -69,7 +69,7 @@ def _trials(
             else f"{len(cuts)} of the {timeline.size - 1} cuts of {names}: {sample}"
         ] = None
     if not trials:
-        raise Blind("no output has a time axis with a step that comes before some input step")
+        raise NothingToJudge("no output has a time axis with a step that comes before some input step")
     return trials
 
 
@@ -105,9 +105,9 @@ def _trial(
         if (now := steps(cut)) is None:
             is_even = not (timeline.size % shape[axis] and shape[axis] % timeline.size)
             return cut * shape[axis] // timeline.size if is_even and steps(timeline.size - 1) is None else 0
-        if steps(1) == shape[axis]:  # Its length is its own affair, so no step lines up with the input's.
+        if steps(1) == shape[axis]:  # The length is fixed, so no step lines up with the input's.
             return 0
-        # A model that answers a single step pads its last frame, which is not finished until the next begins.
+        # A model with an output for a single step pads its last frame, so that frame is still incomplete.
         return min(now, (steps(cut + 1) or now) - 1) if steps(1) else now
 
     probes = []

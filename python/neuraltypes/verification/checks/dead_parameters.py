@@ -17,8 +17,8 @@ from neuraltypes.running.random_state import RandomState
 from neuraltypes.running.roles import is_bookkeeping
 from neuraltypes.running.text import listing
 from neuraltypes.signatures import signature_of
-from neuraltypes.verification.blame import Call, Crossing, calls_in_progress, watching
-from neuraltypes.verification.dependence import expose
+from neuraltypes.verification.blame import Call, Crossing, calls_in_progress, judging_calls
+from neuraltypes.verification.dependence import reveal_dependences
 from neuraltypes.verification.gradients import (
     Summary,
     backward_pass,
@@ -31,9 +31,9 @@ from neuraltypes.verification.report import Result, Witness
 from neuraltypes.verification.runner import Refused, Runner, Values
 
 _PATIENCE = 4
-"""How many passes in a row may find no more live parameters."""
+"""After this many passes in a row that find no further gradient, the remaining parameters are dead."""
 _TURNS = 8
-"""For how many passes in a row a model is watched that may take its layers in turn."""
+"""How many consecutive passes are made, in case a model uses other layers in each."""
 
 
 def dead_parameters(runner: Runner) -> Result:
@@ -77,10 +77,8 @@ def _verdict(runner: Runner, parameters: Values, first: Summary, notes: list[str
     waiting = [name for name in parameters if name not in live]
     aside = {name for name in waiting if runner.options.accepts("dead_parameters", name)}
     called = _called_modules(runner) if waiting else set()
-    if waiting and (
-        unasked := _not_asked_for(runner, [n for n in waiting if n not in reached], called, notes)
-    ):
-        aside |= unasked
+    if waiting and (unneeded := _unneeded(runner, [n for n in waiting if n not in reached], called, notes)):
+        aside |= unneeded
 
     # One pass proves a parameter live, but not dead: its branch may be for other inputs, or behind dropout
     # or a weight that starts at zero.
@@ -118,7 +116,7 @@ def _live_in_evaluation(runner: Runner, parameters: Values, dead: list[str]) -> 
 
 
 def _draws_beside_dropout(runner: Runner) -> bool:
-    with runner.altered(partial(expose, runner)), runner.afresh():
+    with runner.altered(partial(reveal_dependences, runner)), runner.afresh():
         randomness = RandomState()
         runner.forward(runner.values)
         return RandomState() != randomness
@@ -128,11 +126,11 @@ def _called_modules(runner: Runner, passes: int = 1) -> set[str]:
     with runner.afresh(), calls_in_progress(runner.model) as stack:
         for _ in range(passes):
             runner.forward(runner.values)
-    return {call.name for call in _as_they_return(stack[0])}
+    return {call.name for call in _in_return_order(stack[0])}
 
 
-def _not_asked_for(runner: Runner, names: list[str], called: set[str], notes: list[str]) -> set[str]:
-    """Return the parameters that the call had no reason to use, as in a tower that got no input."""
+def _unneeded(runner: Runner, names: list[str], called: set[str], notes: list[str]) -> set[str]:
+    """Return the parameters that this call need not use, such as a vision tower's when there is no image."""
     subject = runner.subject
     omitted = [name for name in runner.omitted if not is_bookkeeping(name)]
     is_whole = subject.call is runner.model or subject.function == getattr(runner.model, "forward", None)
@@ -245,13 +243,13 @@ def _blame(runner: Runner, owner: str) -> tuple[str, str]:
     def is_starved(crossing: Crossing) -> bool:
         return crossing.tensor.grad_fn is not None and crossing.key not in fed
 
-    with watching(runner.model, listen):
+    with judging_calls(runner.model, listen):
         backward_pass(runner, runner.values, trainable(runner))
-    with torch.enable_grad(), watching(runner.model, is_starved) as root:
+    with torch.enable_grad(), judging_calls(runner.model, is_starved) as root:
         runner.run(runner.values)
 
     own = Call(owner, runner.model.get_submodule(owner))
-    calls = list(itertools.dropwhile(lambda call: call.module is not own.module, _as_they_return(root)))
+    calls = list(itertools.dropwhile(lambda call: call.module is not own.module, _in_return_order(root)))
     if not calls and type(own.module).forward is not torch.nn.Module.forward:
         return owner, f"{own}, which is never called"
     for call in calls if calls and calls[0].bad_outputs else ():
@@ -260,5 +258,5 @@ def _blame(runner: Runner, owner: str) -> tuple[str, str]:
     return owner, str(own)
 
 
-def _as_they_return(call: Call) -> Iterator[Call]:
-    return itertools.chain(*map(_as_they_return, call.children), [call])
+def _in_return_order(call: Call) -> Iterator[Call]:
+    return itertools.chain(*map(_in_return_order, call.children), [call])

@@ -10,7 +10,7 @@ from neuraltypes.running.random_state import RandomState
 from neuraltypes.running.state_copy import copied_state
 from neuraltypes.verification.blame import blame_for_difference
 from neuraltypes.verification.differences import differences, first_place, rounding
-from neuraltypes.verification.equivalence import told_apart
+from neuraltypes.verification.equivalence import distinct_texts
 from neuraltypes.verification.perturbation import starting_values
 from neuraltypes.verification.report import Result, Witness, place
 from neuraltypes.verification.runner import Runner, Values
@@ -86,5 +86,5 @@ def _difference(
         differs = differences(before, after, tolerance)
         if differs.any() and (differs := differs & ~(before.isnan() & after.isnan())).any():
             index = first_place(differs)
-            return name, index, told_apart(before[index].item(), after[index].item())
+            return name, index, distinct_texts(before[index].item(), after[index].item())
     return None

@@ -13,8 +13,8 @@ from neuraltypes.verification.blame import (
     Crossing,
     EachOperation,
     first_at_fault,
+    judging_calls,
     nodes_behind,
-    watching,
 )
 from neuraltypes.verification.differences import first_place
 from neuraltypes.verification.gradients import (
@@ -88,7 +88,7 @@ def _bad_output(runner: Runner, name: str, tensor: Tensor) -> Result:
         inner = crossing.tensor.detach()
         return not (is_finite(inner) or (_is_mask(inner) and (inner == 0).any()))
 
-    with watching(runner.model, is_bad) as call:
+    with judging_calls(runner.model, is_bad) as call:
         runner.run(runner.values)
     module, blame = first_at_fault(call)
     index = first_place(~tensor.isfinite())
@@ -119,7 +119,7 @@ def _bad_gradients(runner: Runner, values: Values, leaves: Values, bad: list[str
 
     with (
         torch.enable_grad(),
-        watching(runner.model, lambda crossing: claim([crossing.tensor], crossing.source)) as root,
+        judging_calls(runner.model, lambda crossing: claim([crossing.tensor], crossing.source)) as root,
         runner.running(values) as outputs,
     ):
         claim((slot.tensor for slot in outputs.values()), root)

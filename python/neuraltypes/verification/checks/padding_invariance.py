@@ -13,7 +13,7 @@ from neuraltypes.running.tensor_layouts import Layout, Slot
 from neuraltypes.running.text import counted, listing
 from neuraltypes.verification.alignment import Alignment, Steps, has_spread, with_shorter_lengths
 from neuraltypes.verification.blame import blame_for_difference
-from neuraltypes.verification.dependence import Blind, find_leak
+from neuraltypes.verification.dependence import NothingToJudge, find_leak
 from neuraltypes.verification.differences import differences, occupied
 from neuraltypes.verification.equivalence import Mismatch, Pair, first_mismatch
 from neuraltypes.verification.probes import Probe, Trial
@@ -23,18 +23,18 @@ from neuraltypes.verification.timelines import Timeline, find_timelines, is_padd
 
 
 def padding_invariance(runner: Runner) -> Result:
-    timelines = [line for line in find_timelines(runner.inputs, runner.values) if line.carriers]
+    timelines = [line for line in find_timelines(runner.inputs, runner.values) if line.markers]
     if not timelines:
         return Result("skipped", _why_not(runner))
-    carriers = listing([carrier.name for timeline in timelines for carrier in timeline.carriers])
+    markers = listing([marker.name for timeline in timelines for marker in timeline.markers])
     run = partial(
         find_leak,
         runner,
-        passed=f"the padding that {carriers} marks: its values and its amount",
+        passed=f"the padding that {markers} marks: its values and its amount",
         failed="{output} depends on padding, {input}",
     )
     result = run(partial(_trials, runner))
-    masks = [carrier.name for line in timelines for carrier in line.carriers if carrier.role == "mask"]
+    masks = [marker.name for line in timelines for marker in line.markers if marker.role == "mask"]
     is_by_values = result.witness is not None and result.witness.input_index is not None
     if is_by_values and masks and run(partial(_inverted, runner, masks)).status == "passed":
         note = f"it passes with {listing(masks)} inverted, so the model reads that the other way round"
@@ -80,7 +80,7 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
                 is_repeat = padded is not values and not given.all() and not padding.has_stride
                 trials.append(replace(trial, follow_up=lambda: None) if is_repeat else trial)
     if not trials:
-        raise Blind("no output has steps that are known to be valid for a sample with padding")
+        raise NothingToJudge("no output has steps that are known to be valid for a sample with padding")
     return trials
 
 
@@ -128,7 +128,9 @@ def _trials_by_choice(
 
     axes = dict.fromkeys(padding, (0, 1, 2))
     probes = _probes(padding, kept)
-    second = Trial(values, outputs, probes, axes, spreads, first.reserved, lambda: uniform.needs_the_token)
+    second = Trial(
+        values, outputs, probes, axes, spreads, first.reserved, lambda: uniform.needs_padding_token
+    )
     # A choice may have no valid step at all, and then the others need not have any padding.
     return [second] if uniform.valid.all() else [first, second]
 
@@ -150,7 +152,7 @@ class _Padding:
     outputs: Mapping[str, Slot]
     is_made_up: bool
     notes: list[str]
-    needs_the_token: bool = False
+    needs_padding_token: bool = False
     """Whether the model has been found to know its padding by the padding token."""
 
     def __post_init__(self) -> None:
@@ -172,7 +174,7 @@ class _Padding:
             {name: (*port.batch, *port.time) for name, port in self.ports.items()},
             self._spreads,
             frozenset(token for port in self.ports.values() for token in self._end_token(port)),
-            self._goes_by_the_token,
+            self._relies_on_padding_token,
             self._dependence_on_the_amount,
         )
 
@@ -202,9 +204,9 @@ class _Padding:
         return kept
 
     def _labels_in_the_padding(self) -> str | None:
-        """Return labels that tie a loss to the padding through no fault of the model or of its user."""
+        """Return the name of labels that make even a sound loss depend on the padding, if there are any."""
         for port in (*self.timeline.ports, *self.timeline.companions):
-            if port.role != "labels" or any(is_named_for(c.name, port.name) for c in self.timeline.carriers):
+            if port.role != "labels" or any(is_named_for(c.name, port.name) for c in self.timeline.markers):
                 continue
             if not is_padded_at_the_end(self.valid):  # The first label is predicted from the last padding.
                 return port.name
@@ -234,7 +236,7 @@ class _Padding:
         known = *self.steps.values(), self.valid
         return has_spread(differs, port, changed, {steps.shape[1]: steps[samples].all(0) for steps in known})
 
-    def _goes_by_the_token(self) -> bool:
+    def _relies_on_padding_token(self) -> bool:
         """A model may know its padding by the padding token. It is sound if any amount of that will do."""
         for name, port in self.ports.items():
             if port.role != "ids" or len(torch.unique(port.by_step(self.values[name])[~self.valid])) != 1:
@@ -244,7 +246,7 @@ class _Padding:
                 return False
         except Refused:
             return False
-        self.needs_the_token = True
+        self.needs_padding_token = True
         self.notes.append(
             f"the model needs the padding of {listing([*self.ports])} to hold the padding token"
         )
@@ -340,4 +342,4 @@ class _Padding:
 
 
 def _is_unpadded(timeline: Timeline | None) -> bool:
-    return timeline is not None and not timeline.carriers
+    return timeline is not None and not timeline.markers

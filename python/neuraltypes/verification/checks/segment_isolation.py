@@ -11,7 +11,7 @@ from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
 from neuraltypes.verification.alignment import Alignment, has_spread
 from neuraltypes.verification.blame import EachOperation
-from neuraltypes.verification.dependence import Blind, find_leak, separating_groups
+from neuraltypes.verification.dependence import NothingToJudge, find_leak, separating_groups
 from neuraltypes.verification.differences import occupied
 from neuraltypes.verification.probes import Probe, Trial
 from neuraltypes.verification.report import Result
@@ -91,7 +91,7 @@ def _trials(runner: Runner, values: Values, outputs: Mapping[str, Slot], notes: 
         if (trial := _trial(alignment, timeline, found[1], values, outputs))
     ]
     if not trials:
-        raise Blind("no output has a step for each step of the packed sequence")
+        raise NothingToJudge("no output has a step for each step of the packed sequence")
     return trials
 
 
