@@ -4,14 +4,16 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from neuraltypes.checking.declarations.guards import Guards
 from neuraltypes.checking.declarations.properties import Attribute, Lesson, freeze, learn
 from neuraltypes.checking.plan import ABSENT, Plan
 from neuraltypes.checking.typing_mixin import Typing
 from neuraltypes.torch_internals.dynamo_frames import never_compiled, not_compiled_itself
 from neuraltypes.types.exceptions import NeuralTypeError
+
+if TYPE_CHECKING:
+    from neuraltypes.checking.declarations.guards import Guards
 
 _MAX_PLANS = 2048
 _MAX_CLASSES = 4096

@@ -19,7 +19,6 @@ import torch
 
 from neuraltypes.checking import switches, tags
 from neuraltypes.checking.checksums import Allowance
-from neuraltypes.checking.declarations.traced_properties import traced_sides
 from neuraltypes.checking.faults import Fault
 from neuraltypes.checking.messages import Side
 from neuraltypes.checking.plan import (
@@ -124,6 +123,8 @@ def call_of(tracer: Tracer, token: Variable | None) -> Call | None:
 
 
 def _enter(tracer: Tracer, token: Variable) -> None:
+    from neuraltypes.checking.declarations.traced_properties import traced_sides  # Only Dynamo needs it.
+
     python_call, args, *kwargs = tracer.unpack(token)
     call = Call(tracer.real(python_call).site, token, tracer.flag(switches.checks, "on"))
     if not (call.is_checked or call.site.tells_sizes):

@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,8 +26,7 @@ class Lookup:
     """Takes the values of `arguments`, in that order."""
 
 
-@dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     """One of the `OPERATORS`, with its operands."""
 
     symbol: str

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from neuraltypes.checking.declarations.dry_run import DryRun, Opaque
-from neuraltypes.checking.declarations.guards import Guards
 from neuraltypes.checking.plan import ABSENT, MAX_DEPTH
 from neuraltypes.types.exceptions import NeuralTypeError
 from neuraltypes.types.neural_type import NeuralType
+
+if TYPE_CHECKING:  # They are imported when first needed. A program with only annotations never needs them.
+    from neuraltypes.checking.declarations.dry_run import DryRun
+    from neuraltypes.checking.declarations.guards import Guards
 
 type Declared = tuple[tuple[str, NeuralType, int], ...]
 """A dict of types, frozen: the name, the type and the depth of lists of each port."""
@@ -63,6 +65,9 @@ def learn(instance: Any, sources: Sequence[Any], declared: Sequence[Any]) -> Les
             side that is not to be learnt.
         declared: What each side has just evaluated to. A dry run that gives anything else is not believed.
     """
+    from neuraltypes.checking.declarations.dry_run import DryRun
+    from neuraltypes.checking.declarations.guards import Guards
+
     with closing(DryRun(instance)) as run:
         sides: list[Any] = []
         for source, types in zip(sources, declared, strict=True):
@@ -78,6 +83,8 @@ def learn(instance: Any, sources: Sequence[Any], declared: Sequence[Any]) -> Les
 
 def _confirmed(run: DryRun, source: Any, types: Any) -> Any:
     """Return a private copy of `types` if a dry run of `source` gives the same, or else `ABSENT`."""
+    from neuraltypes.checking.declarations.dry_run import Opaque
+
     with suppress(Opaque, NeuralTypeError):
         found = run.evaluate(source.value if type(source) is Attribute else source)
         if freeze(found) == freeze(types):
