@@ -157,16 +157,20 @@ def _passed_through(old: Tag | None, new: Tag) -> Tag:
     return old._replace(counts=False, neural_type=(new if new.stamp == UNKNOWN else old).neural_type)
 
 
+# Writes that do not move the version
+
+
 def _expire_tags(tensor: Tensor, until: int) -> None:
-    """Make the tags stale of all tensors that share this one's memory, as its views and `detach()` do."""
+    """Expire the tags of all tensors that share this one's storage, such as its views."""
     if (storage := storage_of(tensor)) is not None and until > getattr(storage, _STALE_UNTIL, 0):
         setattr(storage, _STALE_UNTIL, until)
 
 
 def _before_collective(tensor: Tensor) -> None:
+    """Treat the write as any change in place, which leaves only a `neural_type` that is no `NeuralType`."""
     _expire_tags(tensor, clock[0])
     if isinstance(getattr(vars(tensor).get(KEY), "neural_type", None), NeuralType):
-        del vars(tensor)[KEY]
+        vars(tensor).pop(KEY, None)
 
 
 on_collectives(_before_collective)
