@@ -149,6 +149,21 @@ def test_a_finding_is_withdrawn_when_other_sizes_show_that_it_came_by_chance():
 
 
 @sound
+def heads_that_the_loop_picks():
+    heads, tasks = nn.ModuleList(layers(3)), iter([0, 1, 0, 1])
+    train(heads, steps=4, loss=lambda heads: heads[next(tasks)](torch.rand(2, 4)).sum())
+
+
+@sound
+def a_criterion_in_evaluation_mode_that_calls_the_model():
+    class Criterion(nn.Module):
+        def forward(self, model):
+            return loss_of(model)
+
+    train(nn.Sequential(mlp(), nn.Dropout()), loss=Criterion().eval())
+
+
+@sound
 def saliency_with_no_optimizer():
     model = mlp()
     for _ in range(4):

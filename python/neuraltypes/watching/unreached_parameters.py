@@ -35,7 +35,7 @@ _UNUSED = Cause(
 class _Case:
     suspect: Suspect
     family: str | None
-    """If its module was never called, its name without numbers, which it shares with the other experts."""
+    """If its module was never called, what it has in common with its counterparts in other experts."""
     is_zero: bool
     """Whether it has a gradient of zeros, and not none."""
     steps: int
@@ -88,7 +88,7 @@ class UnreachedParameters:
             key, owner = id(parameter), owners.get(id(parameter))
             is_flat = key in step.flattened and sizes.get(key) == 0
             if not cleared and not is_flat and (key in step.reached or parameter.grad is not None):
-                self._mark_reached(key, owner)
+                self._mark_reached(parameter, owner)
             elif key in self._reached:
                 self.is_selective |= step.backward_passes > 0
             else:
@@ -124,7 +124,7 @@ class UnreachedParameters:
             self._updated_by_hand.add(branch)
         self.cases[id(parameter)] = _Case(
             described,
-            family=_family(owner) if owner and described.cause is _NEVER_CALLED else None,
+            family=_family(parameter, owner) if described.cause in (_NEVER_CALLED, _ELSEWHERE) else None,
             is_zero=parameter.grad is not None,
             steps=before.steps + 1 if before else 1,
             branch=branch,
@@ -141,17 +141,16 @@ class UnreachedParameters:
         with suppress(IndexError):  # The program may have taken parameters out.
             for number, position in self.awaited.get(id(optimizer), ()):
                 if (parameter := groups[number]["params"][position]).grad is not None:
-                    self._mark_reached(id(parameter), None)
+                    self._mark_reached(parameter, None)
         if len(self.cases) != count:
             self._await(optimizer)
 
-    def _mark_reached(self, key: int, owner: Owner | None) -> None:
-        if key not in self._reached:
+    def _mark_reached(self, parameter: Tensor, owner: Owner | None) -> None:
+        if (key := id(parameter)) not in self._reached:
             self._reached.add(key)
             self.is_selective |= self.cases.pop(key, None) is not None
-            if owner:
-                self._families.add(_family(owner))
-                self._uses_training_mode |= owner.module.training
+            self._families |= {_family(parameter, owner), _family(parameter, None)}
+            self._uses_training_mode |= owner is not None and owner.module.training
 
     def suspects(self, is_long_run: bool) -> Iterator[Suspect]:
         """Yield the suspects. In a short run, an expert or a dropped layer may not have had its turn."""
@@ -176,8 +175,10 @@ class UnreachedParameters:
         return bool(self.cases) and not self._reached
 
 
-def _family(owner: Owner) -> str:
+def _family(parameter: Tensor, owner: Owner | None) -> str:
     """Return what a parameter has in common with its counterparts in the other experts, heads or layers."""
+    if owner is None:  # The loop itself may pick a module, which then belongs to no model that has run.
+        return str(parameter.shape)
     return f"{owner.model} {type(owner.module).__name__} {re.sub(r'[^.]+(?=\.)', '*', owner.name)}"
 
 

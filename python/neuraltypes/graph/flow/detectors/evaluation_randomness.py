@@ -50,6 +50,8 @@ def at_dropout(operation: Operation, result: Flow, monitor: Monitor) -> None:
         if inner is not None:
             if any(inner is each for each in module.modules()):
                 return  # It was put back into training mode on purpose, as for Monte Carlo dropout.
+            if torch.is_grad_enabled() and any(each.requires_grad for each in inner.parameters()):
+                return  # A frozen loss or sampler is calling the model that is being trained.
             hint = (
                 f"eval() misses this {type(inner).__name__}: keep it as an attribute or in an nn.ModuleList"
             )
