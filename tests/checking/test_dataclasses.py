@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import pickle
 from dataclasses import InitVar, dataclass, field
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 import pytest
 from probes import FAIL, PASS, assert_verdict, rejection, tagged
@@ -95,3 +95,22 @@ def test_a_constructor_of_its_own_keeps_its_own_annotations():
 
     assert_verdict(PASS, Stacked, [zeros(2)])
     assert_verdict(FAIL, Stacked, zeros(2, 2))
+
+
+def test_an_inherited_field_has_the_argument_that_its_generic_base_was_given():
+    T = TypeVar("T")
+
+    @dataclass
+    class Box(Generic[T]):
+        first: T
+
+    @dataclass
+    class Pair(Box[Annotated[Tensor, spec("2")]], Generic[T]):
+        second: T
+
+    @typecheck
+    def take(pair: Pair[Annotated[Tensor, spec("3")]]): ...
+
+    assert_verdict(PASS, take, Pair(zeros(2), zeros(3)))
+    assert_verdict(FAIL, take, Pair(zeros(3), zeros(3)))
+    assert_verdict(FAIL, take, Pair(zeros(2), zeros(2)))

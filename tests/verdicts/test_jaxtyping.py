@@ -3,7 +3,7 @@
 import random
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import jaxtyping
 import numpy as np
@@ -183,3 +183,19 @@ def test_an_annotation_of_jaxtyping_0_2_may_take_any_array():
     assert_verdict(PASS, function, np.zeros((2, 3)))
     assert_verdict(FAIL, function, torch.zeros(2))
     assert_verdict(FAIL, function, torch.zeros(2, 3, dtype=torch.int64))
+
+
+def test_an_element_type_adds_a_meaning_to_the_shape_and_dtype():
+    @typecheck
+    def head(x: Float[Tensor, "b d"], y) -> Annotated[Float[Tensor, "b 3"], LogitsType]:
+        return y
+
+    assert_verdict(PASS, head, zeros(2, 5), zeros(2, 3))
+    assert_verdict(FAIL, head, zeros(2, 5), zeros(4, 3))
+    assert_verdict(FAIL, head, zeros(2, 5), zeros(2, 3, dtype=torch.long))
+
+    @typecheck
+    def logits() -> Annotated[Float[Tensor, "b 3"], LogitsType]:
+        return zeros(2, 3)
+
+    assert tag_of(logits()).elements_type == LogitsType()

@@ -109,10 +109,17 @@ def _read_if_declaring(annotation: Any, context: Context) -> Node | None:
 
 def annotations_of(cls: type, context: Context) -> dict[str, tuple[Any, Context]]:
     """Return the annotations of a class and its bases, each with the context that it was written in."""
+    bound = {cls: context}  # A generic base has the arguments that its subclass wrote, as in `Box[Tensor]`.
+    for subclass in cls.__mro__:
+        for base in vars(subclass).get("__orig_bases__", ()):
+            if (generic := get_origin(base)) and generic not in bound:
+                bound[generic] = _bind(
+                    generic, get_args(base), bound.get(subclass, context).in_module_of(subclass)
+                )
     found: dict[str, tuple[Any, Context]] = {}
     for base in reversed(cls.__mro__[:-1]):
         if written := records.assigned_types(base) | get_annotations(base, format=Format.FORWARDREF):
-            inside = context.in_module_of(base)
+            inside = bound.get(base, context).in_module_of(base)
             found |= {name: (annotation, inside) for name, annotation in written.items()}
     return found
 
@@ -272,7 +279,11 @@ def _read_union(arguments: tuple[Any, ...], context: Context) -> Node | None:
 
 def _read_class(cls: type, arguments: tuple[Any, ...], context: Context) -> Node | None:
     if is_from_jaxtyping(cls):
-        return None if context.declared else read_jaxtyping(cls)
+        if context.declared is None:
+            return read_jaxtyping(cls)
+        # In `Annotated[Float[Tensor, "b v"], LogitsType]`, the element type adds to jaxtyping's shape.
+        elements = context.declared.elements_type
+        return read_jaxtyping(cls, elements) if context.declared == spec("...", elements) else None
     is_array = hasattr(cls, "shape") and hasattr(cls, "dtype")
     if is_array and context.declared:
         return None
