@@ -1,16 +1,14 @@
 // Tells the compiler which way an ordinary call goes, so that its code is one run of cache lines.
+//
+// A hint applies to each part of a condition, which only a macro can arrange. So `USUALLY` suits `a && b`,
+// and `RARELY` suits `a || b`. Plain `__builtin_expect` claims only 90%, and after thirty such hints the
+// ordinary path would itself count as rare.
 #pragma once
 
-namespace neuraltypes {
-
-[[gnu::always_inline]] inline bool rarely(bool condition) {
 #ifdef __GNUC__
-  return __builtin_expect(condition, false);
+#define USUALLY(...) __builtin_expect_with_probability(static_cast<bool>(__VA_ARGS__), true, 0.999)
+#define RARELY(...) __builtin_expect_with_probability(static_cast<bool>(__VA_ARGS__), false, 0.999)
 #else
-  return condition;
+#define USUALLY(...) static_cast<bool>(__VA_ARGS__)
+#define RARELY(...) static_cast<bool>(__VA_ARGS__)
 #endif
-}
-
-[[gnu::always_inline]] inline bool usually(bool condition) { return !rarely(!condition); }
-
-}  // namespace neuraltypes

@@ -14,7 +14,9 @@ class Call {
   Walk& walk() { return walk_; }
 
   // Also tags the result, if it passes.
-  bool result_passes(PyObject* result) { return !held_.plan->checks_outputs || walk_.outputs_pass(result); }
+  bool result_passes(PyObject* result) {
+    return RARELY(!held_.plan->checks_outputs) || walk_.outputs_pass(result);
+  }
 
   // Returns the `Pending` of `checking/calls.py` that carries on from here, and has the last word.
   [[gnu::noinline, gnu::cold]] py::object in_python() const {

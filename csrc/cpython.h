@@ -3,13 +3,18 @@
 
 #include <pybind11/pybind11.h>
 
+#include "branches.h"
+
 namespace neuraltypes {
 
 namespace py = pybind11;
 
+// Throws the exception that Python has set. A `throw` in each caller would lengthen the code around it.
+[[noreturn, gnu::noinline, gnu::cold]] inline void throw_python_error() { throw py::error_already_set(); }
+
 // Takes over a new reference, and throws if the call that should have made it failed.
 inline py::object owned(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
+  if (result == nullptr) throw_python_error();
   return py::reinterpret_steal<py::object>(result);
 }
 
@@ -18,11 +23,19 @@ inline py::object held(PyObject* borrowed) { return py::reinterpret_borrow<py::o
 // Throws if `status` is the negative number with which a call reports an exception.
 template <typename Number>
 Number checked(Number status) {
-  if (status < 0) throw py::error_already_set();
+  if (status < 0) throw_python_error();
   return status;
 }
 
 inline py::object interned(const char* text) { return owned(PyUnicode_InternFromString(text)); }
+
+// Reads an int that fits in 64 bits. Most are small enough to be read without a call.
+inline int64_t as_int64(PyObject* number) {
+  const auto* integer = reinterpret_cast<PyLongObject*>(number);
+  return USUALLY(PyLong_CheckExact(number) && PyUnstable_Long_IsCompact(integer))
+             ? PyUnstable_Long_CompactValue(integer)
+             : py::handle(number).cast<int64_t>();
+}
 
 inline PyTypeObject* as_type(py::handle cls) { return reinterpret_cast<PyTypeObject*>(cls.ptr()); }
 
@@ -72,7 +85,7 @@ inline unsigned assigned_class_version(PyTypeObject* cls) {
 // Does what `object.__getattribute__` does, but returns a null object where that would raise AttributeError.
 inline py::object ordinary_attribute(PyObject* object, PyObject* name) {
   PyObject* found = _PyObject_GenericGetAttrWithDict(object, name, nullptr, /*suppress=*/1);
-  if (found == nullptr && PyErr_Occurred()) throw py::error_already_set();
+  if (found == nullptr && PyErr_Occurred()) throw_python_error();
   return py::reinterpret_steal<py::object>(found);
 }
 
@@ -110,7 +123,8 @@ struct Arguments {
     if (position < positional) return values[position];
     // Callers tend to give keywords in the order of the signature.
     const Py_ssize_t guess = position - positional;
-    return guess < keywords() && name(guess) == wanted ? keyword(guess) : names ? search(wanted) : nullptr;
+    if (USUALLY(guess < keywords() && name(guess) == wanted)) return keyword(guess);
+    return names ? search(wanted) : nullptr;
   }
 
   // `wanted` is interned, so no other interned string can equal it.
@@ -146,7 +160,7 @@ struct Arguments {
 
 // Runs the body of a function that CPython calls directly, turning C++ exceptions into Python's.
 template <typename Body>
-[[gnu::always_inline]] inline PyObject* from_python(Body body) {
+PyObject* from_python(Body body) {
   try {
     return body();
   } catch (py::error_already_set& error) {
@@ -162,7 +176,7 @@ template <typename Body>
 // Raises RecursionError if the C stack is nearly used up. CPython keeps a margin, but a deep nest can outgrow
 // it.
 inline void require_stack() {
-  if (Py_EnterRecursiveCall(" while checking a nested value")) throw py::error_already_set();
+  if (Py_EnterRecursiveCall(" while checking a nested value")) throw_python_error();
   Py_LeaveRecursiveCall();
 }
 

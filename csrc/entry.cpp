@@ -48,12 +48,11 @@ Entry& as_entry(PyObject* self) { return *reinterpret_cast<Entry*>(self); }
 // Makes the call and checks its result, or returns `otherwise()` if the arguments do not pass.
 // `finish(call, result)` takes over if the result does not.
 template <typename Otherwise, typename Finish>
-[[gnu::always_inline]] inline PyObject* checked_call(const Entry& entry, const Arguments& arguments,
-                                                     Otherwise otherwise, Finish finish) {
+PyObject* checked_call(const Entry& entry, const Arguments& arguments, Otherwise otherwise, Finish finish) {
   Call call(entry.site, entry.target->plans.find(arguments), arguments);
-  if (rarely(!call.walk().inputs_pass())) return otherwise();
+  if (RARELY(!call.walk().inputs_pass())) return otherwise();
   auto result = py::reinterpret_steal<py::object>(arguments.pass_to(entry.target->function));
-  if (rarely(result && !call.result_passes(result.ptr()))) finish(call, result);
+  if (USUALLY(result) && RARELY(!call.result_passes(result.ptr()))) finish(call, result);
   return result.release().ptr();
 }
 
@@ -68,7 +67,7 @@ void finish_in_python(const Call& call, py::handle result) { call.in_python().at
   return arguments.pass_to(python_call);
 }
 
-PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+[[gnu::flatten]] PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
   return from_python([&] {
     Entry& entry = as_entry(self);
     const Arguments arguments{values, count, names};
@@ -128,41 +127,40 @@ PyObject* entry_cell_of(PyObject* wrapper) {
 }
 
 bool is_entry_call(PyObject* object) {
-  return object && PyCFunction_CheckExact(object) && PyCFunction_GET_FUNCTION(object) == as_method(call);
-}
-
-// It is no lambda, so that it can lie on one page with the rest of an ordinary call's code.
-[[gnu::hot]] PyObject* check_on_route(PyObject* wrapper, const Entry& entry, const Arguments& arguments) {
-  const auto in_frame = [&] {
-    return interpret(wrapper, arguments.values, static_cast<size_t>(arguments.positional), arguments.names);
-  };
-  return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
-    finish_without_frame(wrapper, call, result);
-  });
+  return USUALLY(object && PyCFunction_CheckExact(object) &&
+                 PyCFunction_GET_FUNCTION(object) == as_method(call));
 }
 
 // Python has not bound these arguments. If they do not fit the signature, then either the walk refuses them
 // and the wrapper raises Python's own error, or it passes them and the function raises the same one.
-[[gnu::hot]] PyObject* routed_call(PyObject* wrapper, PyObject* const* values, size_t count,
-                                   PyObject* names) {
+//
+// All of an ordinary call is inlined here, and starts a page: with cold caches each page costs about 60 ns.
+// `flatten` stops at a function that is `always_inline`, so all below such a function must be so too.
+[[gnu::hot, gnu::flatten, gnu::aligned(4096)]] PyObject* routed_call(PyObject* wrapper,
+                                                                     PyObject* const* values, size_t count,
+                                                                     PyObject* names) {
   const auto in_frame = [&] { return interpret(wrapper, values, count, names); };
   Trail& trail = trail_of(wrapper);
   trail.follow();
   runtime->prefetch_shared();
   PyObject* cell = entry_cell_of(wrapper);
   const py::object method = held(PyCell_GET(cell));  // A reloader may put something else in the cell.
-  if (rarely(!is_entry_call(method.ptr()) || frames_are_intercepted())) return in_frame();
+  if (RARELY(!is_entry_call(method.ptr()) || frames_are_intercepted())) return in_frame();
   const Entry& entry = as_entry(PyCFunction_GET_SELF(method.ptr()));
   const Arguments arguments{values, PyVectorcall_NARGS(count), names};
-  if (rarely(entry.target == nullptr || (entry.target->is_method && arguments.positional == 0)))
-    return in_frame();
-  if (rarely(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
-  if (rarely(!runtime->is_on(runtime->unobserved))) return in_frame();
+  if (RARELY(entry.target == nullptr)) return in_frame();
+  if (RARELY(arguments.positional == 0) && entry.target->is_method) return in_frame();
+  if (RARELY(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
+  if (RARELY(!runtime->is_on(runtime->unobserved))) return in_frame();
   const Target& target = *entry.target;
   const auto& [owner, plan] = target.plans.latest();
   const Port* ports = plan ? plan->inputs.first : nullptr;
   trail = {{cell, method.ptr(), &entry.target, &target, target.function.ptr(), owner.ptr(), plan, ports}};
-  return from_python([&] { return check_on_route(wrapper, entry, arguments); });
+  return from_python([&] {
+    return checked_call(entry, arguments, in_frame, [wrapper](const Call& call, py::handle result) {
+      finish_without_frame(wrapper, call, result);
+    });
+  });
 }
 
 PyObject* reduce(PyObject* self, PyObject*) {
@@ -177,7 +175,7 @@ PyObject* create(PyTypeObject* cls, PyObject* args, PyObject*) {
   return self;
 }
 
-int traverse(PyObject* self, visitproc visit, void* arg) {
+int traverse_entry(PyObject* self, visitproc visit, void* arg) {
   const Entry& entry = as_entry(self);
   Py_VISIT(Py_TYPE(self));
   Py_VISIT(entry.site);
@@ -187,14 +185,14 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   return entry.target->plans.traverse(visit, arg);
 }
 
-void destroy(PyObject* self) {
+void destroy_entry(PyObject* self) {
   PyObject_GC_UnTrack(self);
   delete as_entry(self).target;
   Py_XDECREF(as_entry(self).site);
   free_instance(self);
 }
 
-PyMethodDef methods[] = {
+PyMethodDef entry_methods[] = {
     {"call", as_method(call), METH_FASTCALL | METH_KEYWORDS,
      "call($self, /, *args, **kwargs)\n--\n\nCheck a call of the site's function, and make it."},
     {"begin", as_method(begin), METH_FASTCALL | METH_KEYWORDS,
@@ -202,18 +200,18 @@ PyMethodDef methods[] = {
     {"__reduce__", reduce, METH_NOARGS, nullptr},
     {}};
 
-PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
-                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
-                       {Py_tp_methods, methods},
-                       {}};
+PyType_Slot entry_slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                             {Py_tp_traverse, reinterpret_cast<void*>(traverse_entry)},
+                             {Py_tp_dealloc, reinterpret_cast<void*>(destroy_entry)},
+                             {Py_tp_methods, entry_methods},
+                             {}};
 
-PyType_Spec spec = {"neuraltypes._native.Entry", sizeof(Entry), 0,
-                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE, slots};
+PyType_Spec entry_spec = {"neuraltypes._native.Entry", sizeof(Entry), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE, entry_slots};
 
 }  // namespace
 
-py::object make_entry_class() { return owned(PyType_FromSpec(&spec)); }
+py::object make_entry_class() { return owned(PyType_FromSpec(&entry_spec)); }
 
 void route_wrapper(py::handle wrapper) {
   PyObject* cells = PyFunction_Check(wrapper.ptr()) ? PyFunction_GET_CLOSURE(wrapper.ptr()) : nullptr;

@@ -30,17 +30,17 @@ class InlineAttribute {
 
   // Borrows the value, or returns null.
   [[gnu::always_inline]] PyObject* of(PyObject* object) const {
-    return usually(is_inline(object)) ? values_of(object).items()[index_] : get_generically(object);
+    return USUALLY(is_inline(object)) ? values_of(object).items()[index_] : get_generically(object);
   }
 
   // Bypasses any `__setattr__`.
   [[gnu::always_inline]] void set(PyObject* object, PyObject* value) const {
     // A dict over the array keeps a count of its own, and may be watched.
-    if (rarely(!is_inline(object) || dict_of(object) != nullptr)) return set_generically(object, value);
+    if (RARELY(!is_inline(object) || dict_of(object) != nullptr)) return set_generically(object, value);
     Values& values = values_of(object);
     PyObject* old = std::exchange(values.items()[index_], Py_NewRef(value));
-    if (old == nullptr) values.order()[values.size++] = index_;
-    Py_XDECREF(old);
+    if (RARELY(old)) return Py_DECREF(old);
+    values.order()[values.size++] = index_;
   }
 
  private:
@@ -67,7 +67,7 @@ class InlineAttribute {
   }
 
   bool is_inline(PyObject* object) const {
-    return Py_TYPE(object) == cls_ && values_of(object).valid && index_ < values_of(object).capacity;
+    return USUALLY(Py_TYPE(object) == cls_ && values_of(object).valid && index_ < values_of(object).capacity);
   }
 
   // The object, or its class, still holds the value.

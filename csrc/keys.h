@@ -14,6 +14,10 @@ inline Atom atom_of_float(PyObject* value) {
   return {Atom::real, bits};
 }
 
+inline bool is_list_of_one(PyObject* value) {
+  return PyList_CheckExact(value) && PyList_GET_SIZE(value) == 1;
+}
+
 template <typename Takes>
 [[gnu::noinline]] bool flatten_container(PyObject* value, Key& key, Takes takes, int depth);
 
@@ -41,7 +45,7 @@ template <typename Takes>
 template <typename Takes>
 bool flatten_container(PyObject* value, Key& key, Takes takes, int depth) {
   constexpr size_t kMaxAtoms = 4096;
-  constexpr int kMaxDepth = 65;  // A dict of types, and the deepest nest of lists that a port may have.
+  constexpr int kMaxDepth = 64;
   const Py_ssize_t length = PyDict_CheckExact(value) ? PyDict_GET_SIZE(value) : Py_SIZE(value);
   if (depth > kMaxDepth || key.size() + static_cast<size_t>(length) > kMaxAtoms) return false;
   if (PyDict_CheckExact(value)) {
@@ -52,6 +56,12 @@ bool flatten_container(PyObject* value, Key& key, Takes takes, int depth) {
       if (!flatten(name, key, takes, depth) || !flatten(item, key, takes, depth)) return false;
     }
     return true;
+  }
+  if (is_list_of_one(value)) {  // A port's nest of lists is one atom, however deep.
+    Py_ssize_t levels = 0;
+    for (; levels < kMaxDepth && is_list_of_one(value); ++levels) value = PyList_GET_ITEM(value, 0);
+    key.push_back(Atom::of_length(Atom::nest, levels));
+    return flatten(value, key, takes, depth);
   }
   if (PyTuple_Check(value) && !PyTuple_CheckExact(value)) {  // Such as `torch.Size`.
     if (!flatten(reinterpret_cast<PyObject*>(Py_TYPE(value)), key, takes, depth)) return false;

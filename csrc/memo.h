@@ -13,7 +13,7 @@ namespace neuraltypes {
 
 // One piece of a flattened value.
 struct Atom {
-  enum Kind { identity, text, integer, real, tuple, list, dict };
+  enum Kind { identity, text, integer, real, tuple, list, nest, dict };
 
   Kind kind;
   uint64_t number;  // An address, a hash, a value or a length.

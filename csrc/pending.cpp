@@ -85,7 +85,7 @@ PyObject* bound(PyObject* self, PyObject*) {
 
 PyObject* site(PyObject* self, void*) { return Py_NewRef(heap_of(self).site.ptr()); }
 
-int traverse(PyObject* self, visitproc visit, void* arg) {
+int traverse_pending(PyObject* self, visitproc visit, void* arg) {
   const HeapCall& heap = heap_of(self);
   Py_VISIT(Py_TYPE(self));
   Py_VISIT(heap.site.ptr());
@@ -96,34 +96,34 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   return 0;
 }
 
-void destroy(PyObject* self) {
+void destroy_pending(PyObject* self) {
   PyObject_GC_UnTrack(self);
   delete &heap_of(self);
   free_instance(self);
 }
 
-PyMethodDef methods[] = {{"finish", finish, METH_O, nullptr},
-                         {"passes", as_method(passes), METH_FASTCALL, nullptr},
-                         {"in_python", in_python, METH_NOARGS, nullptr},
-                         {"bound", bound, METH_NOARGS, nullptr},
-                         {}};
+PyMethodDef pending_methods[] = {{"finish", finish, METH_O, nullptr},
+                                 {"passes", as_method(passes), METH_FASTCALL, nullptr},
+                                 {"in_python", in_python, METH_NOARGS, nullptr},
+                                 {"bound", bound, METH_NOARGS, nullptr},
+                                 {}};
 
 PyGetSetDef attributes[] = {{"site", site, nullptr, nullptr, nullptr}, {}};
 
-PyType_Slot slots[] = {{Py_tp_methods, methods},
-                       {Py_tp_getset, attributes},
-                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
-                       {}};
+PyType_Slot pending_slots[] = {{Py_tp_methods, pending_methods},
+                               {Py_tp_getset, attributes},
+                               {Py_tp_traverse, reinterpret_cast<void*>(traverse_pending)},
+                               {Py_tp_dealloc, reinterpret_cast<void*>(destroy_pending)},
+                               {}};
 
-PyType_Spec spec = {
+PyType_Spec pending_spec = {
     "neuraltypes._native.Pending", sizeof(Pending), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    slots};
+    pending_slots};
 
 }  // namespace
 
-void make_pending_class() { pending_class = as_type(owned(PyType_FromSpec(&spec)).release()); }
+void make_pending_class() { pending_class = as_type(owned(PyType_FromSpec(&pending_spec)).release()); }
 
 py::object begin_call(py::handle site, HeldPlan plan, const Arguments& arguments, bool suspends) {
   auto heap = std::make_unique<HeapCall>(site, std::move(plan), arguments);

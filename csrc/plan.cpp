@@ -185,9 +185,12 @@ class Copier {
     if (!std::all_of(leaf.sized.begin(), leaf.sized.end(), is_plain_name)) return head;
     head.rank = static_cast<int8_t>(leaf.min_rank);
     head.bare = leaf.depth == 0;
-    head.slots.fill(Head::kAnySize);
-    for (const Dim& each : leaf.sized)
-      head.slots[static_cast<size_t>(each.axis)] = static_cast<uint8_t>(*each.slot);
+    head.slots.fill(Head::kEnd);
+    for (const Dim& each : leaf.sized) {
+      const auto slot = head.slots.begin() + each.axis;
+      *slot = static_cast<uint8_t>(*each.slot);
+      std::replace(head.slots.begin(), slot, Head::kEnd, Head::kAnySize);
+    }
     return head;
   }
 

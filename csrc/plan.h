@@ -70,7 +70,8 @@ struct Node;
 
 // All that is needed to check and tag an ordinary tensor, if its shape is a few axes with plain names.
 struct Head {
-  static constexpr uint8_t kAnySize = 0xFF;
+  // In place of a slot: this axis has no name, or neither it nor any later one has.
+  static constexpr uint8_t kAnySize = 0xFE, kEnd = 0xFF;
 
   PyObject* type = nullptr;
   const Node* leaf = nullptr;
@@ -82,7 +83,7 @@ struct Head {
   bool bare = false;  // Whether it serves a tensor that no list is around.
 
   bool knows_dtype(int32_t code) const { return dtype_codes & bit_for(code); }
-  static uint64_t bit_for(int32_t code) { return 0 <= code && code < 64 ? uint64_t{1} << code : 0; }
+  static uint64_t bit_for(int32_t code) { return USUALLY(0 <= code && code < 64) ? uint64_t{1} << code : 0; }
 };
 
 // The rest of a leaf.
@@ -153,7 +154,9 @@ struct alignas(64) Plan {
   int traverse(visitproc visit, void* arg) const;
 
   const Node* node_of(const Port& port) const { return port.node ? nodes[port.node - 1].get() : nullptr; }
-  bool may_need_checksums(bool versionless) const { return probing || (versionless && sums_outputs); }
+  bool may_need_checksums(bool versionless) const {
+    return RARELY(probing) || (RARELY(versionless) && sums_outputs);
+  }
 
   // All that an ordinary call reads is in this first line.
   Ports inputs, outputs;

@@ -22,11 +22,11 @@ class Plans {
   explicit Plans(py::handle site);
 
   [[gnu::always_inline]] HeldPlan find(const Arguments& arguments) {
-    PyObject* instance = asks_instance_ && arguments.positional ? arguments.values[0] : nullptr;
+    PyObject* instance = asks_instance_ && USUALLY(arguments.positional) ? arguments.values[0] : nullptr;
     const unsigned version = instance ? class_version(Py_TYPE(instance)) : kNoInstance;
-    const bool serves = version == latest_version_ && epoch == latest_epoch_ &&
-                        (!latest_cells_ || latest_cells_->cells_hold());
-    return usually(serves) ? latest_ : recall(instance);
+    if (RARELY(version != latest_version_ || epoch != latest_epoch_)) return recall(instance);
+    if (RARELY(latest_cells_) && !latest_cells_->cells_hold()) return recall(instance);
+    return latest_;
   }
 
   // The plan that most calls get, if there is one. It may be stale.

@@ -15,7 +15,7 @@ inline bool has_foreign_fields(PyObject* value) {
 inline py::object named_part(PyObject* value, bool is_mapping, PyObject* name) {
   if (PyDict_CheckExact(value)) {
     PyObject* found = PyDict_GetItemWithError(value, name);
-    if (found == nullptr && PyErr_Occurred()) throw py::error_already_set();
+    if (found == nullptr && PyErr_Occurred()) throw_python_error();
     return held(found);
   }
   const py::object fields = held(class_attribute(Py_TYPE(value), runtime->dataclass_fields.ptr()));

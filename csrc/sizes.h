@@ -25,11 +25,12 @@ class Sizes {
   [[gnu::always_inline]] bool match(const Head& head, const int64_t* size, PyObject* port) {
     Slots bound = bound_;
     for (const uint8_t *slot = head.slots.data(), *end = slot + head.rank; slot != end; ++slot, ++size) {
+      if (*slot == Head::kEnd) break;
       if (*slot == Head::kAnySize) continue;
       if (!(bound >> *slot & 1)) {
         bound |= slot_bit(*slot);
         slots_[*slot] = {*size, port};
-      } else if (rarely(slots_[*slot].size != *size)) {
+      } else if (RARELY(slots_[*slot].size != *size)) {
         return false;
       }
     }
@@ -39,7 +40,7 @@ class Sizes {
   Verdict match(const Leaf& leaf, const int64_t* sizes, size_t rank, PyObject* port);
 
   // Ends one side of a call, by checking the axes whose formulas had to wait for a name.
-  bool finish() { return usually(waiting() == 0) || check_waiting(0, true) == Verdict::passes; }
+  bool finish() { return USUALLY(waiting() == 0) || check_waiting(0, true) == Verdict::passes; }
 
   // Likewise, but tells whether every such axis had its names in the end.
   bool finish_all() { return waiting() == 0 || check_waiting(0, false) == Verdict::passes; }
@@ -95,7 +96,7 @@ class Sizes {
   };
 
   Extras& extras() { return extras_ ? *extras_ : extras_.emplace(); }
-  size_t waiting() const { return extras_ ? extras_->waiting.size() : 0; }
+  size_t waiting() const { return RARELY(extras_) ? extras_->waiting.size() : 0; }
   const int64_t* run_entry(size_t slot) const { return extras_->runs.begin() + slots_[slot].size; }
 
   bool is_bound(size_t slot) const { return bound_ & slot_bit(slot); }

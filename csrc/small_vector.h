@@ -17,7 +17,8 @@ class SmallVector {
   SmallVector(const SmallVector&) = delete;
   SmallVector& operator=(const SmallVector&) = delete;
   [[gnu::always_inline]] ~SmallVector() {
-    if (rarely(begin_ != first_) || (!std::is_trivially_destructible_v<T> && end_ != begin_)) release();
+    if (RARELY(begin_ != first_) || (!std::is_trivially_destructible_v<T> && RARELY(end_ != begin_)))
+      release();
   }
 
   size_t size() const { return static_cast<size_t>(end_ - begin_); }
@@ -26,7 +27,7 @@ class SmallVector {
   T& operator[](size_t index) const { return begin_[index]; }
 
   [[gnu::always_inline]] void push_back(T item) {
-    if (rarely(end_ == limit_)) grow();
+    if (RARELY(end_ == limit_)) grow();
     new (end_++) T(std::move(item));
   }
 

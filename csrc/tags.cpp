@@ -12,7 +12,7 @@ using Fields = std::array<PyObject*, Tag::kFields>;
 }
 
 // What `tuple.__new__(Tag, fields)` does. Calling the class would run Python code.
-[[gnu::noinline]] py::object new_tag(const Fields& fields) {
+py::object new_tag(const Fields& fields) {
   PyTypeObject* cls = as_type(runtime->tag);
   py::object tag = owned(cls->tp_alloc(cls, Tag::kFields));
   for (size_t index = 0; index < fields.size(); ++index) {
@@ -37,7 +37,7 @@ using Fields = std::array<PyObject*, Tag::kFields>;
 [[gnu::always_inline]] inline PyObject* this_thread() {
   static unsigned long last = 0;
   static PyObject* number = nullptr;
-  if (const unsigned long thread = PyThreadState_Get()->thread_id; rarely(thread != last || !number)) {
+  if (const unsigned long thread = PyThreadState_Get()->thread_id; RARELY(thread != last || !number)) {
     Py_XSETREF(number, owned(PyLong_FromUnsignedLong(thread)).release().ptr());
     last = thread;
   }
@@ -58,7 +58,7 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
   Passed& accepted = head.leaf->array.accepted_types;
   if (accepted.has(tag.type()) || !tag.counts() || !runtime->is_on(runtime->semantic_checks))
     return Verdict::passes;
-  const py::object type = held(tag.type());
+  const py::object type = held(tag.type()), alive = held(tensor);
   const int64_t stamp = tag.stamp();
   const bool has_proofs = checked(PyObject_IsTrue(tag[Tag::kProofs]));
   if ((stamp == kUnknownStamp && !has_proofs) || stamp != stamp_of(tensor)) return Verdict::passes;
@@ -66,13 +66,13 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
   return py::bool_(runtime->is_live(py::handle(tensor))) ? Verdict::fails : Verdict::passes;
 }
 
-[[gnu::hot]] Tagger::Tagger(Seen& seen, uint64_t started)
+Tagger::Tagger(Seen& seen, uint64_t started)
     : seen_(seen), started_(started), time_(as_int(static_cast<int64_t>(++runtime->clock))) {}
 
-[[gnu::hot]] void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
+void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
   const py::object stamp = as_int(now);
   PyObject* last = head.last_tag.ptr();
-  if (usually(last && Py_REFCNT(last) == 1)) {
+  if (USUALLY(last) && Py_REFCNT(last) == 1) {
     replace(last, Tag::kStamp, stamp.ptr());
     replace(last, Tag::kTime, time_.ptr());
     replace(last, Tag::kThread, this_thread());
@@ -85,7 +85,7 @@ Verdict accepts(const Head& head, PyObject* tensor, const Tag& tag) {
 
 void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_argument) {
   // Other code already holds an argument, a parameter, or a tensor that was tagged outside this call.
-  bool passed_through = is_argument || is_parameter(tensor);
+  bool passed_through = is_argument || (!is_exact_tensor(tensor) && is_parameter(tensor));
   const Tag tag(tensor);
   const bool live = tag && tag.stamp() == now;
   if (live && tag.counts() && tag.type() == head.type) return;
@@ -110,7 +110,7 @@ void Tagger::tag_again(const Head& head, PyObject* tensor, int64_t now, bool is_
 }
 
 bool Tagger::is_from_this_call(const Tag& tag) const {
-  return py::handle(tag[Tag::kTime]).cast<uint64_t>() > started_ &&
+  return static_cast<uint64_t>(as_int64(tag[Tag::kTime])) > started_ &&
          held(this_thread()).equal(py::handle(tag[Tag::kThread]));
 }
 

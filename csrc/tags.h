@@ -19,13 +19,14 @@ class Tag {
 
   [[gnu::always_inline]] explicit Tag(PyObject* tensor) {
     PyObject* found = runtime->tag_attribute.of(tensor);
-    if (found && Py_IS_TYPE(found, as_type(runtime->tag)) && Py_SIZE(found) == kFields) tuple_ = found;
+    if (found && USUALLY(Py_IS_TYPE(found, as_type(runtime->tag)) && Py_SIZE(found) == kFields))
+      tuple_ = found;
   }
 
   explicit operator bool() const { return tuple_ != nullptr; }
   PyObject* operator[](Field field) const { return PyTuple_GET_ITEM(tuple_, field); }
   PyObject* type() const { return (*this)[kType]; }
-  int64_t stamp() const { return py::handle((*this)[kStamp]).cast<int64_t>(); }
+  int64_t stamp() const { return as_int64((*this)[kStamp]); }
   bool counts() const { return (*this)[kCounts] == Py_True; }
 
  private:
@@ -43,7 +44,7 @@ class Seen {
 
   // Tells whether the tensor was last seen with this stamp.
   bool unchanged(PyObject* tensor, int64_t stamp) {
-    if (rarely(sightings_.size() > kFew)) return unchanged_among_many(tensor, stamp);
+    if (RARELY(sightings_.size() > kFew)) return unchanged_among_many(tensor, stamp);
     return unchanged_by_search(tensor, stamp);
   }
 
@@ -92,8 +93,8 @@ class Tagger {
   // `now` is the tensor's stamp. The caller and the result must each hold a reference to the tensor.
   [[gnu::always_inline]] void tag(const Head& head, PyObject* tensor, int64_t now) {
     // With no other holder it is no argument, even if a dropped one had its address.
-    const bool is_argument = Py_REFCNT(tensor) > 2 && seen_.unchanged(tensor, now);
-    if (is_argument || !is_exact_tensor(tensor) || Tag(tensor))
+    const bool is_argument = RARELY(Py_REFCNT(tensor) > 2) && seen_.unchanged(tensor, now);
+    if (RARELY(is_argument || !is_exact_tensor(tensor) || Tag(tensor)))
       return tag_again(head, tensor, now, is_argument);
     tag_anew(head, tensor, now);
   }

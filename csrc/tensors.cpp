@@ -5,7 +5,7 @@
 namespace neuraltypes {
 namespace {
 
-struct Names {
+struct TensorNames {
   py::object shape = interned("shape");
   py::object dtype = interned("dtype");
   py::object is_param = interned("_is_param");
@@ -13,12 +13,12 @@ struct Names {
   // `__torch_dispatch__` has the flags `Layout::custom_sizes`.
   std::array<py::object, 4> hooks{shape, dtype, interned("__getattribute__"), interned("__torch_function__")};
 };
-const Names* names = nullptr;
+const TensorNames* tensor_names = nullptr;
 
 }  // namespace
 
 void use_torch(const py::type& tensor, const py::type& parameter, const py::function& slow_stamp) {
-  names = new Names;
+  tensor_names = new TensorNames;
   torch = {as_type(tensor.inc_ref()), as_type(parameter.inc_ref()), slow_stamp.inc_ref().ptr(), {}};
 }
 
@@ -37,17 +37,16 @@ void use_layout(const std::optional<py::dict>& found) {
 }
 
 bool is_parameter(PyObject* tensor) {
-  if (is_exact_tensor(tensor)) return false;
   if (PyType_IsSubtype(Py_TYPE(tensor), torch.parameter)) return true;
   // `isinstance` would run Python code to read this mark, which `Parameter` puts on a subclass's instance.
-  const py::object mark = optional_attribute(tensor, names->is_param.ptr());
+  const py::object mark = optional_attribute(tensor, tensor_names->is_param.ptr());
   return mark && checked(PyObject_IsTrue(mark.ptr()));
 }
 
 bool DirectTensor::overrides_nothing(PyTypeObject* cls) {
   static unsigned passed = 0;  // The version of the latest class that did.
   if (cls == torch.parameter || (passed != 0 && class_version(cls) == passed)) return true;
-  for (const py::object& name : names->hooks) {
+  for (const py::object& name : tensor_names->hooks) {
     PyObject* found = class_attribute(cls, name.ptr());
     if (found != class_attribute(torch.tensor, name.ptr()) &&
         found != class_attribute(torch.parameter, name.ptr())) {
@@ -63,7 +62,7 @@ int64_t DirectTensor::stamp_without_counter(PyObject* tensor) {
 }
 
 ShapeRead read_shape(PyObject* array, Shape& shape) {
-  const py::object sizes = optional_attribute(array, names->shape.ptr());
+  const py::object sizes = optional_attribute(array, tensor_names->shape.ptr());
   if (!sizes) return ShapeRead::absent;
   if (!PyTuple_Check(sizes.ptr())) return ShapeRead::not_plain_numbers;
   for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes.ptr()); ++axis) {
@@ -75,6 +74,6 @@ ShapeRead read_shape(PyObject* array, Shape& shape) {
   return ShapeRead::read;
 }
 
-py::object dtype_of(PyObject* array) { return optional_attribute(array, names->dtype.ptr()); }
+py::object dtype_of(PyObject* array) { return optional_attribute(array, tensor_names->dtype.ptr()); }
 
 }  // namespace neuraltypes

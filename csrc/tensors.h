@@ -57,12 +57,12 @@ class DirectTensor {
  public:
   [[gnu::always_inline]] explicit DirectTensor(PyObject* tensor) : tensor_(tensor) {
     const Layout& layout = torch.layout;
-    if (rarely(layout.impl_offset == 0)) return;
+    if (RARELY(layout.impl_offset == 0)) return;
     const char* impl = field<const char*>(reinterpret_cast<const char*>(tensor) + layout.impl_offset);
-    if (rarely(impl == nullptr || field<uintptr_t>(impl) != layout.plain_vtable)) return;
+    if (RARELY(impl == nullptr || field<uintptr_t>(impl) != layout.plain_vtable)) return;
     counter_ = field<const char*>(impl + layout.counter_offset);
-    if (rarely(field<uint64_t>(impl + layout.dtype_offset) & layout.custom_sizes)) return;
-    if (is_exact_tensor(tensor) || overrides_nothing(Py_TYPE(tensor))) impl_ = impl;
+    if (RARELY(field<uint64_t>(impl + layout.dtype_offset) & layout.custom_sizes)) return;
+    if (USUALLY(is_exact_tensor(tensor)) || overrides_nothing(Py_TYPE(tensor))) impl_ = impl;
   }
 
   explicit operator bool() const { return impl_ != nullptr; }
@@ -73,15 +73,15 @@ class DirectTensor {
   int32_t dtype() const { return field<uint16_t>(impl_ + torch.layout.dtype_offset); }
 
   // Borrows from the tensor, which any Python code that runs could resize.
-  const int64_t* sizes() const {
+  [[gnu::always_inline]] const int64_t* sizes() const {
     const char* after_rank = impl_ + torch.layout.rank_offset + sizeof(int64_t);
-    return usually(rank() <= torch.layout.inline_rank) ? reinterpret_cast<const int64_t*>(after_rank)
+    return USUALLY(rank() <= torch.layout.inline_rank) ? reinterpret_cast<const int64_t*>(after_rank)
                                                        : field<const int64_t*>(after_rank);
   }
 
   // Returns a number that changes when the tensor is changed in place.
   int64_t stamp() const {
-    if (usually(counter_)) return field<uint32_t>(counter_ + torch.layout.version_offset);
+    if (USUALLY(counter_)) return field<uint32_t>(counter_ + torch.layout.version_offset);
     return impl_ ? kUnknownStamp : stamp_without_counter(tensor_);
   }
 

@@ -18,9 +18,9 @@ bool is_boxed(PyObject* result) {
 
 // Walks one side.
 template <typename Side>
-inline bool Walk::passes(Side side) {
+bool Walk::passes(Side side) {
   try {
-    return usually(plan_.has_slots_for_all) && side() && sizes_.finish();
+    return USUALLY(plan_.has_slots_for_all) && side() && sizes_.finish();
   } catch (const py::error_already_set& error) {
     // The Python walk meets an ordinary exception again, and knows what to make of it.
     // At the recursion limit, though, a second try at every level would never end.
@@ -32,7 +32,7 @@ inline bool Walk::passes(Side side) {
 inline bool Walk::port(const Port& port, PyObject* value, bool is_output) {
   if (port.node == 0) {
     // Every class of tensor has a metaclass.
-    if (!is_output && plan_.output_tags && rarely(!PyType_CheckExact(Py_TYPE(value)))) see(value);
+    if (!is_output && plan_.output_tags && RARELY(!PyType_CheckExact(Py_TYPE(value)))) see(value);
     return true;
   }
   port_name_ = port.name;
@@ -55,16 +55,18 @@ bool Walk::any_port(const Port& port, PyObject* value) {
 inline bool Walk::inputs() {
   for (const Port& input : plan_.inputs) {
     PyObject* value = input.argument(arguments_);
-    if (rarely(value == nullptr ? input.required
-                                : value != input.default_value && !port(input, value, false)))
+    if (RARELY(value == nullptr)) {
+      if (input.required) return false;
+    } else if (USUALLY(value != input.default_value) && RARELY(!port(input, value, false))) {
       return false;
+    }
   }
-  return rarely(plan_.more_positional) || rarely(plan_.more_keywords) ? more_inputs() : true;
+  return RARELY(plan_.more_positional) || RARELY(plan_.more_keywords) ? more_inputs() : true;
 }
 
-[[gnu::hot]] bool Walk::inputs_pass() {
+bool Walk::inputs_pass() {
   return passes([this] { return inputs(); }) &&
-         !(rarely(versionless_) && plan_.sums_arguments && arguments_need_checksums());
+         !(RARELY(versionless_) && plan_.sums_arguments && arguments_need_checksums());
 }
 
 bool Walk::more_inputs() {
@@ -103,19 +105,19 @@ inline bool Walk::tag_outputs(Seen& seen, uint64_t started) {
 
 // The commonest result needs no list of what has passed, and leaves nothing to undo.
 inline bool Walk::lone_tensor_passes(const Port& port, PyObject* result) {
-  if (rarely(!port.head.bare || !is_exact_tensor(result))) return false;
+  if (RARELY(!port.head.bare || !is_exact_tensor(result))) return false;
   const DirectTensor direct(result);
-  if (rarely(!direct)) return false;
+  if (RARELY(!direct)) return false;
   const int64_t stamp = direct.stamp();
-  if (port.head.tags && rarely(plan_.may_need_checksums(stamp == kUnknownStamp))) return false;
+  if (port.head.tags && RARELY(plan_.may_need_checksums(stamp == kUnknownStamp))) return false;
   port_name_ = port.name;
-  if (rarely(!fits(port.head, direct))) return false;
+  if (RARELY(!fits(port.head, direct))) return false;
   if (port.head.tags) Tagger(seen_, started_).tag(port.head, held(result).ptr(), stamp);
   return true;
 }
 
-[[gnu::hot]] bool Walk::outputs_pass(PyObject* result) {
-  return usually(plan_.outputs.size() == 1 && lone_tensor_passes(*plan_.outputs.first, result)) ||
+bool Walk::outputs_pass(PyObject* result) {
+  return USUALLY(plan_.outputs.size() == 1 && lone_tensor_passes(*plan_.outputs.first, result)) ||
          any_outputs_pass(result);
 }
 

@@ -12,7 +12,7 @@
 namespace neuraltypes {
 
 // The check of one call. Python code can run in the middle of it and change anything, so it holds every
-// value that it is looking at.
+// value that it is looking at before any such code can run.
 class Walk {
  public:
   Walk(const Plan& plan, const Arguments& arguments) : Walk(plan, plan, arguments) {}
@@ -44,7 +44,7 @@ class Walk {
       : plan_(plan), arguments_(arguments), sizes_(plan, caller, arguments) {}
 
   template <typename Side>
-  [[gnu::always_inline]] inline bool passes(Side side);
+  bool passes(Side side);
 
   // Ports: walk.cpp
   [[gnu::always_inline]] inline bool inputs();
@@ -62,7 +62,7 @@ class Walk {
   [[gnu::noinline, gnu::cold]] bool arguments_need_checksums() const;
 
   // Arrays: walk_arrays.cpp
-  // Passes an ordinary tensor that fits `head`. For any other value, calls `otherwise`.
+  // Passes an ordinary tensor that fits `head`. For any other value, holds it and calls `otherwise`.
   template <typename Otherwise>
   [[gnu::always_inline]] inline Verdict by_head(const Head& head, bool serves, PyObject* value,
                                                 bool is_output, Otherwise otherwise);
@@ -81,7 +81,8 @@ class Walk {
   bool enter_plain(PyObject* value, int depth);
   template <typename Check>
   Verdict each(PyObject* collection, bool plain, int depth, Check check_item);
-  Verdict lists(const Node& node, PyObject* value, int depth, int level);
+  [[gnu::noinline]] Verdict lists(const Node& node, PyObject* value, int depth, int level);
+  [[gnu::noinline]] Verdict outer_lists(const Node& node, PyObject* value, int depth, int level);
   [[gnu::noinline]] Verdict repeated(const Node& node, PyObject* value, int depth);
   Verdict mapping(const Node& node, PyObject* value, int depth);
   [[gnu::noinline]] Verdict positional(const Node& node, PyObject* value, int depth);
@@ -105,32 +106,33 @@ class Walk {
 template <typename Otherwise>
 inline Verdict Walk::by_head(const Head& head, bool serves, PyObject* value, bool is_output,
                              Otherwise otherwise) {
-  if (usually(serves) && usually(is_exact_tensor(value))) {
-    if (const DirectTensor direct(value); usually(fits(head, direct)))
+  if (USUALLY(serves) && USUALLY(is_exact_tensor(value))) {
+    if (const DirectTensor direct(value); USUALLY(fits(head, direct)))
       return is_output ? keep_output(head, value, direct.stamp()) : input_tag(head, value, direct.stamp());
   }
+  const py::object alive = held(value);
   return otherwise();
 }
 
 inline bool Walk::fits(const Head& head, const DirectTensor& direct) {
-  return direct && head.knows_dtype(direct.dtype()) && direct.rank() == head.rank &&
+  return USUALLY(direct && head.knows_dtype(direct.dtype()) && direct.rank() == head.rank) &&
          sizes_.match(head, direct.sizes(), port_name_);
 }
 
 inline Verdict Walk::input_tag(const Head& head, PyObject* tensor, int64_t stamp) {
   if (plan_.output_tags) {
     seen_.add(tensor, stamp);
-    if (rarely(stamp == kUnknownStamp)) versionless_ = true;
+    if (RARELY(stamp == kUnknownStamp)) versionless_ = true;
   }
   if (!head.tags) return Verdict::passes;
   const Tag tag(tensor);
-  return !tag || usually(tag.type() == head.type) ? Verdict::passes : accepts(head, tensor, tag);
+  return !tag || USUALLY(tag.type() == head.type) ? Verdict::passes : accepts(head, tensor, tag);
 }
 
 inline Verdict Walk::keep_output(const Head& head, PyObject* tensor, int64_t stamp) {
   if (head.tags) {
     passed_.push_back({held(tensor), &head, stamp});
-    if (rarely(stamp == kUnknownStamp)) versionless_ = true;
+    if (RARELY(stamp == kUnknownStamp)) versionless_ = true;
   }
   return Verdict::passes;
 }

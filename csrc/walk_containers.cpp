@@ -16,6 +16,11 @@ namespace {
   return passes_if(!node.bases || !PyType_Check(value) || checked(PyObject_IsSubclass(value, node.bases)));
 }
 
+// The margin that CPython keeps on the stack has room for a few levels.
+void require_stack_at(int depth) {
+  if (depth % 4 == 2) require_stack();
+}
+
 }  // namespace
 
 Verdict Walk::any(const Node& node, PyObject* value, int depth) {
@@ -43,7 +48,7 @@ Verdict Walk::any(const Node& node, PyObject* value, int depth) {
 
 // Tells whether a container is within the limits on nesting and on the number of values.
 bool Walk::enter(Py_ssize_t length, int depth) {
-  if (depth > 1) require_stack();
+  require_stack_at(depth);
   if (depth >= runtime->max_depth || length > runtime->max_values - values_) return false;
   values_ += length;
   return true;
@@ -51,7 +56,7 @@ bool Walk::enter(Py_ssize_t length, int depth) {
 
 // Tells whether to look into a container for which no array is declared.
 bool Walk::enter_plain(PyObject* value, int depth) {
-  if (depth > 1) require_stack();
+  require_stack_at(depth);
   const bool indexed = PyList_CheckExact(value) || PyTuple_CheckExact(value);
   if (!indexed && !PyTuple_Check(value) && !runtime->builtin_collections.contains(py::type::handle_of(value)))
     return false;
@@ -61,7 +66,7 @@ bool Walk::enter_plain(PyObject* value, int depth) {
   return true;
 }
 
-// A `plain` collection has been entered already.
+// A `plain` collection has been entered already. `check_item` borrows each item.
 template <typename Check>
 Verdict Walk::each(PyObject* collection, bool plain, int depth, Check check_item) {
   const bool indexed = PyList_CheckExact(collection) || PyTuple_CheckExact(collection);
@@ -71,17 +76,27 @@ Verdict Walk::each(PyObject* collection, bool plain, int depth, Check check_item
   for (Py_ssize_t index = 0;; ++index) {
     if (Py_SIZE(items.ptr()) != length) return Verdict::unsure;  // It was changed under the walk.
     if (index == length) return Verdict::passes;
-    const py::object item = held(PySequence_Fast_GET_ITEM(items.ptr(), index));
-    const Verdict verdict = check_item(item.ptr(), static_cast<size_t>(index));
+    const Verdict verdict =
+        check_item(PySequence_Fast_GET_ITEM(items.ptr(), index), static_cast<size_t>(index));
     if (verdict != Verdict::passes) return verdict;
   }
 }
 
 Verdict Walk::lists(const Node& node, PyObject* value, int depth, int level) {
+  if (level < node.array.depth) return outer_lists(node, value, depth, level);
   const bool head_serves = node.head.rank >= 0 && level == node.array.depth;
   return each(value, false, depth, [&](PyObject* item, size_t) {
     return by_head(node.head, head_serves, item, on_outputs_,
                    [&] { return leaf(node, item, depth + 1, level); });
+  });
+}
+
+// Apart from `lists`, so that each level of a deep nest does not pay to set up the loop over tensors.
+Verdict Walk::outer_lists(const Node& node, PyObject* value, int depth, int level) {
+  return each(value, false, depth, [&](PyObject* item, size_t) {
+    if (PyList_CheckExact(item) && level + 1 < node.array.depth)
+      return outer_lists(node, item, depth + 1, level + 1);
+    return leaf(node, held(item).ptr(), depth + 1, level);
   });
 }
 
@@ -105,6 +120,7 @@ Verdict Walk::mapping(const Node& node, PyObject* value, int depth) {
   };
   if (!PyDict_CheckExact(value) && !PyODict_CheckExact(value)) {
     return each(value, node.plain, depth, [&](PyObject* key, size_t) {
+      const py::object alive = held(key);
       return check_entry(key, owned(PyObject_GetItem(value, key)).ptr());
     });
   }
