@@ -228,7 +228,8 @@ class ConfiguredInputs:
         # The axis of length 1 is for models that take several images a sample.
         leads = [(frames,)] if frames else [(), (1,)]
         for side, lead in itertools.product([size] if size else _IMAGE_SIDES, leads):
-            yield (images := {name: self._noise(*lead, channels, *_sides(side))})
+            images: Inputs = {name: self._noise(*lead, channels, *_sides(side))}
+            yield images
             if "image_sizes" in self._takes:
                 yield images | {"image_sizes": self._repeated(_sides(side))}
 

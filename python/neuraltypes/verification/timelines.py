@@ -44,7 +44,7 @@ class Timeline:
         """Return `valid` for each sample, choice and step, if the choices of a sample differ in it."""
         if not self.markers or not (mask := self.markers[0]).has_choices:
             return None
-        valid = values[mask.name].cpu().bool() == _sign(mask, values[mask.name])
+        valid = values[mask.name].cpu().bool() == bool(_sign(mask, values[mask.name]))
         return None if (valid == valid[:, :1]).all() else valid
 
     def with_valid(self, values: Values, valid: Tensor) -> dict[str, Tensor]:

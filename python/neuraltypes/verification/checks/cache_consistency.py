@@ -69,7 +69,8 @@ class _Decoding:
         self.steps = self.alignment.valid_steps(self.values, self.outputs, measure=False)
 
     def judge(self) -> Result:
-        covered, notes = [], []
+        covered: list[str] = []
+        notes: list[str] = []
         for way, cuts in self._schedules().items():
             try:
                 found = self._mismatch(cuts, notes)

@@ -121,7 +121,7 @@ def _trials_by_choice(
 
     def spreads(source: str, changed: Tensor, differs: Tensor) -> bool:
         if differs.shape[:1] == (lengths.numel(),):
-            differs = differs.unflatten(0, lengths.shape)
+            differs = torch.unflatten(differs, 0, lengths.shape)
         if differs.shape[:3] == valid.shape:
             return bool(differs[valid].any())
         return differs.shape[:2] == lengths.shape and timeline.size not in differs.shape[2:]
@@ -231,7 +231,7 @@ class _Padding:
     def _spreads(self, source: str, changed: Tensor, differs: Tensor) -> bool:
         port = self.ports[source]
         if port.has_choices and differs.shape[:1] == (port.shape[0] * port.shape[1],):
-            differs = differs.unflatten(0, port.shape[:2]).any(1)  # The model has merged batch and choices.
+            differs = torch.unflatten(differs, 0, port.shape[:2]).any(1)  # Batch and choices are merged.
         samples = occupied(changed, port.batch[0])
         known = *self.steps.values(), self.valid
         return has_spread(differs, port, changed, {steps.shape[1]: steps[samples].all(0) for steps in known})
