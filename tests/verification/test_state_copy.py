@@ -163,6 +163,10 @@ def count():
     TOTAL += 1
 
 
+def remember(seen=[]):
+    seen.append(1)
+
+
 def define():
     global LATE
     LATE = 1
@@ -197,6 +201,7 @@ GLOBAL_STATES = {
     "a global list, in a helper": ("record()", "STEPS"),
     "a global list, behind a partial": ("add()", "STEPS"),
     "a global number": ("count()", "TOTAL"),
+    "a mutable default": ("remember()", "remember.__defaults__"),
     "a new global": ("define()", "'LATE' in globals()"),
     "a global of another module": ("settings.step += 1", "settings.step"),
     "a class attribute": ("Base.calls += 1", "Base.calls"),

@@ -193,6 +193,9 @@ class _Copier:
         if id(function) not in self._hooks and not str(function.__module__).startswith("neuraltypes."):
             self._copy(function.__closure__)
             self._global_state.add_function(function)
+            if (defaults := self._copy(own := function.__defaults__)) is not own:  # As in `cache={}`.
+                function.__defaults__ = defaults
+                self._stack.callback(setattr, function, "__defaults__", own)
         return function
 
     def _swap(self, owner: Any) -> None:

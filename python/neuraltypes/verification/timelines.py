@@ -48,7 +48,7 @@ class Timeline:
         return None if (valid == valid[:, :1]).all() else valid
 
     def with_valid(self, values: Values, valid: Tensor) -> dict[str, Tensor]:
-        """Return `values` with markers that say `valid`."""
+        """Return `values` with lengths and masks that mark the steps in `valid`."""
         changed = dict(values)
         for marker in self.markers:
             old = values[marker.name]
@@ -100,7 +100,7 @@ def find_timelines(
             timelines[timelines.index(host)] = replace(host, companions=(*host.companions, port))
         elif port.is_content:  # Such labels are a sequence of their own, which a decoder may be fed.
             timelines.append(Timeline((port,)))
-    for marker in sorted(markers, key=lambda c: not any(_is_named_for(c, port) for port in ports)):
+    for marker in sorted(markers, key=lambda m: not any(_is_named_for(m, port) for port in ports)):
         in_order = sum(other.role == marker.role for other in markers) == len(timelines)
         if owner := _owner(marker, timelines, values, list(layouts), in_order):
             timelines[timelines.index(owner)] = replace(owner, markers=(*owner.markers, marker))

@@ -206,7 +206,7 @@ class _Padding:
     def _labels_in_the_padding(self) -> str | None:
         """Return the name of labels that make even a sound loss depend on the padding, if there are any."""
         for port in (*self.timeline.ports, *self.timeline.companions):
-            if port.role != "labels" or any(is_named_for(c.name, port.name) for c in self.timeline.markers):
+            if port.role != "labels" or any(is_named_for(m.name, port.name) for m in self.timeline.markers):
                 continue
             if not is_padded_at_the_end(self.valid):  # The first label is predicted from the last padding.
                 return port.name
