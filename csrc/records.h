@@ -11,18 +11,31 @@ inline bool has_foreign_fields(PyObject* value) {
          class_attribute(Py_TYPE(value), runtime->pydantic_fields.ptr());
 }
 
-// Returns the entry of a mapping or the field of a dataclass, or a null object.
-inline py::object named_part(PyObject* value, bool is_mapping, PyObject* name) {
-  if (PyDict_CheckExact(value)) {
-    PyObject* found = PyDict_GetItemWithError(value, name);
-    if (found == nullptr && PyErr_Occurred()) throw_python_error();
-    return held(found);
+// The entries of a mapping and the fields of a dataclass. It borrows the value.
+class NamedParts {
+ public:
+  NamedParts(PyObject* value, bool is_mapping) : value_(value), is_mapping_(is_mapping) {
+    if (!PyDict_CheckExact(value))
+      fields_ = held(class_attribute(Py_TYPE(value), runtime->dataclass_fields.ptr()));
   }
-  const py::object fields = held(class_attribute(Py_TYPE(value), runtime->dataclass_fields.ptr()));
-  if (fields && checked(PySequence_Contains(fields.ptr(), name))) return optional_attribute(value, name);
-  const bool has_entry = is_mapping && checked(PySequence_Contains(value, name));
-  return has_entry ? owned(PyObject_GetItem(value, name)) : py::object();
-}
+
+  // Returns a null object if there is no such part.
+  py::object operator[](PyObject* name) const {
+    if (PyDict_CheckExact(value_)) {
+      PyObject* found = nullptr;
+      checked(PyDict_GetItemRef(value_, name, &found));
+      return py::reinterpret_steal<py::object>(found);
+    }
+    if (fields_ && checked(PySequence_Contains(fields_.ptr(), name))) return optional_attribute(value_, name);
+    const bool has_entry = is_mapping_ && checked(PySequence_Contains(value_, name));
+    return has_entry ? owned(PyObject_GetItem(value_, name)) : py::object();
+  }
+
+ private:
+  PyObject* value_;
+  bool is_mapping_;
+  py::object fields_;
+};
 
 // Tells whether `isinstance` would take the value for something that it is not, as it does a proxy.
 inline bool poses(PyObject* value) {

@@ -184,7 +184,7 @@ Sizes::Outcome Sizes::look_up(const Formula& formula, double& result) const {
 py::object Sizes::looked_up(PyObject* name) const {
   if (record_) {
     py::object part =
-        runtime->mapping.has(record_) ? named_part(record_, true, name) : optional_attribute(record_, name);
+        runtime->mapping.has(record_) ? NamedParts(record_, true)[name] : optional_attribute(record_, name);
     if (part) return part;
   }
   for (const Port& port : caller_.inputs) {

@@ -152,11 +152,12 @@ bool Walk::shared_outputs(PyObject* result) {
 bool Walk::outputs_by_name(PyObject* result) {
   const bool is_mapping = PyDict_Check(result) || (PyType_HasFeature(Py_TYPE(result), Py_TPFLAGS_MAPPING) &&
                                                    runtime->mapping.has(result));
+  const NamedParts named(result, is_mapping);
   SmallVector<py::object, 8> parts;
   SmallVector<PyObject*, 8> values;
   bool found_any = false;
   for (const Port& output : plan_.outputs) {
-    py::object part = named_part(result, is_mapping, output.name);
+    py::object part = named[output.name];
     if (!part && output.required) return outputs_in_order(&result, 1);
     found_any = found_any || part;
     values.push_back(part.ptr());

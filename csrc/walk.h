@@ -96,7 +96,7 @@ class Walk {
   bool on_outputs_ = false;
   bool versionless_ = false;                  // Whether a tensor on this side had no version.
   Py_ssize_t values_ = 0, plain_values_ = 0;  // How many the containers on this side have held.
-  SmallVector<Output, 4> passed_;
+  SmallVector<Output, 8> passed_;
   Seen seen_;
   Sizes sizes_;
 };

@@ -156,7 +156,7 @@ Verdict Walk::record(const Node& node, PyObject* value, int depth) {
   return sizes_.in_scope(value, node.own, [&] {
     for (const Field& field : node.parts) {
       const py::object item =
-          node.keyed ? named_part(value, true, field.name) : optional_attribute(value, field.name);
+          node.keyed ? NamedParts(value, true)[field.name] : optional_attribute(value, field.name);
       const Verdict verdict = item ? check(field.node, item.ptr(), depth + 1) : passes_if(!field.required);
       if (verdict != Verdict::passes) return verdict;
     }

@@ -156,7 +156,7 @@ class Site:
     @never_compiled
     def plan(self, instance: Any) -> Plan:
         """Return the plan for a call whose first argument is `instance`."""
-        if self.declarations.relies_on_instance:
+        if self.declarations.relies_on_instance and not isinstance(instance, Typing):
             self.require_typing(instance)
         return self.plans.find(instance)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
 from neuraltypes.types.axes import AxisKind, AxisType
@@ -120,8 +120,13 @@ class NeuralType(Interned):
         return f"{type(self).__name__}(axis={self.axes}, element_type={self.elements_type!r}{optional})"
 
 
+@lru_cache(maxsize=256)
+def _labelled(label: str) -> AxisType:
+    return AxisType(AxisKind.from_str(label))
+
+
 def _parse_axes(axes: Iterable[str | AxisType]) -> tuple[AxisType, ...]:
-    parsed = tuple(AxisType(AxisKind.from_str(axis)) if isinstance(axis, str) else axis for axis in axes)
+    parsed = tuple(_labelled(axis) if isinstance(axis, str) else axis for axis in axes)
     for axis in parsed:
         if not isinstance(axis, AxisType):
             raise ValueError(f"an axis must be a label such as 'B' or an AxisType, not {axis!r}")  # noqa: TRY004 - as NeMo does.
