@@ -58,6 +58,14 @@ PyObject* checked_call(const Entry& entry, const Arguments& arguments, Otherwise
 
 void finish_in_python(const Call& call, py::handle result) { call.in_python().attr("finish")(result); }
 
+// While checks are off, no declaration is read.
+PyObject* call_unchecked(const Entry& entry, const Arguments& arguments) {
+  if (entry.target) return arguments.pass_to(entry.target->function);
+  const auto function =
+      py::reinterpret_steal<py::object>(PyObject_GetAttr(entry.site, runtime->function_name.ptr()));
+  return function ? arguments.pass_to(function) : nullptr;
+}
+
 [[gnu::noinline]] PyObject* call_in_python(const Entry& entry, const Arguments& arguments) {
   py::object& python_call = entry.target->python_call;
   if (!python_call) {
@@ -71,10 +79,7 @@ void finish_in_python(const Call& call, py::handle result) { call.in_python().at
   return from_python([&] {
     Entry& entry = as_entry(self);
     const Arguments arguments{values, count, names};
-    if (!runtime->is_on(runtime->checks)) {
-      if (entry.target) return arguments.pass_to(entry.target->function);
-      return arguments.pass_to(owned(PyObject_GetAttr(entry.site, runtime->function_name.ptr())));
-    }
+    if (!runtime->is_on(runtime->checks)) return call_unchecked(entry, arguments);
     if (entry.target == nullptr) read_site(entry, arguments);
     const auto in_python = [&] { return call_in_python(entry, arguments); };
     if (!runtime->is_on(runtime->unobserved)) return in_python();
@@ -148,10 +153,9 @@ bool is_entry_call(PyObject* object) {
   if (RARELY(!is_entry_call(method.ptr()) || frames_are_intercepted())) return in_frame();
   const Entry& entry = as_entry(PyCFunction_GET_SELF(method.ptr()));
   const Arguments arguments{values, PyVectorcall_NARGS(count), names};
-  if (RARELY(entry.target == nullptr)) return in_frame();
+  if (RARELY(!runtime->is_on(runtime->checks))) return call_unchecked(entry, arguments);
+  if (RARELY(entry.target == nullptr || !runtime->is_on(runtime->unobserved))) return in_frame();
   if (RARELY(arguments.positional == 0) && entry.target->is_method) return in_frame();
-  if (RARELY(!runtime->is_on(runtime->checks))) return arguments.pass_to(entry.target->function);
-  if (RARELY(!runtime->is_on(runtime->unobserved))) return in_frame();
   const Target& target = *entry.target;
   const auto& [owner, plan] = target.plans.latest();
   const Port* ports = plan ? plan->inputs.first : nullptr;
