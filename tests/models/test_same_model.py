@@ -281,13 +281,6 @@ def test_a_non_persistent_buffer_is_restored_beside_an_argument_that_could_not_b
     assert torch.equal(Rotary.restore_from(path, arguments={"callback": print}).rates, model.rates)
 
 
-def test_a_cache_that_has_grown_starts_again_in_the_saved_dtype(path):
-    model = Rotary().half()
-    model.cache = torch.ones(9, dtype=torch.float16)
-    model.save_to(path)
-    assert everything(Rotary.restore_from(path)) == everything(Rotary().half())
-
-
 class Noted(NeuralModule):
     state = None
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from neuraltypes.archives.layout import BUFFERS, CONFIG, INDEX, MANIFEST, WEIGHTS
+from neuraltypes.archives.layout import BUFFERS, CONFIG, INDEX, MANIFEST, OTHER_TENSORS, WEIGHTS
 from neuraltypes.archives.manifest import Manifest
 from neuraltypes.archives.members import Member, list_members
 from neuraltypes.archives.safetensors_header import Header
@@ -32,7 +32,7 @@ class Archive:
     def artifacts(self) -> dict[str, Member]:
         own = {self.config_name, self.weights_name, CONFIG, WEIGHTS, MANIFEST}
         if self.manifest is not None:
-            own |= {BUFFERS, INDEX}
+            own |= {BUFFERS, OTHER_TENSORS, INDEX}
         return {name: member for name, member in self.members.items() if name not in own}
 
     @property

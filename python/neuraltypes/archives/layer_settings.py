@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.configs.constructors import class_of
-from neuraltypes.configs.trust import already_imported, name_of
+from neuraltypes.configs.trust import name_of
 
 _CONV_PADDING = "_reversed_padding_repeated_twice"
 """A convolution pads by this, and not by `padding`, unless it pads with zeros."""
@@ -20,24 +20,17 @@ def kind_of(module: nn.Module, model: nn.Module) -> str | None:
     """
     if module._modules:
         return None
-    if not _is_torchs(module):
-        is_own = _package(type(module)) == _package(class_of(model))
+    if not is_torchs(module):
+        is_own = package_of(type(module)) == package_of(class_of(model))
         return name_of(type(module)) if is_own and not (module._parameters or module._buffers) else None
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         return "BatchNorm"  # distributed training converts it to a SyncBatchNorm
     return (getattr(module, "cls_to_become", None) or type(module)).__name__  # a lazy layer changes its class
 
 
-def are_different(saved_kind: str, kind: str) -> bool:
-    """Whether two kinds are two classes. A saved class that no longer exists may have been renamed."""
-    if kind.rpartition(".")[2] == saved_kind.rpartition(".")[2]:
-        return False
-    return "." not in saved_kind or already_imported(saved_kind) not in (None, already_imported(kind))
-
-
 def settings_of(module: nn.Module) -> dict[str, Any]:
     """The plain attributes of one of torch's layers, as JSON values."""
-    attributes = vars(module) if _is_torchs(module) else {}
+    attributes = vars(module) if is_torchs(module) else {}
     names = [name for name in attributes if name == _CONV_PADDING or not name.startswith("_")]
     values = {name: _plain(attributes[name]) for name in names if name != "training"}
     return {name: value for name, value in values.items() if is_setting(value)}
@@ -60,9 +53,9 @@ def _plain(value: object) -> object:
     return value.item() if isinstance(value, numbers.Number) and hasattr(value, "item") else value  # NumPy's
 
 
-def _package(cls: type) -> str:
+def package_of(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _is_torchs(module: nn.Module) -> bool:
+def is_torchs(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.modules.")

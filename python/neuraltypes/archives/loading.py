@@ -10,21 +10,28 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives import merging, structure
+from neuraltypes.archives import attributes, merging, order, structure
 from neuraltypes.archives.archive import Archive
+from neuraltypes.archives.checkpoint import CheckpointReader
 from neuraltypes.archives.formats import open_weights
-from neuraltypes.archives.layout import BUFFERS
+from neuraltypes.archives.function_attributes import set_functions
+from neuraltypes.archives.layout import BUFFERS, OTHER_TENSORS
 from neuraltypes.archives.placeholders import allocate_buffers, allocate_meta_tensors
 from neuraltypes.archives.portable_state import State, metadata_of, with_metadata, with_numpy
+from neuraltypes.archives.replacements import replaced_layers
 from neuraltypes.archives.structure import COMPILED, Structure
-from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, view_of
+from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, unexpanded, view_of
 from neuraltypes.archives.weights import WeightsReader
+from neuraltypes.configs.budget import BYTES_PER_STORED_BYTE, SPARE_BYTES
+from neuraltypes.configs.constructors import class_of
+from neuraltypes.configs.trust import IN_FORCE, Trust, name_of
 from neuraltypes.models.errors import ArchiveError, WeightsMismatchError
 from neuraltypes.types.exceptions import NeuralTypeWarning
 
@@ -74,6 +81,8 @@ class Loader:
         self._archive, self._reader, self._state = archive, reader, outline
         self.sizes = {"tensors": len(outline), "nbytes": reader.size}
         self._saved = archive.manifest.structure if archive.manifest else None
+        self._added: list[tuple[nn.Module, str]] = []
+        """The plain tensor attributes that no constructor has chosen a device for."""
 
     def keep_choices(self, model: nn.Module, build_as_saved: Callable[[], nn.Module | None]) -> None:
         """Have `restore` leave the dtypes, flags, ties and modes that a `CHANGED` build has asked for."""
@@ -85,7 +94,10 @@ class Loader:
 
     def restore(self, model: nn.Module, hooks: Hooks, build: Build, *, strict: bool) -> None:
         """Make a newly built model the one that was saved."""
-        saved, outline = self._saved, _renamed(self._state, model)
+        saved = self._saved
+        if saved is not None and build is not Build.CHANGED:
+            order.move_layers(model, saved)
+        outline = _renamed(self._state, model)
         if build is not Build.CHANGED:
             allocate_buffers(model, outline)
         allocate_meta_tensors(model, outline)
@@ -94,13 +106,13 @@ class Loader:
             self._load(model, self._state_for(model), hooks, strict, _RESTORE_HINT)
             return
         structure.share_modules(model, saved)
+        trust = IN_FORCE.get() or Trust.of(self._archive.source, class_of(model), ())
         if build is Build.AS_SAVED:
-            replaced = structure.replaced_layers(model, saved)
-            if strict and replaced:
-                raise self._mismatch(replaced, _RESTORE_HINT)
-            self._warn(replaced)
-            structure.set_settings(model, saved)
+            self._restore_layers(model, saved, trust, strict=strict)
         structure.convert_modules(model, saved)
+        if build is not Build.CHANGED:
+            self._restore_attributes(model, saved, trust, build)
+            order.sort_keys(model, saved)
         structure.lay_out_tensors(model, saved)
         # Some layers change their weights when their mode changes, as LoRA's do, so the modes come first.
         structure.set_modes(model, saved)
@@ -118,6 +130,9 @@ class Loader:
     def move(self, model: nn.Module, device: torch.device | str | int) -> None:
         """Do `model.to(device)`, which by itself would separate views of one storage."""
         model.to(device)
+        for module, key in self._added:
+            if isinstance(tensor := vars(module).get(key), Tensor):
+                vars(module)[key] = attributes.moved(tensor, device)
         if self._saved is not None:
             structure.lay_out_tensors(model, self._saved, only_shared=True)
             structure.set_flags(model, self._saved)
@@ -131,6 +146,37 @@ class Loader:
         if strict and (problems := [*conflicts.values(), *_misfits(model, targets, state)]):
             raise self._mismatch(problems, _LOAD_HINT)
         return self._load(model, state, hooks, strict, _LOAD_HINT, conflicts)
+
+    def _restore_layers(self, model: nn.Module, saved: Structure, trust: Trust, *, strict: bool) -> None:
+        """Give the layers their saved functions and settings, and report those that are other layers."""
+        differences = [*replaced_layers(model, saved), *set_functions(model, saved, trust)]
+        if strict and (certain := [each.text for each in differences if each.is_certain]):
+            raise self._mismatch(certain, _RESTORE_HINT)
+        self._warn(each.text for each in differences)
+        structure.set_settings(model, saved)
+
+    def _restore_attributes(self, model: nn.Module, saved: Structure, trust: Trust, build: Build) -> None:
+        if saved.attributes is None:
+            return  # a cache must not come back without the attribute that holds its length
+        stored: State = {}
+        if OTHER_TENSORS in self._archive.members:
+            member = self._archive.member(OTHER_TENSORS)
+            reader = CheckpointReader(self._archive.source, OTHER_TENSORS, member)
+            stored = reader.outline()
+            for storage in list(reader.unread):
+                reader.fill(storage)
+        allow = partial(self._allow, class_of(model), trust)
+        allow(attributes.size_of_copies(stored))
+        resized = attributes.resize_buffers(model, saved, allow)
+        sets_none = build is Build.AS_SAVED  # an argument that the archive lacks may be a tensor
+        self._added = attributes.set_tensors(model, saved, stored, resized, sets_none=sets_none)
+
+    def _allow(self, cls: type, trust: Trust, nbytes: int) -> None:
+        """Equal tensors are stored once, so a small archive could ask for many copies of one."""
+        held = sum(member.size for member in self._archive.members.values())
+        if nbytes > SPARE_BYTES + BYTES_PER_STORED_BYTE * held and not trust.lists(cls):
+            request = f"make {nbytes:,} bytes of tensors, though it holds only {held:,}"
+            raise trust.refusal(request, name_of(cls))
 
     def _state_for(self, model: nn.Module) -> State:
         """The outline, with the keys that this model would have saved."""
@@ -201,7 +247,10 @@ class Loader:
             if is_dense(state.get(key)) and state[key].shape == target.shape:
                 if done.get(view_of(target)) != view_of(state[key]):
                     done[view_of(target)] = view_of(state[key])
-                    self._reader.copy(*_unexpanded(target.detach(), state[key].detach()))
+                    # torch refuses to write to an expanded tensor, but each value can be written once.
+                    self._reader.copy(
+                        unexpanded(target.detach()), unexpanded(state[key].detach(), like=target)
+                    )
                 state[key] = target
 
     def _tie_conflicts(self, targets: Mapping[str, Tensor], state: State) -> dict[str, str]:
@@ -312,14 +361,6 @@ def _shapes(key: str, source: Tensor, target: Tensor) -> str:
     return f"{key} has the shape {list(source.shape)} in the archive, but {list(target.shape)} in the model"
 
 
-def _unexpanded(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """torch refuses to write to an expanded tensor, but each of its values can be written once."""
-    for axis, step in enumerate(target.stride()):
-        if step == 0 and target.shape[axis] > 1:
-            target, source = target.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
-    return target, source
-
-
 def _sharded_like(model: nn.Module, state: State) -> State:
     """Where the model is sharded, each rank cuts its own shard from the whole tensor."""
     for key, target in _tensors(model):
@@ -343,7 +384,7 @@ def _renamed(state: State, model: nn.Module) -> State:
                     steps.append(COMPILED)
                     module = module._modules[COMPILED]
                 steps.append(step)
-                module = None if module is None else module._modules.get(step)
+                module = module._modules[step] if module is not None and step in module._modules else None
         return ".".join(steps)
 
     versions = metadata_of(state)

@@ -11,7 +11,7 @@ import torch
 from neuraltypes.archives.layer_settings import is_setting
 from neuraltypes.archives.layout import FORMAT_VERSION, MANIFEST
 from neuraltypes.archives.portable_state import NumpyLeaves
-from neuraltypes.archives.structure import ModuleEntry, Structure, TensorEntry
+from neuraltypes.archives.structure import Attributes, ModuleEntry, Structure, TensorEntry
 from neuraltypes.configs.values import MAX_CONFIG_BYTES
 from neuraltypes.models.errors import ArchiveError
 
@@ -45,6 +45,9 @@ class Manifest:
             "unstored": self.unstored,
             "tensors": {name: _fields(entry) for name, entry in structure.tensors.items()},
             "modules": {name: _fields(entry) for name, entry in structure.modules.items()},
+            "attributes": structure.attributes,
+            "libraries": structure.libraries,
+            "fingerprints": structure.fingerprints,
             "numpy": self.numpy_leaves,
             "checksums": self.checksums,
         }
@@ -88,6 +91,9 @@ class Manifest:
                 structure = Structure(
                     {key: _tensor_entry(**entry) for key, entry in tensors.items()},
                     {key: _module_entry(**entry) for key, entry in modules.items()},
+                    _attributes(fields.get("attributes")),
+                    _texts(fields.get("libraries", {})),
+                    {key: _texts(table) for key, table in fields.get("fingerprints", {}).items()},
                 )
                 leaves = {key: _texts(dtypes) for key, dtypes in numpy.items()}
                 missing = [str(argument) for argument in unstored]
@@ -111,6 +117,13 @@ def _fields(entry: TensorEntry | ModuleEntry) -> dict[str, Any]:
 
 def _texts(table: Mapping[str, object]) -> dict[str, str]:
     return {key: str(value) for key, value in table.items()}
+
+
+def _attributes(table: Any) -> Attributes | None:
+    for values in () if table is None else table.values():
+        if not all(isinstance(value, str | int | float | None) for value in values.values()):
+            raise ValueError("no attributes")
+    return table  # type: ignore[no-any-return]
 
 
 def _tensor_entry(

@@ -25,9 +25,10 @@ def disagree(saved: Structure, built: Structure) -> bool:
 
 def merged(saved: Structure, base: Structure, built: Structure) -> Structure:
     """`saved`, with whatever makes `built` differ from `base`."""
-    return Structure(
-        _tensors(saved.tensors, base.tensors, built.tensors),
-        _modules(saved.modules, base.modules, built.modules),
+    return replace(
+        saved,
+        tensors=_tensors(saved.tensors, base.tensors, built.tensors),
+        modules=_modules(saved.modules, base.modules, built.modules),
     )
 
 

@@ -12,8 +12,7 @@ from neuraltypes.archives.tensor_memory import is_dense
 def allocate_buffers(model: nn.Module, outline: State) -> None:
     """Replace each buffer that `load_state_dict` could not copy into: None, an empty one or a sparse one."""
     for module, name, saved in _saved_tensors(model, outline):
-        built = module._buffers.get(name)
-        if name not in module._buffers or isinstance(built, nn.UninitializedBuffer):
+        if name not in module._buffers or isinstance(built := module._buffers[name], nn.UninitializedBuffer):
             continue
         device = (next(model.parameters(), torch.empty(0)) if built is None else built).device
         if saved.layout is not torch.strided and (built is None or built.shape in (saved.shape, (0,))):
@@ -46,7 +45,7 @@ def _is_stored_in_full(saved: Tensor) -> bool:
 def _saved_tensors(model: nn.Module, outline: State) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """The module, the name and the saved tensor of each parameter and persistent buffer in the archive."""
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for name in (*module._parameters, *module._buffers):
+        for name, _ in (*module._parameters.items(), *module._buffers.items()):
             saved = outline.get(f"{prefix}.{name}" if prefix else name)
             if isinstance(saved, Tensor) and name not in module._non_persistent_buffers_set:
                 yield module, name, saved

@@ -1,4 +1,4 @@
-"""What a state dict leaves out of a model: dtypes, ties, `requires_grad` flags, modes and some buffers.
+"""What a state dict leaves out of a model: dtypes, ties, `requires_grad` flags, modes and buffers.
 
 A save records these by name. A restore imposes them on the model that the constructor has built.
 """
@@ -8,18 +8,18 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives.layer_settings import apply_settings, are_different, kind_of, settings_of
+from neuraltypes.archives.layer_settings import apply_settings, kind_of, settings_of
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed
 
 COMPILED = "_orig_mod"
-_WRAPPERS = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPERS = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """The names under which torch's wrappers hold a module. Wrapping a module does not rename it here."""
 _MAX_SPREAD = 64
 """Views get their strides back only if their memory is at most this many times as large as their values."""
@@ -64,10 +64,20 @@ class ModuleEntry:
     trainable_before_freeze: Mapping[str, bool] | None = None
 
 
+type Attributes = Mapping[str, Mapping[str, str | float | None]]
+"""By module and name: the description of a function, a number, or None."""
+
+
 @dataclass(frozen=True)
 class Structure:
     tensors: Mapping[str, TensorEntry]
     modules: Mapping[str, ModuleEntry]
+    attributes: Attributes | None = None
+    """None in an archive from 0.2.0."""
+    libraries: Mapping[str, str] = field(default_factory=dict)
+    """The version of each package that the layers came from."""
+    fingerprints: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By container and key: what tells a layer from the others, wherever it stands."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,7 @@ def structure_of(model: nn.Module) -> Structure:
             settings_of(module) or None,
             vars(module).get("_frozen_grad_map"),
         )
-        for name, module in _modules(model)
+        for name, module in modules_of(model)
     }
     return Structure(_entries(_slots(model)), modules)
 
@@ -110,39 +120,24 @@ def record(model: nn.Module) -> tuple[Structure, bytes]:
             if start == len(data):
                 data += values
             tensors[name] = replace(tensors[name], saved_at=start)
-    return Structure(tensors, found.modules), bytes(data)
-
-
-def replaced_layers(model: nn.Module, saved: Structure) -> list[str]:
-    """Describe each layer that was replaced, added or removed, where the tensors' keys would not show it."""
-    built, found = dict(_modules(model)), []
-    misfits = _misfit_layers(model, saved)
-    for name in [*saved.modules, *(name for name in built if name not in saved.modules)]:
-        was = saved.modules[name].kind if name in saved.modules else None
-        now = kind_of(built[name], model) if name in built else None
-        parent = name.rpartition(".")[0]
-        is_in_sequence = parent in saved.modules and type(built.get(parent)) is nn.Sequential
-        if not name or name in misfits:
-            continue
-        if was and now and are_different(was, now):
-            found.append(f"{name} is a {was} in the archive, but a {now} in the model")
-        elif was and is_in_sequence and name not in built:
-            found.append(f"{name} is a {was} in the archive, but the model has no such layer")
-        elif now and is_in_sequence and name not in saved.modules:
-            found.append(f"{name} is a {now} in the model, but the archive has no such layer")
-    return found
+    return replace(found, tensors=tensors), bytes(data)
 
 
 def set_settings(model: nn.Module, saved: Structure) -> None:
     """Give torch's layers their saved settings. One that does not fit the archive keeps its own."""
-    misfits = _misfit_layers(model, saved)
-    for name, module in _modules(model):
-        entry = saved.modules.get(name)
-        if entry and entry.settings and entry.kind in (None, kind_of(module, model)) and name not in misfits:
-            apply_settings(module, entry.settings)
+    changed = [
+        (name, module, entry.settings)
+        for name, module in modules_of(model)
+        if (entry := saved.modules.get(name)) and entry.settings and entry.settings != settings_of(module)
+        if entry.kind in (None, kind_of(module, model))
+    ]
+    misfits = misfit_layers(model, saved) if changed else set()
+    for name, module, settings in changed:
+        if name not in misfits:
+            apply_settings(module, settings)
 
 
-def _misfit_layers(model: nn.Module, saved: Structure) -> set[str]:
+def misfit_layers(model: nn.Module, saved: Structure) -> set[str]:
     """The modules whose own tensors have other names or shapes than the saved ones."""
     built = {(name, _shape(slot.tensor)) for name, slot in _slots(model).items()}
     stored = {(name, entry.shape) for name, entry in saved.tensors.items()}
@@ -154,7 +149,7 @@ def convert_modules(model: nn.Module, saved: Structure) -> None:
 
     A `LightningModule` keeps its dtype in an attribute, and others keep tensors outside their buffers.
     """
-    for name, module in _modules(model):
+    for name, module in modules_of(model):
         if type(module).to is nn.Module.to and type(module)._apply is nn.Module._apply:
             continue
         prefix, slots = f"{name}." if name else "", _slots(module)
@@ -177,7 +172,7 @@ def share_modules(model: nn.Module, saved: Structure) -> None:
             if child is None:
                 continue
             name = _unwrapped(prefix + key)
-            if key not in _WRAPPERS and name in saved.modules:
+            if key not in WRAPPERS and name in saved.modules:
                 if (number := saved.modules[name].module) not in chosen:
                     chosen[number] = copy.deepcopy(child) if id(child) in taken else child
                     taken.add(id(child))
@@ -218,7 +213,7 @@ def lay_out_tensors(model: nn.Module, saved: Structure, *, only_shared: bool = F
 def set_modes(model: nn.Module, saved: Structure) -> None:
     """Put each module in its saved mode. One that overrides `train` has that called, for its side effects."""
     known = [
-        (module, saved.modules[name].training) for name, module in _modules(model) if name in saved.modules
+        (module, saved.modules[name].training) for name, module in modules_of(model) if name in saved.modules
     ]
     for module, training in known:
         if module.training != training or (not training and type(module).train is not nn.Module.train):
@@ -234,7 +229,7 @@ def set_flags(model: nn.Module, saved: Structure) -> None:
             slot.tensor.requires_grad = saved.tensors[name].requires_grad and _has_gradients(
                 slot.tensor.dtype
             )
-    for name, module in _modules(model):
+    for name, module in modules_of(model):
         if name in saved.modules:
             vars(module).pop("_frozen_grad_map", None)
             if (before := saved.modules[name].trainable_before_freeze) is not None:
@@ -242,7 +237,7 @@ def set_flags(model: nn.Module, saved: Structure) -> None:
 
 
 def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:
-    """Give the non-persistent buffers their saved values, except those that have grown, such as caches."""
+    """Give the non-persistent buffers their saved values, if they have the saved shapes."""
     slots = _slots(model)
     for name, built in _entries(slots).items():
         entry, slot = saved.tensors.get(name), slots[name]
@@ -258,18 +253,20 @@ def fill_buffers(model: nn.Module, saved: Structure, data: bytes) -> None:
                 slot.tensor.detach().copy_(values)
 
 
-def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(_unwrapped(name), module) for name, module in model.named_modules(remove_duplicate=False)]
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(filterfalse(_WRAPPERS.__contains__, name.split(".")))
+    if "_mod" not in name:  # every wrapper's name has that, and a restore comes here very often
+        return name
+    return ".".join(filterfalse(WRAPPERS.__contains__, name.split(".")))
 
 
 def _slots(model: nn.Module) -> dict[str, _Slot]:
     return {
         f"{name}.{key}" if name else key: _Slot(table, key, key not in module._non_persistent_buffers_set)
-        for name, module in _modules(model)
+        for name, module in modules_of(model)
         for table in (module._parameters, module._buffers)
         for key, tensor in table.items()
         if tensor is not None
@@ -285,7 +282,7 @@ def _entries(slots: Mapping[str, _Slot]) -> dict[str, TensorEntry]:
         entry = TensorEntry(
             tensor.dtype, _shape(tensor), tensor.requires_grad, tensors.setdefault(id(tensor), len(tensors))
         )
-        if _has_own_values(tensor):
+        if has_own_values(tensor):
             entry = replace(
                 entry,
                 storage=storages.setdefault(tensor.untyped_storage(), len(storages)),
@@ -300,7 +297,7 @@ def _shape(tensor: Tensor) -> tuple[int, ...] | None:
     return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
-def _has_own_values(tensor: Tensor) -> bool:
+def has_own_values(tensor: Tensor) -> bool:
     """Whether each element has a place of its own in memory, unlike those of an expanded tensor."""
     return (
         is_dense(tensor)

@@ -34,6 +34,14 @@ def packed(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
+def unexpanded(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """A view of a dense tensor, with the length 1 on each axis along which it, or `like`, is expanded."""
+    for axis, step in enumerate((tensor if like is None else like).stride()):
+        if step == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
 def memory_of(owner: Tensor | torch.UntypedStorage) -> memoryview:
     """The bytes of a packed tensor or of a CPU storage, which the view keeps alive."""
     size = owner.nbytes if isinstance(owner, Tensor) else owner.nbytes()

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from neuraltypes.archives import structure
+from neuraltypes.archives import attributes, structure
 from neuraltypes.archives.contents import Contents, Source
 from neuraltypes.archives.formats import write_archive
-from neuraltypes.archives.layout import BUFFERS, CONFIG, MAX_MEMBERS
+from neuraltypes.archives.layout import BUFFERS, CONFIG, MAX_MEMBERS, OTHER_TENSORS
 from neuraltypes.archives.manifest import Manifest
+from neuraltypes.archives.order import fingerprints_of
 from neuraltypes.archives.portable_state import State, portable
+from neuraltypes.archives.replacements import library_versions
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import references, yaml_text
 from neuraltypes.configs.constructors import class_of
@@ -20,7 +22,7 @@ from neuraltypes.configs.trust import name_of
 from neuraltypes.models import artifacts
 from neuraltypes.models.errors import ArchiveError, ModelError
 
-_OWN_MEMBERS = 5
+_OWN_MEMBERS = 6
 
 
 def save(model: Any, state: State, path: StrPath) -> None:
@@ -29,8 +31,13 @@ def save(model: Any, state: State, path: StrPath) -> None:
         raise ArchiveError(f"cannot save {path}: {empty[0]} is on the meta device, so it has no values")
     values = portable(state)
     recorded, buffers = structure.record(model)
+    plain, others = attributes.record(model)
+    recorded = replace(
+        recorded, attributes=plain, libraries=library_versions(model), fingerprints=fingerprints_of(model)
+    )
     manifest = Manifest(name_of(class_of(model)), structure=recorded, numpy_leaves=values.numpy_leaves)
-    weights = Contents(manifest, {BUFFERS: buffers} if buffers else {}, values.state)
+    loose = {BUFFERS: buffers, OTHER_TENSORS: others}
+    weights = Contents(manifest, {name: data for name, data in loose.items() if data}, values.state)
     try:
         for key, problem in values.unreadable.items():
             raise ArchiveError(f"{key} could not be restored, since {problem}")
