@@ -328,6 +328,7 @@ def stacked_frames():
     splitting_heads=lambda: attend(lambda x: x.view(B, HEADS, T, D // HEADS), merge_heads),
     merging_heads=lambda: attend(split_heads, lambda x: x.reshape(B, -1, D)),
     channels_last=lambda: project(images(6).view(B, 8 * 8, 6)),
+    channels_last_with_constants=lambda: project(images(16).view(B, -1, 16)),
     channels_first=lambda: nn.Conv1d(D, 3, 1)(out(B, T, D).view(B, D, T)),
     time_first=lambda: nn.LSTM(D, 3)(out(B, T, D).view(T, B, D)),
     unflattening=lambda: project(project(out(B, T, D).view(-1, D)).view(T, B, V)),
@@ -381,7 +382,8 @@ def test_scrambled_axes_are_found(program):
     capsules_in_an_einsum=lambda: torch.einsum(
         "bnd,cnde->bcne", images(6).view(B, -1, 6), nn.Parameter(torch.rand(V, 64, 6, D))
     ),
-    as_many_frames_as_bins=lambda: [project(out(B, steps, 12).view(B, -1, 6)) for steps in (5, 6)],
+    as_many_frames_as_bins=lambda: [project(out(B, steps, 2 * T).view(B, -1, T)) for steps in (5, T)],
+    merged_patches=lambda: project(out(64, 16).view(-1, 64)),
     heads_folded_into_the_batch=lambda: project(out(2, 4, 16).view(-1, 8)),
     tokens_cut_again=lambda: nn.Embedding(V, D)(labels(4, 12).view(-1, 8)),
     there_and_back=lambda: project(out(B, T, D).view(B, D, T).relu().view(B, T, D)),

@@ -101,7 +101,7 @@ class _Drawn(Suspicion):
 
 
 def _holds_features(operation: Operation, result: Flow) -> bool:
-    """A random mask may also pick the terms of a loss, or choose between indices such as actions."""
+    """Tell whether a masked result holds features, and not terms of a loss or indices such as actions."""
     since_layer = takewhile(
         lambda name: name not in families.LAYERS, (each.operation for each in result.history())
     )

@@ -41,19 +41,23 @@ def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
         return _heads_merged_in_place(operation, result, monitor)
     if flow.is_under(_Scrambled):
         return None
+    line, is_sound = (RULE, user_location()), False
     for regrouping in regroupings(flow.known, flow.shape, result.shape):
         if not regrouping.is_tangled or axes[regrouping.positions[0]].origin is not Origin.TANGLED:
             continue
         if any(axis.origin is Origin.TANGLED for axis, _ in regrouping.pieces):
             continue  # It may undo an earlier reshape.
         moved = _moved(regrouping, result.shape)
-        line = RULE, user_location()
-        if moved and line not in monitor.sound_lines and not set(moved) & _computed_sizes(len(axes)):
+        if (
+            moved
+            and line not in monitor.sound_lines
+            and not _is_meant_to_restack(regrouping, moved, result.shape)
+        ):
             problem = "which gives the sizes of a transpose, but moves no element"
         elif _is_mangled(regrouping, flow.shape, result.shape) and not _is_a_token_stream(operation):
             problem, moved = "which puts pieces of several axes into one", regrouping.positions
         else:
-            monitor.sound_lines.add(line)
+            is_sound = True
             continue
         conflict = Conflict(
             f"turns {shown(flow)} into {tuple(result.shape)}, {problem}",
@@ -66,6 +70,8 @@ def at_reshape(operation: Operation, result: Flow, monitor: Monitor) -> Suspicio
         sizes = sorted(size for _, size in regrouping.pieces)
         is_transpose = sizes == sorted(result.shape[at] for at in regrouping.positions)
         return _Scrambled(monitor.alarm(operation, conflict, "", flow), marks, is_transpose)
+    if is_sound:
+        monitor.sound_lines.add(line)
     return None
 
 
@@ -128,20 +134,28 @@ def _cuts_across(old: list[int], new: list[int]) -> bool:
     )
 
 
-def _computed_sizes(rank: int) -> set[int]:
-    """Return the axes whose sizes the running call spells as a product or a quotient, such as `T // 2`.
+def _is_meant_to_restack(regrouping: Regrouping, moved: list[int], shape: Shape) -> bool:
+    """Tell from the source of the running call whether its sizes are those of a transpose only by chance.
 
-    Stacking the frames of `(16, 8)` in pairs gives `(8, 16)`, as a transpose does. Only the source tells.
+    Stacking the frames of `(16, 8)` in pairs gives `(8, 16)`. The source then spells a size as a product or
+    a quotient, such as `T // 2`. Or it has `-1` and a constant, which would hardly be the length of the data.
     """
     call = user_call()
     sizes = call.args if call else []
     if sizes and isinstance(sizes[-1], ast.Tuple | ast.List):
         sizes = sizes[-1].elts
-    return {
-        at
-        for at, size in zip(range(rank - 1, -1, -1), reversed(sizes), strict=False)
-        if isinstance(size, ast.BinOp) and isinstance(size.op, ast.Mult | ast.FloorDiv)
-    }
+    spelled = dict(zip(range(len(shape) - 1, -1, -1), reversed(sizes), strict=False))
+    is_inferred = has_a_constant = False
+    for at in moved:
+        match spelled.get(at):
+            case ast.BinOp(op=ast.Mult() | ast.FloorDiv()):
+                return True
+            case ast.UnaryOp():
+                is_inferred = True
+            case ast.Constant() | ast.Attribute():
+                has_a_constant = any(axis.identity and size == shape[at] for axis, size in regrouping.pieces)
+    old, new = [size for _, size in regrouping.pieces], [shape[at] for at in regrouping.positions]
+    return is_inferred and has_a_constant and len(new) == 2 and not _cuts_across(old, new)
 
 
 @dataclass(eq=False)
