@@ -17,15 +17,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives import attributes, merging, order, structure
+from neuraltypes.archives import merging, structure
 from neuraltypes.archives.archive import Archive
+from neuraltypes.archives.changes import attributes, order
+from neuraltypes.archives.changes.function_attributes import set_functions
+from neuraltypes.archives.changes.placeholders import allocate_buffers, allocate_meta_tensors
+from neuraltypes.archives.changes.replacements import replaced_layers
 from neuraltypes.archives.checkpoint import CheckpointReader
 from neuraltypes.archives.formats import open_weights
-from neuraltypes.archives.function_attributes import set_functions
 from neuraltypes.archives.layout import BUFFERS, OTHER_TENSORS
-from neuraltypes.archives.placeholders import allocate_buffers, allocate_meta_tensors
 from neuraltypes.archives.portable_state import State, metadata_of, with_metadata, with_numpy
-from neuraltypes.archives.replacements import replaced_layers
 from neuraltypes.archives.structure import COMPILED, Structure
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, unexpanded, view_of
 from neuraltypes.archives.weights import WeightsReader

@@ -73,7 +73,7 @@ class Structure:
     tensors: Mapping[str, TensorEntry]
     modules: Mapping[str, ModuleEntry]
     attributes: Attributes | None = None
-    """None in an archive from 0.2.0."""
+    """None if the manifest has no such key."""
     libraries: Mapping[str, str] = field(default_factory=dict)
     """The version of each package that the layers came from."""
     fingerprints: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

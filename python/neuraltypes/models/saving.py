@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from neuraltypes.archives import attributes, structure
+from neuraltypes.archives import structure
+from neuraltypes.archives.changes import attributes
+from neuraltypes.archives.changes.order import fingerprints_of
+from neuraltypes.archives.changes.replacements import library_versions
 from neuraltypes.archives.contents import Contents, Source
 from neuraltypes.archives.formats import write_archive
 from neuraltypes.archives.layout import BUFFERS, CONFIG, MAX_MEMBERS, OTHER_TENSORS
 from neuraltypes.archives.manifest import Manifest
-from neuraltypes.archives.order import fingerprints_of
 from neuraltypes.archives.portable_state import State, portable
-from neuraltypes.archives.replacements import library_versions
 from neuraltypes.atomic_files import StrPath
 from neuraltypes.configs import references, yaml_text
 from neuraltypes.configs.constructors import class_of

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from neuraltypes.archives.changes.order import CONTAINERS
 from neuraltypes.archives.layer_settings import kind_of, package_of, settings_of
-from neuraltypes.archives.order import CONTAINERS
 from neuraltypes.archives.structure import Structure, misfit_layers, modules_of
 from neuraltypes.configs.constructors import class_of, initializers
 from neuraltypes.configs.trust import already_imported
@@ -80,7 +80,7 @@ def _difference(
     owner, _, key = name.rpartition(".")
     if was == now or owner not in saved.modules or (parent := built.get(owner)) is None:
         return None
-    # Version 0.2.0 judged only torch's layers, and only those that were replaced or were in a `Sequential`.
+    # Without `attributes`, a manifest settles only torch's layers that are replaced or in a `Sequential`.
     was_judged = "." not in (now or "") and (bool(was and now) or type(parent) is nn.Sequential)
     is_judged = saved.attributes is not None or was_judged
     is_in_container = type(parent) in CONTAINERS

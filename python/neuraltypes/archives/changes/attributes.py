@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.archives.attribute_uses import model_attributes
+from neuraltypes.archives.changes.attribute_uses import model_attributes
+from neuraltypes.archives.changes.function_attributes import description_of
+from neuraltypes.archives.changes.replacements import Upgrades
 from neuraltypes.archives.checkpoint import write_checkpoint
-from neuraltypes.archives.function_attributes import description_of
 from neuraltypes.archives.layer_settings import is_torchs
 from neuraltypes.archives.portable_state import State, portable
-from neuraltypes.archives.replacements import Upgrades
 from neuraltypes.archives.structure import Attributes, Structure, has_own_values, modules_of
 from neuraltypes.archives.tensor_memory import is_dense, memory_of, packed, unexpanded
 from neuraltypes.configs.constructors import unsaved_names

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from neuraltypes.archives.changes.replacements import Difference, Upgrades
 from neuraltypes.archives.layer_settings import is_setting, package_of
-from neuraltypes.archives.replacements import Difference, Upgrades
 from neuraltypes.archives.structure import Structure, modules_of
 from neuraltypes.configs.constructors import class_of
 from neuraltypes.configs.harmless import only_computes
