@@ -58,3 +58,23 @@ def tagger(folder):
     model.head.linear.bias.requires_grad_(False)
     model.dropout.eval()
     return model
+
+
+class Projector(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.projection, self.activation = torch.randn(2, 2), torch.relu
+        self.steps = nn.Sequential(nn.Tanh(), nn.Softplus())
+        self.register_buffer("shift", torch.zeros(3, 2), persistent=False)
+
+    def forward(self, x):
+        return self.steps(self.activation(x @ self.projection + self.shift))
+
+
+def projector():
+    """The saved model, in which nothing that was changed shows in the state dict."""
+    model = Projector()
+    model.projection, model.activation = torch.arange(4.0).view(2, 2) / 4, torch.sin
+    model.steps[0], model.steps[1] = model.steps[1], model.steps[0]
+    model.shift = torch.tensor([0.5, -0.5]).expand(3, 2)
+    return model

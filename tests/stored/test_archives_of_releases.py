@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 from models.networks import Child, everything
-from stored.models_of_0_2_0 import Tagger, tagger
+from stored.models_of_0_2_0 import Tagger, projector, tagger
 
 from neuraltypes import Model
 from neuraltypes.models.describing import describe_archive
@@ -30,3 +31,9 @@ def test_an_archive_of_format_version_2_opens(suffix, tmp_path, monkeypatch):
     for name in "words", "options", "scale", "extras", "rate", "best":
         assert repr(getattr(model, name)) == repr(getattr(saved, name))
     assert describe_archive(path).format_version == 2
+
+
+@pytest.mark.parametrize("suffix", ["nemo", "safetensors"])
+def test_an_archive_with_plain_tensors_functions_and_reordered_layers_opens(suffix):
+    model, x = Model.restore_from(STORED / "0.2.0" / f"attributes.{suffix}"), torch.eye(3, 2)
+    torch.testing.assert_close(model(x), projector()(x))
