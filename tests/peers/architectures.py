@@ -19,6 +19,7 @@ BART |= {
 T5 = TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 T5 |= {"decoder_start_token_id": 0}
 VISION = SIZES | {"image_size": 16, "patch_size": 4}
+SIGLIP_TOWER = VISION | {"patch_size": 8, "vision_use_head": False}
 WAVE = SIZES | {"vocab_size": 20, "conv_dim": [8] * 3, "conv_kernel": [10, 3, 3], "conv_stride": [5, 2, 2]}
 WAVE |= {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
 STATE_SPACE = TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}
@@ -120,6 +121,18 @@ MULTIMODAL_MODELS = {
             "vision_config": VISION | {"model_type": "clip_vision_model", "patch_size": 8},
             "image_token_index": 98,
             "image_grid_pinpoints": [[32, 32], [16, 32]],
+        },
+        paligemma={
+            "text_config": LLAMA | {"model_type": "gemma"},
+            "vision_config": SIGLIP_TOWER,
+            "image_token_index": 98,
+            "projection_dim": 32,
+        },
+        gemma3={
+            "text_config": LLAMA | {"sliding_window": 8},
+            "vision_config": SIGLIP_TOWER,
+            "image_token_index": 98,
+            "mm_tokens_per_image": 4,
         },
         qwen2_vl={
             "text_config": LLAMA | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},

@@ -14,11 +14,11 @@ from peers.architectures import (
     build,
 )
 
-from neuraltypes import example_inputs, verify
+from neuraltypes import example_inputs, export, verify
 from neuraltypes.signatures import signature_of
 
 CAUSAL = [*DECODERS, *MIXTURES_OF_EXPERTS, *STATE_SPACE_MODELS, *ENCODER_DECODERS, "whisper"]
-CAUSAL += ["llava", "llava_next", "qwen2_vl"]
+CAUSAL += ["llava", "llava_next", "paligemma", "gemma3", "qwen2_vl"]
 FINDINGS = {
     "mamba": {"cache_consistency": "backbone.layers.0.mixer"},
     "falcon_mamba": {"cache_consistency": "backbone.layers.0.mixer"},
@@ -27,7 +27,6 @@ FINDINGS = {
     "siglip": {"padding_invariance": "text_model"},
     "llava": {"dead_parameters": "model"},
     "llava_next": {"dead_parameters": "model"},
-    "qwen2_vl": {"cache_consistency": "model"},
 }
 
 
@@ -87,19 +86,48 @@ def test_a_second_chunk_differs_from_the_full_pass_only_where_verify_says(kind, 
     assert change > 1e-4 if forgets else change < 1e-5
 
 
-def test_qwen2_vl_decodes_after_an_image_only_without_a_mask():
+def test_qwen2_vl_generates_the_logits_of_its_full_pass():
     model = ARCHITECTURES["qwen2_vl"]()
     inputs = example_inputs(model, {"B": 1})
-    ids, mask, expected = inputs["input_ids"], inputs["attention_mask"], model(**inputs).logits[:, -1:]
-    prompt = inputs | {name: inputs[name][:, :-1] for name in inputs if inputs[name].shape == ids.shape}
+    made = model.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    ids = made.sequences[:, :-1]
+    inputs |= {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": (ids == 98).long(),
+    }
+    torch.testing.assert_close(torch.stack(made.logits, 1), model(**inputs).logits[:, -3:])
+    assert findings(verify(model, text("left"), causal=True)) == {}
 
-    def last_step(mask):
-        return model(ids[:, -1:], mask, cache=model(**prompt, use_cache=True).cache).logits
 
-    torch.testing.assert_close(last_step(None), expected)
-    assert not torch.allclose(last_step(mask[:, -1:]), expected, atol=1e-5)
-    with pytest.raises(RuntimeError):
-        last_step(mask)
+def test_a_cache_that_loses_its_values_is_found_in_qwen2_vl():
+    model = ARCHITECTURES["qwen2_vl"]()
+
+    def forget(module, args, output):
+        if output.cache is not None:
+            output.cache.layers[0].values.zero_()
+
+    model.register_forward_hook(forget)
+    assert "cache_consistency" in findings(verify(model, checks=["cache_consistency"], causal=True))
+
+
+@pytest.mark.parametrize("kind", ["paligemma", "gemma3"])
+def test_generated_token_types_let_an_image_attend_both_ways_and_no_text(kind):
+    model = ARCHITECTURES[kind]()
+    model.set_attn_implementation("eager")
+    inputs = example_inputs(model, {"B": 1})
+    looks_ahead = model(**inputs, output_attentions=True).attentions[0][0, 0].triu(1).any(0)
+    assert looks_ahead.any()
+    assert (inputs["input_ids"][0, looks_ahead] == 98).all()
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "llava_next"])
+def test_a_model_whose_images_cannot_be_traced_is_exported_for_text_with_a_warning(kind):
+    model, inputs = ARCHITECTURES[kind](), text()
+    with pytest.warns(UserWarning, match="takes text alone") as caught:
+        program = export(model)
+    assert caught[0].filename == __file__
+    torch.testing.assert_close(program.module()(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("kind", ["llava", "llava_next"])

@@ -134,8 +134,12 @@ class ConfiguredInputs:
         ids = self._tokens(config, mask, self.seed)
         ids[:, 1 : 1 + len(placeholders)] = torch.tensor(placeholders, dtype=torch.long, device="cpu")
         inputs = {"input_ids": ids, "attention_mask": mask}
-        if placeholders and "image_grid_thw" in self._takes:
-            inputs["mm_token_type_ids"] = (ids == placeholders[0]).long()
+        if placeholders:
+            # These mark the image's tokens, except in PaliGemma, where they mark what follows the prompt.
+            is_image = ids == placeholders[0]
+            is_answer = torch.arange(steps, device="cpu").expand_as(ids) > len(placeholders)
+            kinds = is_answer if "paligemma" in self._config.model_type else is_image
+            inputs |= {"token_type_ids": kinds.long(), "mm_token_type_ids": is_image.long()}
         if "bbox" in self._takes:
             corners = torch.arange(steps, device="cpu").expand(self._batch, steps)
             inputs["bbox"] = torch.stack([corners, corners, corners + 1, corners + 1], dim=-1)

@@ -80,7 +80,7 @@ def words(name: str) -> list[str]:
 
 
 type Role = Literal["data", "ids", "labels", "lengths", "mask", "positions", "segments", "geometry"]
-"""What a tensor is to a model. `geometry` is the size or place of images, and `data` is anything else."""
+"""What a tensor is to a model. `geometry` is the size or place of images or other parts of the input."""
 
 type Medium = Literal["image", "sound"]
 
@@ -113,7 +113,7 @@ _USUAL_PORTS = {
     r"position_ids|positions|pos_ids": UsualPort("positions", ("B T",)),
     r"(segment|seg|document|doc|sequence|seq)_(ids?|idx)": UsualPort("segments", ("B T",)),
     r"image_(grid_thw|sizes)": UsualPort("geometry", ("B N",), "image"),
-    r"mm_token_type_ids": UsualPort("geometry", ("B T",)),
+    r"(mm_)?token_type_ids": UsualPort("geometry", ("B T",)),
 }
 
 

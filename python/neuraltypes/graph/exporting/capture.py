@@ -21,6 +21,7 @@ from neuraltypes.graph.exporting.symbols import (
     tie_sizes,
 )
 from neuraltypes.inputs import examples_for
+from neuraltypes.inputs.transformers_models import has_config
 from neuraltypes.running.arguments import Arguments, arguments_for, explaining_misfit, tagged_like
 from neuraltypes.running.batches import batch_size, batched_inputs, with_batch_size
 from neuraltypes.running.nests import Path, map_tensors, path_text
@@ -180,6 +181,13 @@ def capturing(model: Callable[..., Any], inputs: Any, input_types: Types | None)
 
 def _generated(subject: Subject) -> dict[str, Any]:
     inputs = examples_for(subject.call, subject.plan, batch=_BATCH)
+    if has_config(subject) and "input_ids" in inputs and inputs.keys() & {"image_grid_thw", "image_sizes"}:
+        warnings.warn(
+            f"the export of {subject.name} takes text alone: the model reads the sizes of its images from a "
+            "tensor, which torch.export cannot trace. To choose the inputs yourself, pass inputs",
+            stacklevel=5,
+        )
+        return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
     axes = axes_of(subject, Arguments((), inputs))
     if any(role_of(axis.dim) is AxisKind.Time and axis.size == 1 for axis in axes):
         with suppress(ValueError):  # NeMo's decoders offer a single step unless they are asked for more.

@@ -12,6 +12,7 @@ from torch import Tensor
 from neuraltypes.running.roles import CACHED_STEPS, cache_in, usual_port
 from neuraltypes.running.tensor_layouts import Slot
 from neuraltypes.running.text import listing
+from neuraltypes.signatures import signature_of
 from neuraltypes.verification.alignment import Alignment
 from neuraltypes.verification.blame import blame_for_difference
 from neuraltypes.verification.dependence import reveal_dependences
@@ -156,12 +157,28 @@ class _Decoding:
         if start or argument not in named:
             named[argument] = state
         named |= {name: start for name in CACHED_STEPS if name in runner.subject.parameters}
+        if (positions := self._multimodal_positions()) is not None:
+            named["position_ids"] = positions[..., start:end]
         if "use_cache" in runner.subject.parameters:
             named["use_cache"] = True
         result = runner.subject.call(**named)
         if (state := cache_in(result, argument)) is None:
             raise Refused(f"the model returned no {argument}: describe its state with cache=")
         return _renamed(runner.slots(result), self.outputs), state
+
+    def _multimodal_positions(self) -> Tensor | None:
+        """Return the `position_ids` that `generate` gives Qwen2-VL and its like. Decoding needs them."""
+        subject = self.runner.subject
+        named = subject.named(self.runner.arguments(self.values))
+        owner = next((each for each in self.runner.model.modules() if hasattr(each, "get_rope_index")), None)
+        if owner is None or "position_ids" not in subject.parameters or named.get("position_ids") is not None:
+            return None
+        if (ids := named.get("input_ids")) is None:
+            return None
+        index: Any = owner.get_rope_index
+        given = {"mm_token_type_ids": torch.zeros_like(ids)} | named
+        positions: Tensor = index(**{n: given[n] for n in signature_of(index).parameters if n in given})[0]
+        return positions
 
     def _is_passed(self, name: str, start: int) -> bool:
         """Labels are for whole sequences. The cache holds an image that was put among the prompt's tokens."""
