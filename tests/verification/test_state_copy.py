@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import io
 import logging
 import random
 import threading
@@ -246,3 +247,98 @@ def test_the_state_of_a_verified_function_is_left_as_it_was():
 
     assert verify(decode, torch.randn(3, 4)).results["batch_independence"].status == "passed"
     assert steps == []
+
+
+DATA_SETS = {
+    "a long list": lambda: list(range(30_000)),
+    "a list of rows": lambda: [{"ids": [0] * 100} for _ in range(300)],
+    "a list of records": lambda: [SimpleNamespace(ids=[0] * 100) for _ in range(300)],
+    "a list of tensors": lambda: list(torch.zeros(2000, 2)),
+    "an array": lambda: np.zeros(2**22),
+}
+
+
+@pytest.mark.parametrize("kind", DATA_SETS)
+def test_a_global_data_set_is_not_copied_but_the_state_beside_it_is(kind):
+    namespace, data = script("DATA, TASK"), DATA_SETS[kind]()
+    namespace.update(DATA=data, TASK=SimpleNamespace(data=DATA_SETS[kind](), steps=[]))
+    task_data, steps = vars(namespace["TASK"]).values()
+    with isolated(namespace["Net"](4, 4)):
+        assert namespace["DATA"] is data
+        assert namespace["TASK"].data is task_data
+        assert namespace["TASK"].steps is not steps
+
+
+def test_a_global_of_another_library_remembers_what_it_was_sent():
+    namespace = script("BAR.update()")
+    namespace["BAR"] = bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO())
+    with isolated(model := namespace["Net"](4, 4)):
+        model(torch.randn(3, 4))
+    assert bar.n == 1
+
+
+WORKER = """
+class Run:
+    def __init__(self):
+        self.sent = []
+
+    def work(self, started, go):
+        started.set()
+        go.wait()
+        self.sent.append(1), record(), count()
+
+
+RUN = Run()
+"""
+
+
+def test_what_another_thread_writes_meanwhile_is_kept():
+    namespace = script("STEPS, RUN, count()")
+    exec(WORKER, namespace)  # noqa: S102
+    started, go = threading.Event(), threading.Event()
+    thread = threading.Thread(target=namespace["RUN"].work, args=(started, go), daemon=True)
+    thread.start()
+    started.wait()
+    with isolated(namespace["Net"](4, 4)):
+        go.set()
+        thread.join()
+    assert (namespace["RUN"].sent, namespace["STEPS"], namespace["TOTAL"]) == ([1], [1], 1)
+
+
+def test_globals_are_restored_while_their_script_waits_on_another_thread():
+    namespace = {"__name__": "script", "threading": threading, "trace": trace}
+    ending = """
+thread = threading.Thread(target=lambda: traces.append(trace(Net(4, 4), torch.randn(3, 4))))
+traces = []
+thread.start(), thread.join()
+"""
+    exec(SOURCE.format(change="record()") + ending, namespace)  # noqa: S102
+    assert (len(namespace["traces"]), namespace["STEPS"]) == (1, [])
+
+
+def test_a_global_that_the_model_only_reads_keeps_what_a_signal_handler_assigns():
+    namespace = script("TOTAL")
+    with isolated(namespace["Net"](4, 4)):
+        namespace["TOTAL"] = 5
+    assert namespace["TOTAL"] == 5
+
+
+class UnboundProxy:
+    @property
+    def __class__(self):
+        raise RuntimeError("there is no request")
+
+
+class UnboundDescriptor:
+    def __get__(self, instance, owner):
+        return self
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize("cls", [UnboundProxy, UnboundDescriptor])
+def test_a_global_may_raise_when_it_is_inspected(cls):
+    namespace = script("PROXY")
+    namespace["PROXY"] = cls()
+    assert verify(namespace["Net"](4, 4), torch.randn(3, 4)).ok

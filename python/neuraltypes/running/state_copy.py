@@ -27,7 +27,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from neuraltypes.running.arguments import tagged_like
-from neuraltypes.running.global_state import GlobalState, Variable
+from neuraltypes.running.global_state import GlobalState, OtherThreads, Variable
 from neuraltypes.running.writes import BeforeWrites, storage_of
 
 _COPY_BUDGET = 2**27
@@ -44,6 +44,7 @@ _NOT_STATE = (
     *("asyncio", "concurrent", "enum", "io", "logging", "multiprocessing", "pathlib", "queue", "socket"),
     *("subprocess", "tempfile", "threading", "unittest", "weakref", "lightning", "pytorch_lightning"),
     *("neuraltypes", "torch._dynamo", "torch.distributed", "torch.fx", "torch.utils.data"),
+    "torch.utils.tensorboard",
 )
 """Objects from these packages are services, data sets or constants that a model only refers to."""
 
@@ -76,16 +77,6 @@ def _refill(table: dict[str, Any], items: dict[str, Any]) -> None:
     table.update(items)
 
 
-def _reset(variable: Variable, own: Any) -> None:
-    now = variable.get(_UNSET)
-    if now is own or isinstance(now, ModuleType):  # An import is not undone.
-        return
-    if own is _UNSET:
-        variable.delete()
-    else:
-        variable.set(own)
-
-
 def cast_from(tensor: Tensor) -> Tensor | None:
     """Return the parameter of which a tensor is a cast, as after `nn.Parameter(...).to(device)`."""
     node = tensor.grad_fn
@@ -109,7 +100,8 @@ class _Copier:
         self._hooks: dict[int, FunctionType] = {}
         self._empty_tables: list[Any] = []
         self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
-        self._global_state = GlobalState()
+        self._global_state, self._other_threads = GlobalState(), OtherThreads()
+        self._leave_alone(self._other_threads.objects)
         stack.callback(self._restore_modules)
 
     def _restore_modules(self) -> None:
@@ -135,18 +127,34 @@ class _Copier:
             if not (variables := self._global_state.new_variables()):
                 return
             for variable in variables:
-                self._swap_variable(variable)
+                if not self._other_threads.mention(variable):
+                    self._swap_variable(variable)
 
     def _swap_variable(self, variable: Variable) -> None:
-        own = variable.get(_UNSET)
-        self._stack.callback(_reset, variable, own)
-        if own is _UNSET:
-            return
+        own = copied = variable.get(_UNSET)
         if (functions := self._global_state.follow(own)) is not None:
             for function in functions:
                 self._copy(function)
-        elif (copied := self._copy(own)) is not own:
-            variable.set(copied)
+        elif own is not _UNSET:
+            self._leave_alone(self._global_state.not_state_in(own))
+            if (copied := self._copy(own)) is not own:
+                variable.set(copied)
+        self._stack.callback(self._reset, variable, own, copied)
+
+    def _reset(self, variable: Variable, own: Any, copied: Any) -> None:
+        now = variable.get(_UNSET)
+        if now is own or issubclass(type(now), ModuleType):  # An import is not undone.
+            return
+        if now is not copied and not self._global_state.may_assign(variable):
+            return  # Other code has assigned it, such as a signal handler.
+        if own is _UNSET:
+            variable.delete()
+        else:
+            variable.set(own)
+
+    def _leave_alone(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self._copies.setdefault(id(value), (value, value))
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -222,7 +230,7 @@ class _Copier:
         elif issubclass(cls, nn.Module):
             self._modules.append((owner, state))
             assign(self._module_state(state))
-        elif threading.Thread not in map(type, state.values()):
+        elif not any(issubclass(type(item), threading.Thread) for item in state.values()):
             try:
                 assign(state)
             except AttributeError, TypeError:  # The dict of a `SimpleNamespace` cannot be replaced.
