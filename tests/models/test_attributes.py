@@ -331,6 +331,17 @@ def test_a_manifest_cannot_ask_for_a_far_larger_buffer_than_the_archive_holds(pa
         Cached.restore_from(path)
 
 
+@pytest.mark.parametrize(
+    "damage", [{"dtype": "qint8"}, {"stride": [0]}, {"shape": [0, 2**70], "stride": [1, 1]}]
+)
+def test_a_buffer_that_no_save_could_have_described_is_damage(damage, path):
+    (model := Cached())(9)
+    model.save_to(path)
+    edit_manifest(path, lambda manifest: manifest["tensors"]["table"].update(damage))
+    with pytest.raises(ArchiveError, match="damaged"):
+        Cached.restore_from(path)
+
+
 SHIFT = torch.zeros(4)
 
 
@@ -452,3 +463,157 @@ def test_layers_that_the_constructor_has_torch_rewrite_come_back(wrap, path):
     with torch.no_grad():
         model.layers(X)
     assert torch.equal(restored(model, path).layers(X), model.layers(X))
+
+
+class Collecting(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.memory, self.last = torch.empty(0, 4), torch.zeros(9, 4), torch.zeros(3, 4)
+        self.codes = torch.randn(4, 4)
+
+    def validation_step(self, batch):
+        self.seen = torch.cat([self.seen, batch])
+        self.memory[: len(batch)] = batch @ self.codes * 0 + batch
+        self.last.copy_(batch)
+
+    def _apply(self, convert):
+        self.codes = convert(self.codes)
+        return self
+
+
+def test_no_archive_holds_the_batches_that_a_step_collects(path):
+    (model := Collecting()).validation_step(X)
+    assert torch.equal(restored(model, path).codes, model.codes)
+    assert X.numpy().tobytes() not in path.read_bytes()
+
+
+class Grid(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.size = (2, 2)
+        self.register_buffer("grid", torch.ones(self.size), persistent=False)
+
+    def forward(self, n):
+        if self.size != (n, n):
+            self.size, self.grid = (n, n), torch.ones(n, n)
+        return self.grid
+
+
+class Plotted(Cached):
+    def forward(self, length):
+        self.shown = super().forward(length) + 1
+        return self.table
+
+
+class Window(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.start, self.positions = 2, torch.arange(2, 6)
+
+    def forward(self, start):
+        if start != self.start:
+            self.start, self.positions = start, torch.arange(start, start + 4)
+        return self.positions
+
+
+class Rotary(NeuralModule):
+    def __init__(self, longest=4):
+        super().__init__()
+        self.longest = longest
+        self.register_buffer("step", torch.tensor(1 / longest), persistent=False)
+
+    def forward(self, length):
+        if length > self.longest:
+            self.longest, self.step = torch.tensor(length), torch.tensor(1 / length)
+        return self.step
+
+
+@pytest.mark.parametrize("n", [2, 4, 6, 9])
+@pytest.mark.parametrize("cls", [Grid, Plotted, Window, Rotary])
+def test_a_cache_agrees_with_what_describes_it(cls, n, path):
+    (model := cls())(9)
+    assert torch.equal(restored(model, path)(n), model(n))
+
+
+class Seeded(NeuralModule):
+    unsaved_arguments = ("pin",)
+
+    def __init__(self, pin=0):
+        super().__init__()
+        self.parts = nn.ModuleList([Cached(), nn.ReLU()])
+        self.parts[0].seed = pin
+
+
+def test_no_archive_holds_a_number_from_an_unsaved_argument(path):
+    Seeded(1234).save_to(other := path.with_name("other.nemo"))
+    Seeded(5678).save_to(path)
+    assert (unpacked(path) / MANIFEST).read_text() == (unpacked(other) / MANIFEST).read_text()
+
+
+class Causal(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.noise = torch.rand(64).expand(2**16, 2**10, 64)
+        self.register_buffer("mask", torch.ones(64).expand(2**16, 2**10, 64), persistent=False)
+
+
+def test_a_tensor_that_the_constructor_expands_needs_no_trust(path):
+    assert torch.equal(restored(model := Causal(), path).noise[0, 0], model.noise[0, 0])
+
+
+def test_two_names_for_one_tensor_stay_so_on_another_device(path):
+    model = Projecting()
+    model.mean = model.scale = X[0]
+    again = restored(model, path, map_location="cpu")
+    assert again.mean is again.scale
+
+
+class Guarded(Cached):
+    def __init__(self):
+        super().__init__()
+        self.may_download = False
+
+
+def test_an_archive_sets_no_attribute_that_a_save_leaves_out(path):
+    (model := Guarded())(9)
+    model.may_download = True
+    model.save_to(path)
+    torch.save({"_compiled_call_impl": X, "unknown": X}, unpacked(path) / "other_tensors.ckpt")
+    edit_manifest(path, lambda manifest: manifest["checksums"].pop("other_tensors.ckpt"))
+    again = Guarded.restore_from(path)
+    assert (again.length, again.may_download, len(again(4))) == (9, False, 4)
+    assert not hasattr(again, "unknown")
+
+
+class Switching(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.step, self.noise, self.fast = self.shift, self.shift, None
+        self.loss, self.criterion = F.mse_loss, None
+
+    def shift(self, x):
+        return x + 1
+
+    def train(self, mode=True):
+        self.noise = self.shift if mode else lambda x: x
+        return super().train(mode)
+
+    def forward(self, x):
+        self.fast = self.fast or partial(self.step)
+        return self.noise(self.fast(x))
+
+
+def test_functions_that_a_model_compiles_or_chooses_itself_are_no_obstacle(path):
+    model = Switching().eval()
+    expected = model(X)
+    model.step = torch.compile(model.step, backend="eager")
+    assert torch.equal(restored(model, path)(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"), [("loss", partial(F.mse_loss, reduction="sum")), ("criterion", nn.L1Loss())]
+)
+def test_a_loss_that_forward_does_not_use_only_warns(name, loss, path):
+    setattr(model := Switching(), name, loss)
+    with pytest.warns(NeuralTypeWarning, match=f"{name} is"):
+        assert torch.equal(restored(model, path)(X), model(X))

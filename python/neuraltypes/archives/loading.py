@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,9 +131,10 @@ class Loader:
     def move(self, model: nn.Module, device: torch.device | str | int) -> None:
         """Do `model.to(device)`, which by itself would separate views of one storage."""
         model.to(device)
+        moved = cache(attributes.moved)  # two names for one tensor stay so
         for module, key in self._added:
             if isinstance(tensor := vars(module).get(key), Tensor):
-                vars(module)[key] = attributes.moved(tensor, device)
+                vars(module)[key] = moved(tensor, device)
         if self._saved is not None:
             structure.lay_out_tensors(model, self._saved, only_shared=True)
             structure.set_flags(model, self._saved)
@@ -167,10 +168,8 @@ class Loader:
             for storage in list(reader.unread):
                 reader.fill(storage)
         allow = partial(self._allow, class_of(model), trust)
-        allow(attributes.size_of_copies(stored))
-        resized = attributes.resize_buffers(model, saved, allow)
         sets_none = build is Build.AS_SAVED  # an argument that the archive lacks may be a tensor
-        self._added = attributes.set_tensors(model, saved, stored, resized, sets_none=sets_none)
+        self._added = attributes.restore(model, saved, stored, allow, sets_none=sets_none)
 
     def _allow(self, cls: type, trust: Trust, nbytes: int) -> None:
         """Equal tensors are stored once, so a small archive could ask for many copies of one."""

@@ -141,10 +141,19 @@ def _tensor_entry(
         isinstance(entry.dtype, torch.dtype)
         and isinstance(requires_grad, bool)
         and all(type(number) is int and number >= 0 for number in numbers)
-        and (entry.storage is None or (shape is not None and len(stride) == len(shape)))
+        and (entry.saved_at is None if entry.storage is None else _is_plain_memory(entry))
     ):
         raise ValueError("no tensor")
     return entry
+
+
+def _is_plain_memory(entry: TensorEntry) -> bool:
+    """Whether this could describe a tensor that `has_own_values`. No other is saved with a storage."""
+    return (
+        entry.shape is not None
+        and not str(entry.dtype).startswith("torch.q")
+        and all(size == 1 or (size and step) for size, step in zip(entry.shape, entry.stride, strict=True))
+    )
 
 
 def _module_entry(**fields: Any) -> ModuleEntry:

@@ -1,11 +1,13 @@
-"""Guesses from a class's bytecode which of its plain tensor attributes are part of the model.
+"""Guesses from a class's bytecode how its methods use its attributes.
 
-The others are left over from a batch, such as an attention map kept for a plot. No archive may hold those.
+That tells the tensors that are part of a model from those left over from a batch, such as an attention map
+kept for a plot, which no archive may hold.
 """
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from types import CodeType, FunctionType
 
 from torch import nn
@@ -17,14 +19,58 @@ _SHUFFLES = {"COPY", "SWAP", "UNPACK_SEQUENCE", "EXTENDED_ARG", "STORE_ATTR"}
 """What stands between a value and its assignment in `a.x = a.y = None` or `a.x, a.y = None, None`."""
 
 
-def model_attributes(cls: type) -> set[str]:
-    """The names that the constructor computes or `forward` reads, or both if `forward` assigns them."""
-    computed = {name for code in _constructor(cls) for name in _computed(code)}
-    steps = [step for code in _forward(cls) for step in dis.get_instructions(code)]
-    assigned = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    loads = (step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_CONST"))
-    read = {name for name in loads if isinstance(name, str)}  # a constant may be for `getattr`
-    return ((computed | read) - assigned) | (computed & read)
+class Uses:
+    """Sets of attribute names. `forward` and the constructor include the methods that they call."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    @cached_property
+    def read_by_forward(self) -> set[str]:
+        return _names(self._forward, "LOAD_ATTR", "LOAD_CONST")  # a constant may be for `getattr`
+
+    @cached_property
+    def assigned_by_forward(self) -> set[str]:
+        return _names(self._forward, "STORE_ATTR")
+
+    @cached_property
+    def assigned_by_train(self) -> set[str]:
+        return _names(_reachable(self._cls, {"train"}), "STORE_ATTR")
+
+    @cached_property
+    def assigned_after_init(self) -> set[str]:
+        return _names(self._methods_except({"__init__"}), "STORE_ATTR")
+
+    @cached_property
+    def model_tensors(self) -> set[str]:
+        """The attributes whose tensors are saved. docs/models.md has this rule as a table."""
+        constructor = _constructor(self._cls)
+        computed = {name for code in constructor for name in _computed(code)}
+        # An override of `to` or `_apply` assigns a tensor only to convert it.
+        later = self._methods_except({*vars(nn.Module), *(code.co_name for code in constructor)})
+        written = self.assigned_by_forward.union(*map(_written, later))
+        read = self.read_by_forward
+        return (computed - written) | (read - self.assigned_by_forward) | (computed & read)
+
+    def may_affect_forward(self, name: str) -> bool:
+        """False for what only other methods use, such as a loss that `training_step` calls."""
+        return name in self.read_by_forward or not self._forward
+
+    @cached_property
+    def _forward(self) -> list[CodeType]:
+        return _reachable(self._cls, _FORWARD)
+
+    def _methods_except(self, skipped: set[str]) -> list[CodeType]:
+        names = {name for base in self._cls.__mro__ for name in vars(base)} - skipped
+        codes = [code for name in names for code in _methods(self._cls, name)]
+        for code in codes:
+            codes += _inner(code)
+        return codes
+
+
+def _names(codes: Iterable[CodeType], *opnames: str) -> set[str]:
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname in opnames and isinstance(step.argval, str)}
 
 
 def _constructor(cls: type) -> list[CodeType]:
@@ -39,14 +85,40 @@ def _constructor(cls: type) -> list[CodeType]:
     return codes
 
 
-def _forward(cls: type) -> list[CodeType]:
-    """The code of `forward`, of the methods and properties that it names, and of their inner functions."""
-    codes, seen = [code for name in _FORWARD for code in _methods(cls, name)], set(_FORWARD)
+def _reachable(cls: type, names: Iterable[str]) -> list[CodeType]:
+    """The code of these methods, of the methods and properties that they name, and of inner functions."""
+    seen = set(names)
+    codes = [code for name in seen for code in _methods(cls, name)]
     for code in codes:
-        codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
+        codes += _inner(code)
         codes += (method for name in set(code.co_names) - seen for method in _methods(cls, name))
         seen.update(code.co_names)
     return codes
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
+def _written(code: CodeType) -> set[str]:
+    """The attributes that this method assigns, or changes as in `a.x[i] = y` and `a.x.copy_(y)`."""
+    steps = list(dis.get_instructions(code))
+    # In the source, `a.x`, `a.x[i]` and `a.x.copy_` all start at the same line and column.
+    starts = {
+        _start(step)
+        for step in steps
+        if step.opname in ("STORE_SUBSCR", "STORE_SLICE")
+        or (step.opname == "LOAD_ATTR" and step.argval.endswith("_"))
+    }
+    return {
+        step.argval
+        for step in steps
+        if step.opname == "STORE_ATTR" or (step.opname == "LOAD_ATTR" and _start(step) in starts)
+    }
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
 def _computed(code: CodeType) -> Iterator[str]:

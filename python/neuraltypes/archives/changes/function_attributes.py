@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from neuraltypes.archives.changes.attribute_uses import Uses
 from neuraltypes.archives.changes.replacements import Difference, Upgrades
 from neuraltypes.archives.layer_settings import is_setting, package_of
 from neuraltypes.archives.structure import Structure, modules_of
@@ -35,8 +37,10 @@ def description_of(value: Any) -> str | None:
         return None
     if inspect.ismethod(value):
         return _METHOD + name_of(value)
-    if name := importable_name(value) or importable_name(inspect.unwrap(value)):
+    if name := importable_name(value):
         return name
+    if (wrapped := inspect.unwrap(value)) is not value:  # as by `torch.compile`
+        return description_of(wrapped)
     if inspect.ismethoddescriptor(value):
         return _METHOD + getattr(value, "__name__", "")
     return None if "__init__.<locals>" in getattr(value, "__qualname__", "") else _LOCAL
@@ -46,6 +50,7 @@ def set_functions(model: nn.Module, saved: Structure, trust: Trust) -> list[Diff
     """Give each attribute that holds a function, or None, its saved one. Returns where that is impossible."""
     attributes, upgrades, differences = saved.attributes or {}, Upgrades(model, saved), []
     modules = dict(modules_of(model)) if attributes else {}
+    uses_of: Callable[[type], Uses] = functools.cache(Uses)
     for owner in filter(modules.__contains__, attributes):
         module = modules[owner]
         for key, was in attributes[owner].items():
@@ -63,9 +68,13 @@ def set_functions(model: nn.Module, saved: Structure, trust: Trust) -> list[Diff
             elif was is None or function is not None:
                 vars(module)[key] = function
             else:
-                # In place of None, it is most likely a callback. One that is gone may have been renamed.
+                uses = uses_of(type(module))
+                is_lazy = key in uses.assigned_by_forward
+                if key in uses.assigned_by_train or (is_lazy and built is None):
+                    continue  # the module will set it again
+                is_callback = built is None or not uses.may_affect_forward(key)
                 may_be_renamed = _is_gone(was) and not hint and not only_computes(built)
-                differences.append(Difference(text + hint, built is not None and not may_be_renamed))
+                differences.append(Difference(text + hint, not (is_lazy or is_callback or may_be_renamed)))
     return differences
 
 

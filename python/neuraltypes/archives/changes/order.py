@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from neuraltypes.archives.structure import WRAPPERS, Structure, modules_of
-from neuraltypes.configs.constructors import Configurable, unsaved_names
+from neuraltypes.configs.constructors import unsaved_names
 
 CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _PLAIN = frozenset({bool, int, float, str, tuple, list})
@@ -63,7 +63,8 @@ class _Fingerprints:
     """A layer's class name, and a digest of the plain attributes of it and its parts, in any order."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._skipped = {"training", *unsaved_names(type(model))}
+        # Trying values against a digest would reveal a short secret.
+        self._has_secrets = any(map(unsaved_names, set(map(type, model.modules()))))
         self._known: dict[int, str] = {}
 
     def children(self, module: nn.Module) -> dict[str, str]:
@@ -74,15 +75,10 @@ class _Fingerprints:
             parts = self.children(module)
             if wrapped := WRAPPERS & parts.keys():
                 return parts[min(wrapped)]
-            skipped = (
-                self._skipped | unsaved_names(type(module))
-                if isinstance(module, Configurable)
-                else self._skipped
-            )
             plain = [
                 (key, value)
                 for key, value in vars(module).items()
-                if type(value) in _PLAIN and key.removeprefix("_") not in skipped and _is_stable(value)
+                if type(value) in _PLAIN and key != "training" and not self._has_secrets and _is_stable(value)
             ]
             digest = zlib.crc32(ascii((sorted(plain), sorted(parts.values()))).encode())
             self._known[id(module)] = f"{type(module).__name__} {digest:08x}"

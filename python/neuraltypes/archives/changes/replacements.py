@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from neuraltypes.archives.changes.attribute_uses import Uses
 from neuraltypes.archives.changes.order import CONTAINERS
 from neuraltypes.archives.layer_settings import kind_of, package_of, settings_of
 from neuraltypes.archives.structure import Structure, misfit_layers, modules_of
@@ -80,26 +81,32 @@ def _difference(
     owner, _, key = name.rpartition(".")
     if was == now or owner not in saved.modules or (parent := built.get(owner)) is None:
         return None
-    # Without `attributes`, a manifest settles only torch's layers that are replaced or in a `Sequential`.
-    was_judged = "." not in (now or "") and (bool(was and now) or type(parent) is nn.Sequential)
-    is_judged = saved.attributes is not None or was_judged
+    # A layer of torch's that is replaced, or is in a `Sequential`, is always an error. Another is one if
+    # `forward` may call it, and if the manifest has `attributes` to show that no function took its place.
+    is_plain = "." not in (now or "") and (bool(was and now) or type(parent) is nn.Sequential)
+    may_be_called = isinstance(parent, CONTAINERS) or Uses(type(parent)).may_affect_forward(key)
+    is_certain = is_plain or (saved.attributes is not None and may_be_called)
     is_in_container = type(parent) in CONTAINERS
     if was and now:
         old = _class_named(was)
         if _is_same_layer(was, old, now, type(built[name])):
             return None
         text = f"{name} is a {was} in the archive, but a {now} in the model"
-        return Difference(text, is_judged and old is not None)
+        return Difference(text, is_certain and old is not None)
     if was and entry and name not in built:
         instead = vars(parent).get(key, None if key in parent._modules else parent)
         is_missed = is_in_container or instead is None or inspect.isroutine(instead)
         if is_missed and not _does_the_same(was, entry.settings or {}, getattr(instead, "__name__", None)):
-            return Difference(f"{name} is a {was} in the archive, but the model has no such layer", is_judged)
+            return Difference(
+                f"{name} is a {was} in the archive, but the model has no such layer", is_certain
+            )
     elif now and entry is None:
         values = (saved.attributes or {}).get(owner, {})
         is_missed = is_in_container or key in values
         if is_missed and not _does_the_same(now, settings_of(built[name]), values.get(key)):
-            return Difference(f"{name} is a {now} in the model, but the archive has no such layer", is_judged)
+            return Difference(
+                f"{name} is a {now} in the model, but the archive has no such layer", is_certain
+            )
     return None
 
 
