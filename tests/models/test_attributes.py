@@ -487,6 +487,41 @@ def test_no_archive_holds_the_batches_that_a_step_collects(path):
     assert X.numpy().tobytes() not in path.read_bytes()
 
 
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.context = self.image = self.scale = None
+
+    def condition(self, image):
+        self.image = image
+
+    def forward(self, x):
+        return (x + self.context + self.image) * self.scale
+
+
+class Translating(NeuralModule):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.source = nn.Sequential(Conditioned()), None
+
+    def training_step(self, batch):
+        self.source = batch
+        return self()
+
+    def forward(self):
+        self.layers[0].context = self.source
+        self.layers[0].condition(self.source)
+        return self.layers(self.source)
+
+
+def test_no_archive_holds_a_batch_that_is_handed_to_forward_in_an_attribute(path):
+    model = Translating()
+    model.layers[0].scale = torch.tensor(2.0)
+    model.training_step(X)
+    assert restored(model, path).layers[0].scale == 2
+    assert X.numpy().tobytes() not in path.read_bytes()
+
+
 class Grid(NeuralModule):
     def __init__(self):
         super().__init__()

@@ -6,6 +6,7 @@ kept for a plot, which no archive may hold.
 
 import dis
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import CodeType, FunctionType
@@ -13,6 +14,8 @@ from types import CodeType, FunctionType
 from torch import nn
 
 _FORWARD = frozenset({"forward", "__call__"})
+_STEP = re.compile(r"\w+_step|on_\w+_batch_\w+|set_input")
+"""The usual names of the methods that are given a batch, besides `forward`."""
 _PLACEHOLDERS = {"LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT", "BUILD_LIST", "BUILD_MAP"}
 """The instructions that end a literal, such as `None` or `[]`."""
 _SHUFFLES = {"COPY", "SWAP", "UNPACK_SEQUENCE", "EXTENDED_ARG", "STORE_ATTR"}
@@ -41,16 +44,17 @@ class Uses:
     def assigned_after_init(self) -> set[str]:
         return _names(self._methods_except({"__init__"}), "STORE_ATTR")
 
-    @cached_property
-    def model_tensors(self) -> set[str]:
-        """The attributes whose tensors are saved. docs/models.md has this rule as a table."""
-        constructor = _constructor(self._cls)
-        computed = {name for code in constructor for name in _computed(code)}
-        # An override of `to` or `_apply` assigns a tensor only to convert it.
-        later = self._methods_except({*vars(nn.Module), *(code.co_name for code in constructor)})
-        written = self.assigned_by_forward.union(*map(_written, later))
-        read = self.read_by_forward
-        return (computed - written) | (read - self.assigned_by_forward) | (computed & read)
+    def is_model_tensor(self, name: str, enclosing: Iterable[Uses]) -> bool:
+        """Whether a tensor in this attribute is saved. docs/models.md has the rule as a table.
+
+        `enclosing` is for the classes of the modules that contain this one, which may hand it a batch.
+        """
+        if name in self._computed:
+            return name in self.read_by_forward or name not in self._written_later
+        return name in self.read_by_forward and not any(
+            name in _names([*each._per_batch, *self._called_by(each._per_batch)], "STORE_ATTR")
+            for each in (self, *enclosing)
+        )
 
     def may_affect_forward(self, name: str) -> bool:
         """False for what only other methods use, such as a loss that `training_step` calls."""
@@ -60,9 +64,25 @@ class Uses:
     def _forward(self) -> list[CodeType]:
         return _reachable(self._cls, _FORWARD)
 
+    @cached_property
+    def _per_batch(self) -> list[CodeType]:
+        return _reachable(self._cls, {*_FORWARD, *filter(_STEP.fullmatch, dir(self._cls))})
+
+    @cached_property
+    def _computed(self) -> set[str]:
+        return {name for code in _constructor(self._cls) for name in _computed_in(code)}
+
+    @cached_property
+    def _written_later(self) -> set[str]:
+        # An override of `to` or `_apply` assigns a tensor only to convert it.
+        later = self._methods_except({*vars(nn.Module), *(code.co_name for code in _constructor(self._cls))})
+        return self.assigned_by_forward.union(*map(_written, later))
+
+    def _called_by(self, codes: list[CodeType]) -> list[CodeType]:
+        return _reachable(self._cls, {name for code in codes for name in code.co_names})
+
     def _methods_except(self, skipped: set[str]) -> list[CodeType]:
-        names = {name for base in self._cls.__mro__ for name in vars(base)} - skipped
-        codes = [code for name in names for code in _methods(self._cls, name)]
+        codes = [code for name in set(dir(self._cls)) - skipped for code in _methods(self._cls, name)]
         for code in codes:
             codes += _inner(code)
         return codes
@@ -121,7 +141,7 @@ def _start(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
-def _computed(code: CodeType) -> Iterator[str]:
+def _computed_in(code: CodeType) -> Iterator[str]:
     """The attributes to which this method assigns more than a literal."""
     is_literal = False
     for step in dis.get_instructions(code):

@@ -125,16 +125,13 @@ class _Rules:
 
     def may_hold_secrets(self, owner: str) -> bool:
         """Whether this module, or one that contains it, has `unsaved_arguments`."""
-        steps = owner.split(".") if owner else []
-        names = (".".join(steps[:count]) for count in range(len(steps) + 1))
-        return any(unsaved_names(type(self._modules.get(name))) for name in names)
+        return any(map(unsaved_names, self._classes_down_to(owner)))
 
     def keeps_tensor(self, owner: str, key: str) -> bool:
-        module = self._modules[owner]
-        return (
-            not (is_torchs(module) or self.may_hold_secrets(owner))
-            and key in self.uses(type(module)).model_tensors
-        )
+        if is_torchs(self._modules[owner]) or self.may_hold_secrets(owner):
+            return False
+        *enclosing, own = map(self.uses, self._classes_down_to(owner))
+        return own.is_model_tensor(key, enclosing)
 
     def lacks_state(self, owner: str, saved: Mapping[str, Any]) -> bool:
         """Whether the module keeps something between calls, such as a tuple of sizes, that was not saved."""
@@ -159,6 +156,10 @@ class _Rules:
             )
             if may_set and type(saved.get(key)) in _NUMBERS:
                 vars(module)[key] = saved[key]
+
+    def _classes_down_to(self, owner: str) -> list[type]:
+        steps = owner.split(".") if owner else []
+        return [type(self._modules.get(".".join(steps[:count]))) for count in range(len(steps) + 1)]
 
 
 class _Change(NamedTuple):
