@@ -356,6 +356,7 @@ def test_a_subclass_of_a_model_is_held_to_its_own_fields():
     assert_verdict(FAIL, Wider, table=zeros(1, 3), y=[1])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torch cannot compile an attrs converter")
 def test_an_attrs_record_is_checked_while_compiling(compiler):
     build = compiler(lambda x, y: WithAttrs(x, y).y + 1)
     assert_verdict(PASS, build, zeros(2, 3), zeros(2))

@@ -146,9 +146,10 @@ class Tracer:
         copy = FunctionType(code, function.get_globals(), closure=tuple(CellType() for _ in code.co_freevars))
         annotate = getattr(function, "annotate", None)
         with contextlib.suppress(Exception):  # Such as a name that is not defined.
-            copy.__annotations__ = (
-                self.real_function(annotate)(1) if annotate else self.constant(function.annotations)
-            )
+            if annotate:  # Dynamo keeps this from torch 2.16 on.
+                copy.__annotations__ = self.real_function(annotate)(1)
+            else:
+                copy.__annotations__ = self.constant(self.call(getattr, function, "__annotations__"))
         return copy
 
     def when_finished(self, hook: Callable[[], object]) -> None:
