@@ -259,7 +259,10 @@ class Command:
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_argument_that_can_run_code_needs_trust(value, name, path):
-    Holder(value).save_to(path)
+    model = Holder(value)
+    if isinstance(value, list):  # A module in a plain list cannot be saved.
+        model.value = None
+    model.save_to(path)
     for override in None, Holder.restore_from(path, return_config=True):
         with pytest.raises(UntrustedError, match=rf"trusted=\['{name}'\]"):
             Holder.restore_from(path, override)
