@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import random
 import threading
@@ -146,3 +147,19 @@ def test_an_empty_cache_among_the_inputs_stays_empty(run):
 
     run(decode, (torch.randn(3, 4), cache := Slotted([])))
     assert cache.steps == []
+
+
+@pytest.mark.parametrize("run", [verify, trace])
+def test_set_up_that_a_class_attribute_records_runs_once(run):
+    class Kernel(nn.Linear):
+        is_registered, registrations = False, itertools.count()
+
+        def forward(self, x):
+            if not Kernel.is_registered:
+                assert next(Kernel.registrations) == 0, "it is already registered"
+                Kernel.is_registered = True
+            return super().forward(x)
+
+    model, x = Kernel(4, 4), torch.randn(3, 4)
+    assert run(model, x).ok
+    assert model(x).shape == (3, 4)

@@ -26,7 +26,8 @@ def isolated(
     try:
         if seed is not None:
             seed_everything(seed)
-        with _uncompiled(), copied_state(root_of(model), model, *beside, keep_weights=True):
+        instance = getattr(model, "__self__", None)
+        with _uncompiled(), copied_state(root_of(model), instance, *beside, keep_weights=True):
             yield
     finally:
         randomness.restore()

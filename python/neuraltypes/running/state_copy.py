@@ -2,8 +2,10 @@
 
 Containers, tensors, arrays and random generators are copied. Modules, other objects and closures keep their
 identity, and hold the copies for the time being. So each reference to a module still works, whether it is in
-a hook, a bound method or a global, and an object needs no support for `copy` or `pickle`. The globals and
-class attributes that the model's code mentions hold copies in the same way.
+a hook, a bound method or a global, and an object needs no support for `copy` or `pickle`.
+
+Globals and class attributes belong to the process, and are left alone. They often record set-up that cannot
+run twice, such as the registration of an operator.
 """
 
 import array
@@ -27,7 +29,6 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from neuraltypes.running.arguments import tagged_like
-from neuraltypes.running.global_state import GlobalState, OtherThreads, Variable
 from neuraltypes.running.writes import BeforeWrites, storage_of
 
 _COPY_BUDGET = 2**27
@@ -35,7 +36,6 @@ _COPY_BUDGET = 2**27
 _SMALL = 2**20
 """A buffer up to this size is always copied: batch norm's kernels do not declare their writes."""
 
-_UNSET = object()
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _MODULE_TABLES = frozenset(key for key, item in vars(nn.Module()).items() if isinstance(item, dict | set))
@@ -100,8 +100,6 @@ class _Copier:
         self._hooks: dict[int, FunctionType] = {}
         self._empty_tables: list[Any] = []
         self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
-        self._global_state, self._other_threads = GlobalState(), OtherThreads()
-        self._leave_alone(self._other_threads.objects)
         stack.callback(self._restore_modules)
 
     def _restore_modules(self) -> None:
@@ -121,40 +119,8 @@ class _Copier:
         self._swap_waiting()
 
     def _swap_waiting(self) -> None:
-        while True:
-            while self._waiting:
-                self._swap(self._waiting.popleft())
-            if not (variables := self._global_state.new_variables()):
-                return
-            for variable in variables:
-                if not self._other_threads.mention(variable):
-                    self._swap_variable(variable)
-
-    def _swap_variable(self, variable: Variable) -> None:
-        own = copied = variable.get(_UNSET)
-        if (functions := self._global_state.follow(own)) is not None:
-            for function in functions:
-                self._copy(function)
-        elif own is not _UNSET:
-            self._leave_alone(self._global_state.not_state_in(own))
-            if (copied := self._copy(own)) is not own:
-                variable.set(copied)
-        self._stack.callback(self._reset, variable, own, copied)
-
-    def _reset(self, variable: Variable, own: Any, copied: Any) -> None:
-        now = variable.get(_UNSET)
-        if now is own or issubclass(type(now), ModuleType):  # An import is not undone.
-            return
-        if now is not copied and not self._global_state.may_assign(variable):
-            return  # Other code has assigned it, such as a signal handler.
-        if own is _UNSET:
-            variable.delete()
-        else:
-            variable.set(own)
-
-    def _leave_alone(self, values: Iterable[Any]) -> None:
-        for value in values:
-            self._copies.setdefault(id(value), (value, value))
+        while self._waiting:
+            self._swap(self._waiting.popleft())
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -200,10 +166,6 @@ class _Copier:
         self._noted(function, function)
         if id(function) not in self._hooks and not str(function.__module__).startswith("neuraltypes."):
             self._copy(function.__closure__)
-            self._global_state.add_function(function)
-            if (defaults := self._copy(own := function.__defaults__)) is not own:  # As in `cache={}`.
-                function.__defaults__ = defaults
-                self._stack.callback(setattr, function, "__defaults__", own)
         return function
 
     def _swap(self, owner: Any) -> None:
@@ -212,7 +174,6 @@ class _Copier:
             with suppress(ValueError):
                 self._replace(partial(setattr, owner, "cell_contents"), owner.cell_contents)
             return
-        self._global_state.add_class(cls)
         if issubclass(cls, nn.Module):
             self._prepare(owner)
         for slot in _slots_of(cls):

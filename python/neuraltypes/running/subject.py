@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,6 @@ from neuraltypes.checking.plan import KEYWORD_ONLY, Leaf, Node, Plan, Port
 from neuraltypes.checking.site import plan_of, site_of
 from neuraltypes.checking.walk import share_result, visit_value
 from neuraltypes.running.arguments import Arguments
-from neuraltypes.running.global_state import names_in
 from neuraltypes.running.nests import Path, map_tensors
 from neuraltypes.signatures import signature_of
 
@@ -111,7 +111,7 @@ def _modules_named_by(function: Any, seen: set[int]) -> Iterator[tuple[str, nn.M
         named |= function.keywords
     elif not inspect.ismethod(function) and inspect.isfunction(function := inspect.unwrap(function)):
         home, code = function.__globals__, function.__code__
-        named = {name: home[name] for name in sorted(names_in(code).globals) if name in home}
+        named = {name: home[name] for name in names_in(code) if name in home}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 named[name] = cell.cell_contents
@@ -126,6 +126,12 @@ def _modules_named_by(function: Any, seen: set[int]) -> Iterator[tuple[str, nn.M
             yield from ((f"{name}[{key!r}]", item) for key, item in items if isinstance(item, nn.Module))
         elif inspect.isfunction(value) and (home is None or home is value.__globals__):
             yield from _modules_named_by(value, seen)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Return the globals and attributes that some code mentions."""
+    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in names_in(constant))
+    return [*code.co_names, *inner]
 
 
 def subject_of(

@@ -188,7 +188,7 @@ class Runner:
         """Run the block as one pass: seeded, on a copy of the model's state, and with errors as `Refused`."""
         seed_everything(self.seed + attempt)
         try:
-            with copied_state(self.model, self.subject.call, *self._objects):
+            with copied_state(self.model, self.subject.instance, *self._objects):
                 yield
         except Refused:
             raise
@@ -272,7 +272,7 @@ class Runner:
         """Call `alter`, which may change the model, and undo its changes after the block."""
         weights = [(weight, weight.data) for weight in self.model.parameters()]
         try:
-            with copied_state(self.model, self.subject.call):
+            with copied_state(self.model, self.subject.instance):
                 alter()
                 yield
         finally:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuraltypes.running.global_state import names_in
+from neuraltypes.running.subject import names_in
 from neuraltypes.watching.called_modules import CalledModules, Owner
 
 _IN_PYTHON = ("__bool__", "__int__", "__index__", "item", "tolist")
@@ -75,7 +75,5 @@ class Mentions:
             members = (each for base in kind.__mro__ for each in vars(base).items())
             methods = (getattr(member, "fget", member) for name, member in members if name != "__init__")
             codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if callable(each))
-            self._names[kind] = {
-                name for code in codes if inspect.iscode(code) for name in names_in(code).attributes
-            }
+            self._names[kind] = {name for code in codes if inspect.iscode(code) for name in names_in(code)}
         return self._names[kind]

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from neuraltypes.running.global_state import names_in
 from neuraltypes.running.random_state import RandomState
 from neuraltypes.running.roles import is_bookkeeping
+from neuraltypes.running.subject import names_in
 from neuraltypes.running.text import listing
 from neuraltypes.signatures import signature_of
 from neuraltypes.verification.blame import Call, Crossing, calls_in_progress, judging_calls
@@ -176,7 +176,7 @@ def _names_used_by(cls: type) -> set[str]:
         for base in cls.__mro__
         for method, function in vars(base).items()
         if inspect.isfunction(function) and not re.search("init|reset", method)
-        for name in names_in(inspect.unwrap(function).__code__).attributes
+        for name in names_in(inspect.unwrap(function).__code__)
     }
 
 
