@@ -70,15 +70,14 @@ Tagger::Tagger(Seen& seen, uint64_t started)
     : seen_(seen), started_(started), time_(as_int(static_cast<int64_t>(++runtime->clock))) {}
 
 void Tagger::tag_anew(const Head& head, PyObject* tensor, int64_t now) {
-  const py::object stamp = as_int(now);
   PyObject* last = head.last_tag.ptr();
-  if (USUALLY(last) && Py_REFCNT(last) == 1) {
-    replace(last, Tag::kStamp, stamp.ptr());
+  const bool has_stamp = USUALLY(last && as_int64(PyTuple_GET_ITEM(last, Tag::kStamp)) == now);
+  if (has_stamp && Py_REFCNT(last) == 1) {
     replace(last, Tag::kTime, time_.ptr());
     replace(last, Tag::kThread, this_thread());
-  } else if (!last || PyTuple_GET_ITEM(last, Tag::kTime) != time_.ptr() ||
-             PyTuple_GET_ITEM(last, Tag::kStamp) != stamp.ptr()) {
-    head.last_tag = new_tag({head.type, stamp.ptr(), Py_True, time_.ptr(), this_thread(), py::tuple().ptr()});
+  } else if (!has_stamp || PyTuple_GET_ITEM(last, Tag::kTime) != time_.ptr()) {
+    head.last_tag =
+        new_tag({head.type, as_int(now).ptr(), Py_True, time_.ptr(), this_thread(), py::tuple().ptr()});
   }
   set_tag(tensor, head.last_tag);
 }

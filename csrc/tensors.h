@@ -9,6 +9,7 @@
 #include "branches.h"
 #include "cpython.h"
 #include "small_vector.h"
+#include "trails.h"
 
 namespace neuraltypes {
 
@@ -100,6 +101,16 @@ class DirectTensor {
   const char* impl_ = nullptr;
   const char* counter_ = nullptr;  // Null for an inference tensor.
 };
+
+// Asks for the lines that a `DirectTensor` of this value would read.
+[[gnu::always_inline]] inline void prefetch_fields(PyObject* value) {
+  if (!is_exact_tensor(value)) return;
+  const Layout& layout = torch.layout;
+  uintptr_t impl;  // A number, since it may be null. Before any offset is known, it is no address at all.
+  std::memcpy(&impl, reinterpret_cast<const char*>(value) + layout.impl_offset, sizeof impl);
+  for (const uint16_t offset : {uint16_t{0}, layout.rank_offset, layout.dtype_offset})
+    prefetch(reinterpret_cast<const void*>(impl + offset));
+}
 
 inline int64_t stamp_of(PyObject* tensor) { return DirectTensor(tensor).stamp(); }
 

@@ -91,7 +91,7 @@ bool Walk::more_inputs() {
 
 // Outputs
 
-inline bool Walk::tag_outputs(Seen& seen, uint64_t started) {
+bool Walk::tag_outputs(Seen& seen, uint64_t started) {
   if (passed_.size() == 0) return true;
   if (plan_.may_need_checksums(versionless_) && outputs_need_checksums()) return false;
   Tagger tagger(seen, started);
@@ -137,11 +137,16 @@ bool Walk::any_outputs_pass(PyObject* result) {
 
 // Shares the result out among the ports.
 bool Walk::shared_outputs(PyObject* result) {
+  if (RARELY(!PyTuple_CheckExact(result) || plan_.lone_container)) return unusual_outputs(result);
+  return outputs_in_order(PySequence_Fast_ITEMS(result), static_cast<size_t>(PyTuple_GET_SIZE(result)));
+}
+
+bool Walk::unusual_outputs(PyObject* result) {
   if (is_tensor(result)) return outputs_in_order(&result, 1);
   if (is_list_or_tuple(result)) {
     if (plan_.lone_container && !is_boxed(result)) return outputs_in_order(&result, 1);
     if (static_cast<size_t>(Py_SIZE(result)) > plan_.outputs.size()) return false;
-    const py::object values = PyTuple_CheckExact(result) ? held(result) : owned(PySequence_Tuple(result));
+    const py::object values = owned(PySequence_Tuple(result));
     return outputs_in_order(PySequence_Fast_ITEMS(values.ptr()), static_cast<size_t>(Py_SIZE(values.ptr())));
   }
   if (result == Py_None) return plan_.outputs.size() == 0 || outputs_in_order(&result, 1);
@@ -167,9 +172,10 @@ bool Walk::outputs_by_name(PyObject* result) {
 }
 
 bool Walk::outputs_in_order(PyObject* const* values, size_t count) {
-  if (count < plan_.required_outputs || count > plan_.outputs.size()) return false;
+  if (RARELY(count < plan_.required_outputs || count > plan_.outputs.size())) return false;
   for (size_t index = 0; index < count; ++index) {
-    if (values[index] != nullptr && !port(plan_.outputs.first[index], values[index], true)) return false;
+    if (USUALLY(values[index]) && RARELY(!port(plan_.outputs.first[index], values[index], true)))
+      return false;
   }
   return true;
 }

@@ -50,14 +50,15 @@ class Walk {
   [[gnu::always_inline]] inline bool inputs();
   [[gnu::noinline]] bool more_inputs();
   [[gnu::always_inline]] inline bool lone_tensor_passes(const Port& port, PyObject* result);
-  [[gnu::noinline]] bool any_outputs_pass(PyObject* result);
-  [[gnu::noinline]] bool shared_outputs(PyObject* result);
+  [[gnu::noinline, gnu::flatten]] bool any_outputs_pass(PyObject* result);
+  bool shared_outputs(PyObject* result);
+  [[gnu::noinline]] bool unusual_outputs(PyObject* result);
   bool outputs_by_name(PyObject* result);
   bool outputs_in_order(PyObject* const* values, size_t count);
   [[gnu::always_inline]] inline bool port(const Port& port, PyObject* value, bool is_output);
   [[gnu::noinline]] void see(PyObject* value);
   [[gnu::noinline]] bool any_port(const Port& port, PyObject* value);
-  [[gnu::always_inline]] inline bool tag_outputs(Seen& seen, uint64_t started);
+  bool tag_outputs(Seen& seen, uint64_t started);
   [[gnu::noinline, gnu::cold]] bool outputs_need_checksums() const;
   [[gnu::noinline, gnu::cold]] bool arguments_need_checksums() const;
 

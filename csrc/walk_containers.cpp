@@ -16,6 +16,14 @@ namespace {
   return passes_if(!node.bases || !PyType_Check(value) || checked(PyObject_IsSubclass(value, node.bases)));
 }
 
+// In a long-running program each tensor, and each part of one, lies on a page of its own. So a loop asks for
+// the objects far ahead of it, and for the parts of those that have arrived.
+constexpr Py_ssize_t kFarAhead = 8;
+[[gnu::always_inline]] inline void look_ahead(PyObject* const* items) {
+  prefetch(items[kFarAhead]);
+  prefetch_fields(items[kFarAhead / 2]);
+}
+
 // The margin that CPython keeps on the stack has room for a few levels.
 void require_stack_at(int depth) {
   if (depth % 4 == 2) require_stack();
@@ -76,6 +84,7 @@ Verdict Walk::each(PyObject* collection, bool plain, int depth, Check check_item
   for (Py_ssize_t index = 0;; ++index) {
     if (Py_SIZE(items.ptr()) != length) return Verdict::unsure;  // It was changed under the walk.
     if (index == length) return Verdict::passes;
+    if (index + kFarAhead < length) look_ahead(PySequence_Fast_ITEMS(items.ptr()) + index);
     const Verdict verdict =
         check_item(PySequence_Fast_GET_ITEM(items.ptr(), index), static_cast<size_t>(index));
     if (verdict != Verdict::passes) return verdict;
