@@ -51,6 +51,8 @@ HeldPlan Plans::recall(PyObject* instance) {
       const Row* row = path.rows.find(key);
       if (row == nullptr) continue;
       if (row->plan.plan == nullptr) return complete(row->sides, instance);
+      for (int port = 0; port < 3; ++port) prefetch(row->ports + port);
+      prefetch(row->plan.plan);
       HeldPlan plan = row->plan;
       if (!path.guards.has_steps() && path.guards.is_tested()) {
         set_latest(plan, version, path.guards.has_cells() ? &path.guards : nullptr);
@@ -92,11 +94,14 @@ HeldPlan Plans::evaluate(PyObject* instance, unsigned version) {
 }
 
 void Plans::keep(const py::tuple& lesson, unsigned version) {
-  Row row{{}, pair_of(lesson[2])};
+  Row row{{}, nullptr, pair_of(lesson[2])};
   for (py::object& side : row.sides) {
     if (side.is(runtime->absent)) side = {};
   }
-  if (row.sides[0] && row.sides[1]) row.plan = look_up(row.sides);
+  if (row.sides[0] && row.sides[1]) {
+    row.plan = look_up(row.sides);
+    row.ports = row.plan.plan->ports.data();
+  }
 
   Guards guards(lesson[0]);
   Guards::Values values;

@@ -42,7 +42,8 @@ class Plans {
   using Sides = std::array<py::object, 2>;
 
   struct Row {
-    HeldPlan plan;  // Null if one of `sides` is null, and so has to be evaluated.
+    HeldPlan plan;      // Null if one of `sides` is null, and so has to be evaluated.
+    const Port* ports;  // Those of the plan, so that both can be fetched at once.
     Sides sides;
   };
 

@@ -26,12 +26,18 @@ class NamedParts {
       checked(PyDict_GetItemRef(value_, name, &found));
       return py::reinterpret_steal<py::object>(found);
     }
-    if (fields_ && checked(PySequence_Contains(fields_.ptr(), name))) return optional_attribute(value_, name);
+    if (fields_ && has_field(name)) return optional_attribute(value_, name);
     const bool has_entry = is_mapping_ && checked(PySequence_Contains(value_, name));
     return has_entry ? owned(PyObject_GetItem(value_, name)) : py::object();
   }
 
  private:
+  bool has_field(PyObject* name) const {
+    PyObject* fields = fields_.ptr();
+    return checked(PyDict_CheckExact(fields) ? PyDict_Contains(fields, name)
+                                             : PySequence_Contains(fields, name));
+  }
+
   PyObject* value_;
   bool is_mapping_;
   py::object fields_;
