@@ -6,7 +6,7 @@ option(NEURALTYPES_WERROR "Treat compiler warnings as errors" OFF)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# As one unit, the sources build four times as fast, and a call is inlined whole without link-time optimisation.
+# As one unit, the sources build four times as fast, and a call is inlined without link-time optimisation.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)

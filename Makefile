@@ -17,6 +17,9 @@ EXTRAS := --all-extras
 .PHONY: demo test test-peers test-install test-sanitized test-version test-oldest lint format docs bench zoo clean
 .SECONDARY:
 
+# Two workers already fill two cores, and torch's own threads would only wait for each other.
+test test-peers test-sanitized: export OMP_NUM_THREADS = 1
+
 demo: $(DEMO)/.built
 	$(DEMO)/bin/python examples/train_characters.py
 
