@@ -12,3 +12,11 @@
 #define USUALLY(...) static_cast<bool>(__VA_ARGS__)
 #define RARELY(...) static_cast<bool>(__VA_ARGS__)
 #endif
+
+// Inlines all that a function calls. AddressSanitizer gives each inlined variable a place of its own, and the
+// frame would outgrow the margin that CPython keeps on the stack.
+#ifdef __SANITIZE_ADDRESS__
+#define FLATTEN
+#else
+#define FLATTEN [[gnu::flatten]]
+#endif

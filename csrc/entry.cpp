@@ -75,7 +75,7 @@ PyObject* call_unchecked(const Entry& entry, const Arguments& arguments) {
   return arguments.pass_to(python_call);
 }
 
-[[gnu::flatten]] PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+FLATTEN PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* names) {
   return from_python([&] {
     Entry& entry = as_entry(self);
     const Arguments arguments{values, count, names};
@@ -140,10 +140,9 @@ bool is_entry_call(PyObject* object) {
 // and the wrapper raises Python's own error, or it passes them and the function raises the same one.
 //
 // All of an ordinary call is inlined here, and starts a page: with cold caches each page costs about 60 ns.
-// `flatten` stops at a function that is `always_inline`, so all below such a function must be so too.
-[[gnu::hot, gnu::flatten, gnu::aligned(4096)]] PyObject* routed_call(PyObject* wrapper,
-                                                                     PyObject* const* values, size_t count,
-                                                                     PyObject* names) {
+// `FLATTEN` stops at a function that is `always_inline`, so all below such a function must be so too.
+FLATTEN [[gnu::hot, gnu::aligned(4096)]] PyObject* routed_call(PyObject* wrapper, PyObject* const* values,
+                                                               size_t count, PyObject* names) {
   const auto in_frame = [&] { return interpret(wrapper, values, count, names); };
   Trail& trail = trail_of(wrapper);
   trail.follow();

@@ -50,7 +50,7 @@ class Walk {
   [[gnu::always_inline]] inline bool inputs();
   [[gnu::noinline]] bool more_inputs();
   [[gnu::always_inline]] inline bool lone_tensor_passes(const Port& port, PyObject* result);
-  [[gnu::noinline, gnu::flatten]] bool any_outputs_pass(PyObject* result);
+  FLATTEN [[gnu::noinline]] bool any_outputs_pass(PyObject* result);
   bool shared_outputs(PyObject* result);
   [[gnu::noinline]] bool unusual_outputs(PyObject* result);
   bool outputs_by_name(PyObject* result);
